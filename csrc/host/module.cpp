@@ -1,0 +1,96 @@
+// torch_pypto._host: the host kernels, and the per-call work that every executor shares.
+#include <pybind11/pybind11.h>
+#include <pybind11/stl.h>
+
+#include <algorithm>
+#include <string>
+#include <vector>
+
+#include "arguments.h"
+
+namespace py = pybind11;
+
+namespace torch_pypto {
+namespace {
+
+struct InstructionSet {
+  std::string name;
+  void (*run)(const Call&, int);
+};
+
+// Those that this machine can run, the widest first.
+std::vector<InstructionSet> instruction_sets() {
+  std::vector<InstructionSet> found;
+#if defined(__x86_64__)
+  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
+      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
+    if (__builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", run_avx512_bf16});
+    found.push_back({"avx512", run_avx512});
+  }
+  // Every processor with these two has F16C.
+  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
+    found.push_back({"avx2", run_avx2});
+  }
+#endif
+  found.push_back({"portable", run_portable});
+  return found;
+}
+
+template <class T>
+void append(std::string& key, const T* items, std::size_t count = 1) {
+  key.append(reinterpret_cast<const char*>(items), count * sizeof(T));
+}
+
+// Bytes that are equal for two calls that differ only in their tensors' contents.
+py::bytes signature(const TensorReader& tensors, const py::tuple& args) {
+  std::string key;
+  key.reserve(2048);
+  for (const py::handle arg : args) {
+    if (arg.is_none()) {
+      key += 'n';
+    } else if (tensors.accepts(arg)) {
+      const Tensor tensor = tensors(arg);
+      const std::int32_t kind[] = {tensor.device_type, tensor.device_index, tensor.rank, tensor.code,
+                                   tensor.bits};
+      key += 't';
+      append(key, kind, std::size(kind));
+      append(key, tensor.shape, tensor.rank);
+      append(key, tensor.strides, tensor.rank);
+    } else if (PyUnicode_Check(arg.ptr())) {
+      key += 's';
+      key += arg.cast<std::string_view>();
+    } else {
+      const double number = arg.cast<double>();
+      key += 'd';
+      append(key, &number);
+    }
+  }
+  return key;
+}
+
+}  // namespace
+
+PYBIND11_MODULE(_host, module) {
+  const TensorReader tensors(py::module_::import("torch").attr("Tensor"));
+
+  module.def("signature", [tensors](const py::tuple& args) { return signature(tensors, args); });
+  module.def("instruction_sets", instruction_sets);
+
+  py::class_<InstructionSet>(module, "InstructionSet").def_readonly("name", &InstructionSet::name);
+
+  py::class_<ArgumentReader>(module, "Op")
+      .def(py::init([tensors](const std::vector<std::string>& names, py::tuple defaults) {
+        return ArgumentReader(tensors, names, std::move(defaults));
+      }))
+      .def("check_indices", [](const ArgumentReader& op, const py::tuple& args) { op.paging(args); })
+      .def("run", [](const ArgumentReader& op, const py::tuple& args, py::handle out,
+                     const InstructionSet& kernels, int threads) {
+        const CheckedPaging paging = op.paging(args);
+        Call call = op.call(args, out);
+        call.paging = paging.view();
+        const py::gil_scoped_release unlocked;
+        kernels.run(call, threads);
+      });
+}
+
+}  // namespace torch_pypto

@@ -1,0 +1,46 @@
+"""Builds the host kernels. Everything else is in pyproject.toml."""
+
+import platform
+from pathlib import Path
+
+from pybind11.setup_helpers import ParallelCompile, Pybind11Extension, build_ext
+from setuptools import Extension, setup
+
+AVX2 = ["-mavx2", "-mfma", "-mf16c"]
+AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
+X86_FLAGS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+INSTRUCTION_SETS = {"portable": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
+HOST = Path("csrc/host")
+
+
+class BuildPerInstructionSet(build_ext):
+    """Gives each file in isa/ its own flags, so that one binary runs on any processor."""
+
+    def build_extension(self, ext: Extension) -> None:
+        compile_file = self.compiler._compile
+
+        def compile_with_flags(
+            obj: str, source: str, suffix: str, cc: list[str], extra: list[str], macros: list[str]
+        ) -> None:
+            flags = INSTRUCTION_SETS.get(Path(source).stem, [])
+            compile_file(obj, source, suffix, cc, [*extra, *flags], macros)
+
+        self.compiler._compile = compile_with_flags
+        super().build_extension(ext)
+
+
+ParallelCompile("MAX_JOBS").install()
+setup(
+    ext_modules=[
+        Pybind11Extension(
+            "torch_pypto._host",
+            [f"{HOST}/isa/{name}.cpp" for name in INSTRUCTION_SETS]
+            + sorted(map(str, HOST.glob("*.cpp"))),
+            depends=sorted(map(str, HOST.rglob("*.h"))),
+            cxx_std=17,
+            extra_compile_args=["-O3", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno"],
+            extra_link_args=["-fopenmp"],
+        )
+    ],
+    cmdclass={"build_ext": BuildPerInstructionSet},
+)

@@ -1,0 +1,1 @@
+"""What each op takes, returns and means, apart from any executor."""

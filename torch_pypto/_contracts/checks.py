@@ -1,0 +1,112 @@
+"""Checks of all that is known about a call without reading a tensor."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .contract import Contract, Sizes
+from .operands import SPECS, Kind, Operands
+
+MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class _Axes:
+    """Sizes by axis name, each with the argument that fixed it."""
+
+    def __init__(self) -> None:
+        self.sizes: dict[str, int] = {}
+        self.origins: dict[str, str] = {}
+
+    def define(self, axis: str, size: int, origin: str) -> None:
+        self.sizes.setdefault(axis, size)
+        self.origins.setdefault(axis, origin)
+
+    def match(self, name: str, tensor: Tensor) -> None:
+        axes = SPECS[name].axes.split()
+        problem = ""
+        if tensor.dim() != len(axes):
+            problem = f"it must have {len(axes)} dimensions"
+        for axis, size in zip(axes if not problem else (), tensor.shape, strict=False):
+            self.define(axis, size, name)
+            if size != self.sizes[axis]:
+                problem = f"{axis} is {self.sizes[axis]} in {self.origins[axis]}"
+            elif axis not in ("tokens", "sequences") and size < 1:
+                problem = f"{axis} is empty"
+        if problem:
+            expected = ", ".join(axes)
+            raise ValueError(f"{name} must be [{expected}] and is {list(tensor.shape)}: {problem}")
+
+
+def _check_types(tensors: dict[str, Tensor]) -> None:
+    first_name, first = next(iter(tensors.items()))
+    if first.dtype not in MODEL_DTYPES:
+        raise ValueError(f"{first_name} must be bfloat16, float16 or float32 and is {first.dtype}")
+    allowed = {
+        Kind.MODEL: ((first.dtype,), f"{first.dtype}, as {first_name} is,"),
+        Kind.FLOAT32: ((torch.float32,), Kind.FLOAT32.value),
+        Kind.INDEX: ((torch.int32, torch.int64), Kind.INDEX.value),
+    }
+    for name, tensor in tensors.items():
+        dtypes, wanted = allowed[SPECS[name].kind]
+        if tensor.dtype not in dtypes:
+            raise ValueError(f"{name} must be {wanted} and is {tensor.dtype}")
+        if tensor.device != first.device:
+            raise ValueError(f"{name} is on {tensor.device} and {first_name} on {first.device}")
+
+
+def _check_scalars(call: Operands) -> None:
+    for name in ("eps", "qk_eps", "window"):
+        value = getattr(call, name)
+        if value is not None and not 0 <= value < math.inf:
+            raise ValueError(f"{name} must be finite and not negative, and is {value}")
+    if call.scale is not None and not math.isfinite(call.scale):
+        raise ValueError(f"scale must be finite and is {call.scale}")
+
+
+def _check_heads(call: Operands, axes: _Axes) -> None:
+    sizes = axes.sizes
+    kv_heads, head_dim = sizes["kv_heads"], sizes["head_dim"]
+    if "query" in vars(call):
+        axes.define("q_width", sizes["heads"] * head_dim, "query")
+    elif head_dim % 2:
+        raise ValueError(f"key_cache has head_dim {head_dim}, and RoPE needs an even one")
+    if sizes["q_width"] % (kv_heads * head_dim):
+        raise ValueError(
+            f"{axes.origins['q_width']} has {sizes['q_width']} query features, which is not a "
+            f"multiple of key_cache's {kv_heads} heads of {head_dim}"
+        )
+    axes.define("heads", sizes["q_width"] // head_dim, "q_weight")
+
+
+def check_gradients(call: Operands) -> None:
+    """The ops have no backward, and a result cut off from the graph would be silently wrong."""
+    for name, tensor in call.tensors().items():
+        if tensor.requires_grad:
+            raise RuntimeError(
+                f"{name} requires gradients, and torch.ops.pypto has no backward: "
+                "call it under torch.no_grad()"
+            )
+
+
+def check(contract: Contract, call: Operands) -> Sizes:
+    """Returns the size of every axis, or raises a ValueError that names the argument."""
+    tensors, axes = call.tensors(), _Axes()
+    for name in contract.required.split():
+        if name not in tensors:
+            raise ValueError(f"{name} must be a tensor and is None")
+    _check_types(tensors)
+    _check_scalars(call)
+    axes.match(contract.names[0], tensors[contract.names[0]])
+    if "key_cache" in tensors:
+        axes.match("key_cache", call.key_cache)
+        axes.define("kv_width", axes.sizes["kv_heads"] * axes.sizes["head_dim"], "key_cache")
+    if call.query_starts is None:
+        axes.define("sequences", axes.sizes["tokens"], f"{contract.names[0]}, one token each")
+    for name, tensor in tensors.items():
+        axes.match(name, tensor)
+        if name == "block_table":
+            axes.define("sequences+1", axes.sizes["sequences"] + 1, name)
+    if "key_cache" in tensors:
+        _check_heads(call, axes)
+    return axes.sizes

@@ -1,0 +1,69 @@
+"""An op's contract: its arguments in order, its result, and its definition."""
+
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .operands import SPECS, TYPES, Kind, Operands, Spec
+
+Arguments = tuple[Any, ...]
+Sizes = Mapping[str, int]
+
+_SCALARS = {float: "float", float | None: "float?", int: "int", bool: "bool", str: "str"}
+
+
+@dataclass(frozen=True, eq=False)
+class Contract:
+    """A released schema only grows at the end of `optional`, so that old calls keep working."""
+
+    name: str
+    required: str
+    optional: str
+    result: Spec
+    reference: Callable[[Operands], Tensor]
+
+    @cached_property
+    def names(self) -> tuple[str, ...]:
+        return (*self.required.split(), *self.optional.split())
+
+    @cached_property
+    def defaults(self) -> Arguments:
+        return tuple(getattr(Operands, name, None) for name in self.names)
+
+    @cached_property
+    def written(self) -> tuple[str, ...]:
+        """The arguments that the op writes in place."""
+        caches = [name for name in self.names if name in SPECS and SPECS[name].alias]
+        return tuple(caches) if "slots" in self.names else ()
+
+    @property
+    def schema(self) -> str:
+        return f"{self.name}({', '.join(map(self._declare, self.names))}) -> Tensor"
+
+    @property
+    def op(self) -> torch._ops.OpOverload:
+        return getattr(torch.ops.pypto, self.name).default
+
+    def bind(self, args: Arguments) -> Operands:
+        """Names positional arguments, of which trailing defaults may be left out."""
+        return Operands(**dict(zip(self.names, args, strict=False)))
+
+    def positional(self, named: Mapping[str, Any]) -> Arguments:
+        """The opposite of `bind`. Names that the op does not take are ignored."""
+        return tuple(map(named.get, self.names, self.defaults))
+
+    def result_type(self, call: Operands, sizes: Sizes) -> tuple[list[int], torch.dtype]:
+        like: Tensor = getattr(call, self.names[0])
+        dtype = torch.float32 if self.result.kind is Kind.FLOAT32 else like.dtype
+        return [sizes[axis] for axis in self.result.axes.split()], dtype
+
+    def _declare(self, name: str) -> str:
+        if name in self.written:
+            return f"Tensor({SPECS[name].alias}!) {name}"
+        if name in SPECS:
+            return f"Tensor {name}" if name in self.required.split() else f"Tensor? {name}=None"
+        return f"{_SCALARS[TYPES[name]]} {name}={getattr(Operands, name)!r}"

@@ -1,0 +1,113 @@
+"""The definition of each op in plain PyTorch.
+
+Arithmetic is in fp32. Values are rounded to the model's dtype where they enter a projection, where
+they are cached and where they are returned. Indices are clamped, because on a device nothing has
+checked them.
+"""
+
+from itertools import pairwise
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from .operands import Operands
+
+_QUERY_CHUNK = 256  # bounds the scores of a long prefill
+
+
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
+    return x if weight is None else F.rms_norm(x.float(), weight.shape, weight.float(), eps)
+
+
+def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    y = F.linear(x.to(weight.dtype).float(), weight.float())
+    return y if bias is None else y + bias
+
+
+def rotate(x: Tensor, call: Operands) -> Tensor:
+    """x: [tokens, heads, head_dim]"""
+    if call.interleaved:
+        turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
+    else:
+        low, high = x.chunk(2, -1)
+        turned = torch.cat([-high, low], -1)
+    return x * call.cos[:, None] + turned * call.sin[:, None]
+
+
+def write_cache(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
+    """cache: [pages, page_size, kv_heads, head_dim]; rows: [tokens, kv_heads, head_dim]"""
+    pages, page_size = cache.shape[:2]
+    real = (slots >= 0) & (slots < pages * page_size)
+    # Dropping rows would need a sync, so a padding row repeats the first real row's write.
+    source = torch.where(real, torch.arange(len(slots), device=slots.device), real.int().argmax())
+    target = slots[source].clamp(0, pages * page_size - 1)
+    index = target // page_size, target % page_size
+    cache[index] = torch.where(real.any(), rows[source].to(cache.dtype), cache[index])
+
+
+def attend(
+    call: Operands, query: Tensor, table: Tensor, lengths: Tensor, mask: Tensor | None
+) -> Tensor:
+    """query: [sequences, n, heads, head_dim]; lengths: [sequences, n]; mask: [sequences, n, context]"""
+    pages, _, kv_heads, _ = call.key_cache.shape
+    keys, values = (
+        cache[table.clamp(0, pages - 1)].flatten(1, 2)[:, : None if mask is None else mask.shape[2]]
+        for cache in (call.key_cache, call.value_cache)
+    )
+    distance = lengths[..., None] - torch.arange(keys.shape[1], device=keys.device)
+    seen = (distance > 0) & (distance <= call.window) if call.window else distance > 0
+    grouped = query.float().unflatten(2, (kv_heads, -1))
+    scores = torch.einsum("bnhgd,bshd->hgbns", grouped, keys.float()) * call.score_scale()
+    if mask is not None:
+        scores = scores + mask[..., : keys.shape[1]]
+    scores = scores.masked_fill(~seen, -torch.inf)
+    weights = scores.softmax(-1).masked_fill(scores.isneginf().all(-1, keepdim=True), 0)
+    values = values.float().masked_fill(~seen.any(1)[..., None, None], 0)
+    return torch.einsum("hgbns,bshd->bnhgd", weights, values).flatten(2).flatten(0, 1)
+
+
+def qkv_rope_cache(call: Operands) -> Tensor:
+    normed = rms_norm(call.hidden, call.attn_norm, call.eps)
+
+    def heads(weight: Tensor, bias: Tensor | None, norm: Tensor | None) -> Tensor:
+        split = project(normed, weight, bias).unflatten(1, (-1, call.key_cache.shape[-1]))
+        return rms_norm(split, norm, call.head_eps())
+
+    query = rotate(heads(call.q_weight, call.q_bias, call.q_norm), call)
+    key = rotate(heads(call.k_weight, call.k_bias, call.k_norm), call)
+    write_cache(call.key_cache, call.slots, key)
+    write_cache(call.value_cache, call.slots, heads(call.v_weight, call.v_bias, None))
+    return query.to(call.hidden.dtype)
+
+
+def paged_attention(call: Operands, query: Tensor) -> Tensor:
+    if call.query_starts is None:
+        mask = None if call.mask is None else call.mask[:, None]
+        out = attend(call, query[:, None], call.block_table, call.lengths[:, None], mask)
+        return out.to(query.dtype)
+    out = query.new_zeros(len(query), query[0].numel())
+    starts = call.query_starts.clamp(0, len(query)).tolist()
+    for table, (start, stop) in zip(call.block_table, pairwise(starts), strict=True):
+        for first in range(start, stop, _QUERY_CHUNK):
+            rows = slice(first, min(first + _QUERY_CHUNK, stop))
+            mask = None if call.mask is None else call.mask[None, rows]
+            out[rows] = attend(call, query[None, rows], table[None], call.lengths[None, rows], mask)
+    return out
+
+
+def output_mlp(call: Operands, attended: Tensor) -> Tensor:
+    residual = call.hidden + project(attended, call.o_weight, call.o_bias)
+    normed = rms_norm(residual, call.mlp_norm, call.eps)
+    gate = project(normed, call.gate_weight, call.gate_bias)
+    gated = F.silu(gate) * project(normed, call.up_weight, call.up_bias)
+    return (residual + project(gated, call.down_weight, call.down_bias)).to(call.hidden.dtype)
+
+
+def layer(call: Operands) -> Tensor:
+    return output_mlp(call, paged_attention(call, qkv_rope_cache(call)))
+
+
+def lm_head(call: Operands) -> Tensor:
+    normed = rms_norm(call.hidden, call.final_norm, call.eps)
+    return project(normed, call.head_weight, call.head_bias)

@@ -1,0 +1,57 @@
+"""Why something did not fuse, and how the user hears of it."""
+
+import enum
+import warnings
+from collections.abc import Iterable
+from dataclasses import dataclass
+
+
+class FusionError(RuntimeError):
+    """Something did not fuse under `strict=True`, or a fused op failed `verify`."""
+
+
+class FusionWarning(UserWarning):
+    """Something did not fuse, or fell to the `reference` executor. The result is still right."""
+
+
+class Reason(enum.Enum):
+    """The kinds of refusal."""
+
+    PATTERN = "pattern"
+    ESCAPE = "escape"
+    MASK = "mask"
+    CACHE = "cache"
+    DTYPE = "dtype"
+    GRADIENT = "gradient"
+    MODULE = "module"
+    TRACE = "trace"
+    EXECUTOR = "executor"
+
+
+@dataclass(frozen=True)
+class Refusal:
+    """One thing that did not fuse. `source` is the user's line or module, where one is known."""
+
+    reason: Reason
+    detail: str
+    source: str = ""
+
+    def __str__(self) -> str:
+        return f"{self.detail} ({self.source})" if self.source else self.detail
+
+
+class DeclinedError(Exception):
+    """Abandons an attempt to fuse. Never reaches the user."""
+
+    def __init__(self, reason: Reason, detail: str, source: str = "") -> None:
+        super().__init__(detail)
+        self.refusal = Refusal(reason, detail, source)
+
+
+def announce(refusals: Iterable[Refusal], strict: bool) -> None:
+    """Raises or warns once for all of `refusals`, if there are any."""
+    causes = "; ".join(dict.fromkeys(map(str, refusals)))
+    if causes and strict:
+        raise FusionError(f"torch_pypto did not fuse everything, and strict=True: {causes}")
+    if causes:
+        warnings.warn(f"torch_pypto did not fuse everything: {causes}", FusionWarning, stacklevel=2)

@@ -1,0 +1,67 @@
+"""Lets `explain`, `check`, `profile` and tests see what really ran."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from torch import Tensor
+
+from ._contracts.contract import Arguments, Contract
+from ._errors import Refusal
+
+
+class Launch(NamedTuple):
+    """One call of a fused op, about to run."""
+
+    contract: Contract
+    executor: str
+    args: Arguments
+
+
+# Wraps a launch: it must call its second argument once, and return the result.
+Interceptor = Callable[[Launch, Callable[[], Tensor]], Tensor]
+
+
+@dataclass
+class Record:
+    """The (op, executor) of each launch in order, and the refusals on the way."""
+
+    launches: list[tuple[str, str]] = field(default_factory=list)
+    refusals: list[Refusal] = field(default_factory=list)
+
+
+# Process-wide, since generation often runs in another thread.
+interceptors: list[Interceptor] = []
+_records: list[Record] = []
+
+
+@contextmanager
+def intercept(interceptor: Interceptor) -> Iterator[None]:
+    interceptors.append(interceptor)
+    try:
+        yield
+    finally:
+        interceptors.remove(interceptor)
+
+
+def refused(refusals: Iterable[Refusal]) -> None:
+    for found in _records:
+        found.refusals.extend(refusals)
+
+
+@contextmanager
+def record() -> Iterator[Record]:
+    found = Record()
+
+    def note(launch: Launch, run: Callable[[], Tensor]) -> Tensor:
+        out = run()
+        found.launches.append((launch.contract.name, launch.executor))
+        return out
+
+    _records.append(found)
+    try:
+        with intercept(note):
+            yield found
+    finally:
+        _records[:] = [other for other in _records if other is not found]

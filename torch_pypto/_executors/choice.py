@@ -1,0 +1,56 @@
+"""Which executor runs a call."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import NamedTuple, Protocol
+
+from torch import Tensor
+
+from .._contracts.contract import Arguments, Contract, Sizes
+from .._contracts.operands import Operands
+from .._errors import Reason, Refusal
+
+Runner = Callable[[Arguments], Tensor]
+
+NAMES = ("auto", "ascend", "sim", "cpu", "reference")
+_AUTO = {"cpu": "cpu", "npu": "ascend"}
+
+
+class Executor(Protocol):
+    """What an executor's module defines. Neither function may read a tensor's values."""
+
+    def declines(self, contract: Contract, call: Operands) -> str | None:
+        """Why it cannot run this call, if it cannot. Sizes may be symbolic."""
+
+    def prepare(self, contract: Contract, call: Operands, sizes: Sizes) -> Runner:
+        """A function that runs every call with this one's signature, and holds no tensor of it."""
+
+
+class Choice(NamedTuple):
+    """`refusal` says why the executor is `reference` when that was not asked for."""
+
+    name: str
+    refusal: Refusal | None = None
+
+
+def check_name(name: str) -> None:
+    if name not in NAMES:
+        raise ValueError(f"executor must be one of {', '.join(NAMES)} and is {name!r}")
+
+
+def load(name: str) -> Executor:
+    return import_module(f".{name}", __package__)
+
+
+def choose(contract: Contract, call: Operands) -> Choice:
+    """Resolves `call.executor`, dropping to `reference` where that executor declines."""
+    check_name(call.executor)
+    device = getattr(call, contract.names[0]).device.type
+    name = _AUTO.get(device) if call.executor == "auto" else call.executor
+    if name is None:
+        detail = f"no executor has kernels for {device} tensors"
+    elif (why := load(name).declines(contract, call)) is not None:
+        detail = f"the {name} executor cannot run {contract.name}: {why}"
+    else:
+        return Choice(name)
+    return Choice("reference", Refusal(Reason.EXECUTOR, detail))

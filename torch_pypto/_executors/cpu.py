@@ -1,0 +1,62 @@
+"""The `cpu` executor: the C++ kernels in csrc/host."""
+
+import os
+
+import torch
+from torch import Tensor
+
+from .. import _host
+from .._contracts.contract import Arguments, Contract, Sizes
+from .._contracts.operands import SPECS, Kind, Operands
+from .choice import Runner
+
+INSTRUCTION_SET_VARIABLE = "TORCH_PYPTO_CPU"
+
+
+def instruction_set() -> _host.InstructionSet:
+    """The widest that this machine runs, unless the environment names another."""
+    available = {found.name: found for found in _host.instruction_sets()}
+    name = os.environ.get(INSTRUCTION_SET_VARIABLE) or next(iter(available))
+    if name not in available:
+        raise ValueError(
+            f"{INSTRUCTION_SET_VARIABLE} is {name!r}, and this machine runs {', '.join(available)}"
+        )
+    return available[name]
+
+
+def _is_large(name: str) -> bool:
+    return name.endswith(("_weight", "_cache"))
+
+
+def _has_gaps(name: str, tensor: Tensor) -> bool:
+    """Whether the kernels cannot walk along a row of the tensor."""
+    if SPECS[name].kind is Kind.INDEX:
+        return False
+    if name == "query" and tensor.stride(1) != tensor.shape[2] and tensor.shape[1] != 1:
+        return True
+    return tensor.stride(-1) != 1 and tensor.shape[-1] != 1
+
+
+def declines(contract: Contract, call: Operands) -> str | None:
+    for name, tensor in call.tensors().items():
+        if tensor.device.type != "cpu":
+            return f"{name} is on {tensor.device}"
+        if _is_large(name) and _has_gaps(name, tensor):
+            return f"the last axis of {name} is not contiguous"
+    return None
+
+
+def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
+    native, kernels = _host.Op(contract.names, contract.defaults), instruction_set()
+    shape, dtype = contract.result_type(call, sizes)
+    gapped = {contract.names.index(n) for n, t in call.tensors().items() if _has_gaps(n, t)}
+    device = torch.device("cpu")
+
+    def run(args: Arguments) -> Tensor:
+        if gapped:
+            args = tuple(arg.contiguous() if i in gapped else arg for i, arg in enumerate(args))
+        out = torch.empty(shape, dtype=dtype, device=device)
+        native.run(args, out, kernels, torch.get_num_threads())
+        return out
+
+    return run
