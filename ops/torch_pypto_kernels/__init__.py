@@ -1,0 +1,1 @@
+"""Device kernels. Each subpackage imports its own kernel language and nothing of torch_pypto."""

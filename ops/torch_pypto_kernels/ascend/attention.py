@@ -1,0 +1,171 @@
+"""Paged attention with an online softmax."""
+
+import math
+from collections.abc import Callable
+from functools import partial
+from typing import NamedTuple
+
+import pypto
+from pypto import DT_FP32, Tensor
+
+from ..spec import QUERY_TILE, KernelSpec
+from . import tiles
+from .cache import Stretch, stretches, visible
+from .pieces import round_like
+from .tensors import Scalar, Tensors, least, most
+from .tiles import CONTEXT_TILE
+
+_LOWEST = -3.4028234663852886e38
+
+
+class Queries(NamedTuple):
+    """A tile of `size` rows from `first`, of which `live` belong to it."""
+
+    first: Scalar
+    size: int
+    live: Scalar
+
+    def of(self, tensor: Tensor, column: Scalar, width: int, live: Scalar) -> Tensor:
+        start = [self.first, column]
+        return pypto.view(tensor, [self.size, width], start, valid_shape=[self.live, live])
+
+
+class Softmax:
+    """The running softmax of some query rows, carried along a loop over the context."""
+
+    def __init__(self, rows: int, live: Scalar, head_dim: int) -> None:
+        self.rows = Queries(0, rows, live)
+        self.peak = pypto.tensor([rows, 1], DT_FP32, "peak")
+        self.total = pypto.tensor([rows, 1], DT_FP32, "total")
+        self.sums = pypto.tensor([rows, head_dim], DT_FP32, "sums")
+
+    def absorb(self, scores: Tensor, mix: Callable[[Tensor], Tensor], first: bool) -> None:
+        """Adds a stretch. `mix` multiplies weights by the stretch's values.
+
+        The weights are taken against the stretch's own peak, so that no product waits for an
+        earlier stretch.
+        """
+        peak = pypto.maximum(pypto.amax(scores, dim=-1, keepdim=True), _LOWEST)  # never -inf
+        weights = pypto.exp(scores - peak)
+        total = pypto.sum(weights, dim=-1, keepdim=True)
+        sums = mix(weights)
+        if not first:
+            old_peak, old_total, old_sums = (self.rows.of(x, 0, x.shape[1], x.shape[1]) for x in (self.peak, self.total, self.sums))
+            joint = pypto.maximum(old_peak, peak)
+            old, new = pypto.exp(old_peak - joint), pypto.exp(peak - joint)
+            peak, total, sums = joint, old_total * old + total * new, old_sums * old + sums * new
+        self.peak[:], self.total[:], self.sums[:] = peak, total, sums
+
+    def result(self) -> Tensor:
+        """Zeros where nothing was seen. Otherwise the total is at least 1."""
+        return self.sums / pypto.maximum(self.total, 0.5)
+
+
+def _scaled(t: Tensors, spec: KernelSpec, scores: Tensor, rows: Queries, stretch: Stretch) -> Tensor:
+    if t.mask is None:
+        return scores * spec.scale
+    return scores * spec.scale + rows.of(t.mask, stretch.position, CONTEXT_TILE, stretch.live)
+
+
+def _mix(values: Tensor, weights: Tensor) -> Tensor:
+    return pypto.matmul(round_like(weights, values), values, DT_FP32)
+
+
+def _zeros_unless(seen: Scalar, rows: Queries, width: int, corner: list[Scalar], attended: Tensor) -> None:
+    """The result for tokens whose loop over the context had no step."""
+    for _ in pypto.loop(1 - least(seen, 1), name="nothing_seen", idx_name="nothing_seen"):
+        tiles.for_scores(rows.size)
+        zeros = pypto.full([rows.size, width], 0.0, DT_FP32, valid_shape=[rows.live, width])
+        pypto.assemble(round_like(zeros, attended), corner, attended)
+
+
+def _by_group(x: Tensor, spec: KernelSpec, product: Callable[[Tensor, int], Tensor], first: Scalar, live: Scalar, width: int) -> Tensor:
+    """Stacks `product(rows of x, kv_head)` for each KV head's group of rows, from row `first`."""
+    group = spec.heads // spec.kv_heads
+    stacked = pypto.tensor([spec.heads, width], DT_FP32, "stacked")
+    for head in range(spec.kv_heads):
+        rows = Queries(first + head * group, group, group).of(x, 0, x.shape[1], live)
+        pypto.assemble(product(rows, head), [head * group, 0], stacked)
+    return stacked
+
+
+def _token_step(t: Tensors, spec: KernelSpec, query: Tensor, token: Scalar, stretch: Stretch, softmax: Softmax) -> None:
+    """Every head of one token against one stretch."""
+    first = bool(pypto.cond(pypto.is_loop_begin(stretch.index)))
+    pypto.set_semantic_label("attention")
+    tiles.for_attention(spec.heads // spec.kv_heads)
+    tiles.for_scores(spec.heads)
+
+    def score(rows: Tensor, head: int) -> Tensor:
+        return pypto.matmul(rows, stretch.of(t.key_cache, head), DT_FP32, b_trans=True)
+
+    def weigh(rows: Tensor, head: int) -> Tensor:
+        return pypto.matmul(rows, stretch.of(t.value_cache, head), DT_FP32)
+
+    def mix(weights: Tensor) -> Tensor:
+        return _by_group(round_like(weights, query), spec, weigh, 0, stretch.live, spec.head_dim)
+
+    scores = _by_group(query, spec, score, token * spec.heads, spec.head_dim, CONTEXT_TILE)
+    scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[spec.heads, stretch.live])
+    softmax.absorb(_scaled(t, spec, scores, Queries(token, 1, 1), stretch), mix, first)
+
+
+def _attend_one_token(t: Tensors, spec: KernelSpec, query: Tensor, attended: Tensor) -> None:
+    """query, attended: [tokens * heads, head_dim]"""
+    tokens = t.lengths.shape[0]
+    wait = not isinstance(query.shape[0], int)
+    for token in pypto.loop(tokens, name="attention", idx_name="token", submit_before_loop=wait):
+        length = t.lengths[token, 0]
+        start, stop = visible(t, spec, length, length)
+        softmax = Softmax(spec.heads, spec.heads, spec.head_dim)
+        corner = [token * spec.heads, 0]
+        for stretch in stretches(t, spec, token, start, stop):
+            _token_step(t, spec, query, token, stretch, softmax)
+            if pypto.cond(pypto.is_loop_end(stretch.index)):
+                pypto.assemble(round_like(softmax.result(), attended), corner, attended)
+        _zeros_unless(stop, Queries(0, spec.heads, spec.heads), spec.head_dim, corner, attended)
+
+
+def _hide_unseen(t: Tensors, spec: KernelSpec, scores: Tensor, rows: Queries, stretch: Stretch) -> Tensor:
+    """-inf where a token's own length, or the window, ends within the stretch."""
+    shape, live = [rows.size, CONTEXT_TILE], [rows.live, stretch.live]
+    ahead = pypto.cast(rows.of(t.lengths, 0, 1, 1), DT_FP32)
+    start = [0, stretch.position]
+    steps = pypto.view(t.positions, [1, CONTEXT_TILE], start, valid_shape=[1, stretch.live])
+    distance = pypto.expand_clone(ahead, shape, valid_shape=live) - steps
+    scores = pypto.where(pypto.gt(distance, 0.0), scores, -math.inf)
+    if spec.window:
+        scores = pypto.where(pypto.gt(distance, float(spec.window)), -math.inf, scores)
+    return scores
+
+
+def _attend_in_tiles(t: Tensors, spec: KernelSpec, plan: Tensor, query: Tensor, attended: Tensor) -> None:
+    """query, attended: [tokens, heads * head_dim]"""
+    width, group = spec.head_dim, spec.heads // spec.kv_heads
+    count = plan.shape[0] * spec.heads
+    for item in pypto.loop(count, name="attention", idx_name="item", submit_before_loop=True):
+        tile, head = item // spec.heads, item % spec.heads
+        rows = Queries(plan[tile, 1], QUERY_TILE, plan[tile, 2])
+        start, stop = visible(t, spec, plan[tile, 3], plan[tile, 4] * least(rows.live, 1))
+        softmax = Softmax(QUERY_TILE, rows.live, width)
+        corner = [rows.first, head * width]
+        for stretch in stretches(t, spec, plan[tile, 0], start, stop):
+            first = bool(pypto.cond(pypto.is_loop_begin(stretch.index)))
+            pypto.set_semantic_label("attention")
+            tiles.for_attention(QUERY_TILE)
+            tiles.for_scores(QUERY_TILE)
+            keys, values = (stretch.of(cache, head // group) for cache in (t.key_cache, t.value_cache))
+            q = rows.of(query, head * width, width, width)
+            scores = _scaled(t, spec, pypto.matmul(q, keys, DT_FP32, b_trans=True), rows, stretch)
+            softmax.absorb(_hide_unseen(t, spec, scores, rows, stretch), partial(_mix, values), first)
+            if pypto.cond(pypto.is_loop_end(stretch.index)):
+                pypto.assemble(round_like(softmax.result(), attended), corner, attended)
+        _zeros_unless(stop + 1 - least(rows.live, 1), rows, width, corner, attended)
+
+
+def attend(t: Tensors, spec: KernelSpec, query: Tensor, attended: Tensor) -> None:
+    """query, attended: a row for each token of a prefill, and for each head of a decode step."""
+    if t.query_tiles is None:
+        _attend_one_token(t, spec, query, attended)
+    else:
+        _attend_in_tiles(t, spec, t.query_tiles, query, attended)

@@ -1,0 +1,83 @@
+"""The kernels of a dense decoder layer."""
+
+from collections.abc import Callable
+
+import pypto
+from pypto import Tensor
+
+from ..spec import KernelSpec
+from . import cache, tiles
+from .attention import attend
+from .pieces import Projection, as_rows_of, normed_input, project, rotate, round_like, split_heads, swiglu, widen
+from .tensors import Tensors, chunks
+
+
+def _qkv_rope_cache(t: Tensors, spec: KernelSpec, query: Tensor) -> None:
+    """query: [tokens, heads * head_dim], or [tokens * heads, head_dim]"""
+    each = t.q_weight.shape[0] // query.shape[1]
+    for rows in chunks(t.hidden.shape[0], spec.rows, "qkv"):
+        pypto.set_semantic_label("qkv")
+        q, k, v = project(
+            normed_input(rows.of(t.hidden), t.attn_norm, spec.eps),
+            Projection(t.q_weight, t.q_bias),
+            Projection(t.k_weight, t.k_bias),
+            Projection(t.v_weight, t.v_bias),
+        )
+        rope = rows.of(t.cos), rows.of(t.sin), spec.interleaved
+        q = as_rows_of(rotate(split_heads(q, spec.head_dim, t.q_norm, spec.qk_eps), *rope), query)
+        pypto.set_vec_tile_shapes(each, query.shape[1])
+        rows.times(each).store(q, query)
+        k = rotate(split_heads(k, spec.head_dim, t.k_norm, spec.qk_eps), *rope)
+        cache.write(t.key_cache, rows.of(t.slots), k)
+        tiles.for_whole_rows(v.shape[1])
+        cache.write(t.value_cache, rows.of(t.slots), v)
+
+
+def _output_mlp(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
+    """attended: [tokens, heads * head_dim], or [tokens * heads, head_dim]"""
+    width = t.o_weight.shape[1]
+    each = width // attended.shape[1]
+    for rows in chunks(t.hidden.shape[0], spec.rows, "mlp"):
+        pypto.set_semantic_label("output")
+        pypto.set_vec_tile_shapes(each, attended.shape[1])
+        x = rows.times(each).of(attended)
+        (mixed,) = project(pypto.reshape(x, [rows.size, width]) if each > 1 else x, Projection(t.o_weight, t.o_bias))
+        tiles.for_whole_rows(mixed.shape[1])
+        residual = mixed + widen(rows.of(t.hidden))
+        pypto.set_semantic_label("gate_up")
+        gate, up = project(
+            normed_input(residual, t.mlp_norm, spec.eps),
+            Projection(t.gate_weight, t.gate_bias),
+            Projection(t.up_weight, t.up_bias),
+        )
+        gated = round_like(swiglu(gate, up), t.down_weight)
+        pypto.set_semantic_label("down")
+        (down,) = project(gated, Projection(t.down_weight, t.down_bias))
+        rows.store(round_like(down + residual, t.out), t.out)
+
+
+def layer(t: Tensors, spec: KernelSpec) -> None:
+    each = spec.heads if t.query_tiles is None else 1
+    shape = [t.hidden.shape[0] * each, t.q_weight.shape[0] // each]
+    query, attended = (pypto.tensor(shape, t.hidden.dtype, name) for name in ("query", "attended"))
+    _qkv_rope_cache(t, spec, query)
+    attend(t, spec, query, attended)
+    _output_mlp(t, spec, attended)
+
+
+def lm_head(t: Tensors, spec: KernelSpec) -> None:
+    for rows in chunks(t.hidden.shape[0], spec.rows, "head"):
+        pypto.set_semantic_label("lm_head")
+        x = rows.of(t.hidden)
+        x = x if t.final_norm is None else normed_input(x, t.final_norm, spec.eps)
+        rows.store(*project(x, Projection(t.head_weight, t.head_bias)), t.out)
+
+
+KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {
+    "decode_layer": layer,
+    "prefill_layer": layer,
+    "qkv_rope_cache": lambda t, spec: _qkv_rope_cache(t, spec, t.out),
+    "paged_attention": lambda t, spec: attend(t, spec, t.query, t.out),
+    "output_mlp": lambda t, spec: _output_mlp(t, spec, t.attended),
+    "lm_head": lm_head,
+}

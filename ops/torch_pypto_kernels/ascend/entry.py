@@ -1,0 +1,42 @@
+"""Turns a KernelSpec into a function that PyPTO can compile, interpret and launch."""
+
+import tempfile
+from types import SimpleNamespace
+from typing import Any
+
+import pypto
+
+from ..spec import KernelSpec, Parameter
+from . import tiles
+from .dense import KERNELS
+from .tensors import Tensors
+
+_DTYPES = {"bfloat16": "DT_BF16", "float16": "DT_FP16", "float32": "DT_FP32", "int32": "DT_INT32"}
+
+
+def _declare(parameter: Parameter) -> str:
+    axes = ", ".join("pypto.STATIC" if size else "pypto.DYNAMIC" for size in parameter.shape)
+    return f"{parameter.name}: pypto.Tensor([{axes}], pypto.{_DTYPES[parameter.dtype]})"
+
+
+def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) -> Any:
+    """`options` are `pypto.frontend.jit`'s."""
+    # PyPTO parses a kernel's parameters from its source and allows none to be optional, so the
+    # entry point is written out for the tensors that this spec has.
+    names = [parameter.name for parameter in spec.parameters]
+    source = (
+        f"def {spec.op}({', '.join(map(_declare, spec.parameters))}):\n"
+        f"    kernel.record({', '.join(names)})\n"
+    )
+    file = tempfile.NamedTemporaryFile("w", prefix="torch_pypto-", suffix=".py")  # noqa: SIM115
+    file.write(source)
+    file.flush()
+
+    def record(*tensors: pypto.Tensor) -> None:
+        KERNELS[spec.op](Tensors(**dict(zip(names, tensors, strict=True))), spec)
+
+    # The file lasts as long as the kernel, which PyPTO parses at its first call.
+    scope: dict[str, Any] = {"pypto": pypto, "kernel": SimpleNamespace(record=record, file=file)}
+    exec(compile(source, file.name, "exec"), scope)
+    runtime_options = {"run_mode": run_mode, **tiles.RUNTIME_OPTIONS}
+    return pypto.frontend.jit(runtime_options=runtime_options, **options)(scope[spec.op])

@@ -1,0 +1,92 @@
+"""Pieces that work on a run of tokens. They compute in fp32."""
+
+import math
+from typing import NamedTuple
+
+import pypto
+from pypto import DT_FP32, Tensor
+
+from . import tiles
+
+
+class Projection(NamedTuple):
+    weight: Tensor  # [out, in]
+    bias: Tensor | None  # [1, out]
+
+
+def widen(x: Tensor) -> Tensor:
+    # On hardware a cast to the same type is undefined.
+    return x if x.dtype == DT_FP32 else pypto.cast(x, DT_FP32)
+
+
+def round_like(x: Tensor, other: Tensor) -> Tensor:
+    return pypto.cast(x, other.dtype, pypto.CastMode.CAST_RINT)
+
+
+def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """Along the last axis. `weight` broadcasts along one axis at most: two do not compile."""
+    x = widen(x)
+    mean_square = pypto.sum(x * x, dim=-1, keepdim=True) * (1.0 / x.shape[-1])
+    # The rsqrt instruction is an approximation.
+    return x / pypto.sqrt(mean_square + eps) * widen(weight)
+
+
+def normed_input(x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    """[rows, hidden], ready for a projection."""
+    tiles.for_whole_rows(x.shape[1])
+    return round_like(rms_norm(x, weight, eps), weight)
+
+
+def project(x: Tensor, *projections: Projection) -> list[Tensor]:
+    """x: [rows, in] -> [rows, out] for each projection. Leaves the vector tile cut to match."""
+    rows, depth = x.shape
+    columns = tiles.columns_for(rows, [each.weight.shape[0] for each in projections])
+    tiles.for_projection(rows, depth, columns)
+    tiles.for_columns(rows, columns)
+    results = []
+    for weight, bias in projections:
+        y = pypto.matmul(x, weight, DT_FP32, b_trans=True)
+        results.append(y if bias is None else y + widen(bias))
+    return results
+
+
+def split_heads(x: Tensor, head_dim: int, norm: Tensor | None, eps: float) -> Tensor:
+    """[rows, heads * head_dim] -> [rows, heads, head_dim], normalised where there is a `norm`."""
+    rows, heads = x.shape[0], x.shape[1] // head_dim
+    tiles.for_whole_rows(x.shape[1])
+    x = pypto.reshape(x, [rows, heads, head_dim])
+    tiles.for_heads(heads, head_dim)
+    if norm is None:
+        return x
+    weight = widen(pypto.reshape(norm, [1, 1, head_dim]))
+    return rms_norm(x, pypto.expand_clone(weight, [1, heads, head_dim]), eps)
+
+
+def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """x: [rows, heads, head_dim]; cos, sin: [rows, 1, head_dim]"""
+    rows, heads, head_dim = x.shape
+    if interleaved:
+        pypto.set_vec_tile_shapes(head_dim)
+        position = pypto.arange(0.0, float(head_dim), 1.0)
+        sign = (position - pypto.floor(position * 0.5) * 2.0) * 2.0 - 1.0  # -1, 1, -1, 1, ...
+        partner = pypto.cast(position - sign, pypto.DT_INT32)
+        sign, partner = (pypto.reshape(each, [1, 1, head_dim]) for each in (sign, partner))
+        tiles.for_heads(heads, head_dim)
+        partner = pypto.expand_clone(pypto.expand_clone(partner, [1, heads, head_dim]), x.shape)
+        # index_select is shorter, and gives other numbers after the passes than before them.
+        return x * cos + pypto.gather(x, 2, partner) * (sin * sign)
+    half = head_dim // 2
+    low, high = (pypto.view(x, [rows, heads, half], [0, 0, start]) for start in (0, half))
+    return x * cos + pypto.concat([high * -1.0, low], 2) * sin
+
+
+def as_rows_of(x: Tensor, tensor: Tensor) -> Tensor:
+    """`x`, rounded and reshaped to be stored in `tensor`."""
+    width = tensor.shape[1]
+    x = round_like(x, tensor)
+    shape = [math.prod(x.shape) // width, width]
+    return x if x.shape == shape else pypto.reshape(x, shape)
+
+
+def swiglu(gate: Tensor, up: Tensor) -> Tensor:
+    return gate / (pypto.exp(gate * -1.0) + 1.0) * up

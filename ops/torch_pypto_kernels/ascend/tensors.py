@@ -1,0 +1,88 @@
+"""The tensor arguments of the kernels, and the run of tokens that a piece works on."""
+
+from collections.abc import Iterator
+from types import SimpleNamespace
+from typing import NamedTuple, TypeAlias
+
+import pypto
+from pypto import Tensor
+
+Scalar: TypeAlias = int | pypto.SymbolicScalar
+
+
+class Tensors(SimpleNamespace):
+    """Named as in the ops. Vectors are [1, n]; what differs otherwise is noted."""
+
+    hidden: Tensor
+    query: Tensor
+    attended: Tensor
+    out: Tensor
+    attn_norm: Tensor
+    q_weight: Tensor
+    k_weight: Tensor
+    v_weight: Tensor
+    o_weight: Tensor
+    mlp_norm: Tensor
+    gate_weight: Tensor
+    up_weight: Tensor
+    down_weight: Tensor
+    head_weight: Tensor
+    cos: Tensor  # [tokens, 1, head_dim]
+    sin: Tensor
+    key_cache: Tensor  # [slots, kv_heads * head_dim], or [slots * kv_heads, head_dim] head-major
+    value_cache: Tensor
+    page: Tensor  # [page_size]; only its shape is read
+    slots: Tensor  # rows of the cache: [tokens, 1], or [tokens, kv_heads] head-major
+    block_table: Tensor
+    lengths: Tensor  # [tokens, 1]
+    query_tiles: Tensor | None = None  # [tiles, 5]: sequence, first token, tokens, min and max length
+    positions: Tensor  # fp32 [1, context], counting from 0; given with query_tiles
+    mask: Tensor | None = None
+    q_norm: Tensor | None = None
+    k_norm: Tensor | None = None
+    final_norm: Tensor | None = None
+    q_bias: Tensor | None = None
+    k_bias: Tensor | None = None
+    v_bias: Tensor | None = None
+    o_bias: Tensor | None = None
+    gate_bias: Tensor | None = None
+    up_bias: Tensor | None = None
+    down_bias: Tensor | None = None
+    head_bias: Tensor | None = None
+
+
+def least(a: Scalar, b: Scalar) -> Scalar:
+    return pypto.SymbolicScalar(a).min(b)
+
+
+def most(a: Scalar, b: Scalar) -> Scalar:
+    return pypto.SymbolicScalar(a).max(b)
+
+
+class Rows(NamedTuple):
+    """`size` tokens from `first`. The launcher pads its tensors so that all of them exist."""
+
+    first: Scalar
+    size: int
+
+    def of(self, tensor: Tensor) -> Tensor:
+        rest = tensor.shape[1:]
+        return pypto.view(tensor, [self.size, *rest], [self.first, *(0 for _ in rest)])
+
+    def times(self, each: int) -> "Rows":
+        """The same tokens, in a tensor with `each` rows for a token."""
+        return Rows(self.first * each, self.size * each)
+
+    def store(self, x: Tensor, tensor: Tensor) -> None:
+        pypto.assemble(x, [self.first, 0], tensor)
+
+
+def chunks(tokens: Scalar, size: int, name: str) -> Iterator[Rows]:
+    """A device loop over the tokens.
+
+    PyPTO tracks who waits for whom tile by tile only in tensors of a fixed size. Otherwise the loop
+    starts once all earlier work has finished.
+    """
+    fixed = isinstance(tokens, int)
+    for index in pypto.loop(tokens // size, name=name, idx_name=name, submit_before_loop=not fixed):
+        yield Rows(0 if fixed else index * size, size)

@@ -1,0 +1,34 @@
+"""What a PyPTO kernel is compiled for. Importable without PyPTO."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Parameter(NamedTuple):
+    """A contiguous tensor argument. An axis of None is read at run time."""
+
+    name: str
+    dtype: str
+    shape: tuple[int | None, ...]
+
+
+@dataclass(frozen=True)
+class KernelSpec:
+    """Everything that the generated code depends on, and so the key of a compiled kernel."""
+
+    op: str
+    parameters: tuple[Parameter, ...]
+    rows: int  # tokens that one pass over the weights serves
+    heads: int = 0
+    kv_heads: int = 0
+    head_dim: int = 0
+    head_major: bool = False  # the cache is [page, kv_head, token, head_dim] in memory
+    eps: float = 0.0
+    qk_eps: float = 0.0
+    scale: float = 0.0
+    window: int = 0
+    interleaved: bool = False
+
+
+# Tokens of one sequence that share a pass over its cache in a prefill.
+QUERY_TILE = 64

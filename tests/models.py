@@ -1,0 +1,88 @@
+"""Small transformers models, and the rule by which logits are right."""
+
+import copy
+
+import torch
+import transformers
+from transformers import AutoModelForCausalLM
+
+SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
+VOCAB = 160
+CACHE_ARGUMENT = "cache" if hasattr(transformers.modeling_outputs.CausalLMOutputWithPast, "cache") else "past_key_values"
+_SHAPE = {
+    "vocab_size": VOCAB,
+    "hidden_size": 96,
+    "intermediate_size": 176,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "head_dim": 64,
+    "max_position_embeddings": 16384,
+    "pad_token_id": 0,
+    "bos_token_id": 1,
+    "eos_token_id": None,
+    "initializer_range": 0.08,
+}
+
+
+def tiny(family="qwen3", dtype=torch.float32, attention="sdpa", seed=0, **overrides):
+    """Norm weights and biases are random too, since ones and zeros hide mistakes."""
+    torch.manual_seed(seed)
+    config = transformers.AutoConfig.for_model(family, **_SHAPE | overrides)
+    model = AutoModelForCausalLM.from_config(config, dtype=dtype, attn_implementation=attention)
+    with torch.no_grad():
+        for parameter in model.parameters():
+            if parameter.dim() == 1:
+                parameter.add_(0.2 * torch.randn_like(parameter))
+    return model.eval()
+
+
+def prompts(*lengths, seed=0, vocab=VOCAB, side="left"):
+    """Padded token ids and their attention mask."""
+    generator = torch.Generator().manual_seed(seed)
+    ids = torch.randint(2, vocab, (len(lengths), max(lengths)), generator=generator)
+    mask = (torch.arange(max(lengths)) < torch.tensor(lengths)[:, None]).long()
+    mask = mask.flip(1) if side == "left" else mask
+    return ids * mask, mask
+
+
+def new_cache(model, kind, capacity):
+    if kind == "static":
+        return transformers.StaticCache(config=model.config, max_cache_len=capacity)
+    return transformers.DynamicCache(config=model.config) if kind == "dynamic" else kind
+
+
+@torch.no_grad()
+def forced_logits(model, ids, mask, steps, cache="dynamic", decode=None, prefill=None):
+    """[steps + 1, batch, vocab]: the prompt's last logits, then those for the last `steps` tokens."""
+    cache, total = new_cache(model, cache, ids.shape[1] + 5), ids.shape[1]
+    positions = (mask.cumsum(1) - 1).clamp(min=0)
+    logits, start = [], 0
+    for stop in range(total - steps, total + 1):
+        forward = decode if start else prefill
+        out = (model if forward is None else forward)(
+            input_ids=ids[:, start:stop].clone(memory_format=torch.contiguous_format),
+            attention_mask=mask[:, :stop].clone(memory_format=torch.contiguous_format),
+            position_ids=positions[:, start:stop].clone(memory_format=torch.contiguous_format),
+            use_cache=True,
+            **{CACHE_ARGUMENT: cache},
+        )
+        cache, start = out[CACHE_ARGUMENT], stop
+        logits.append(out.logits[:, -1].float())
+    return torch.stack(logits)
+
+
+def rms(x):
+    return x.float().square().mean().sqrt().item()
+
+
+def assert_close_in_fp32(actual, expected):
+    assert (actual - expected).abs().max().item() <= 1e-4 * rms(expected)
+
+
+def assert_right(actual, plain, run):
+    """`run(model)` gives the logits that `actual` is to match; `plain` is the unfused model."""
+    if plain.dtype == torch.float32:
+        return assert_close_in_fp32(actual, run(plain))
+    exact = run(copy.deepcopy(plain).float())
+    assert rms(actual - exact) <= 1.5 * rms(run(plain) - exact)

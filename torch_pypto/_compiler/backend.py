@@ -1,0 +1,77 @@
+"""`torch.compile(model, backend="pypto")`"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
+
+import torch
+from torch._guards import TracingContext
+from torch.fx import GraphModule
+
+from .._errors import Reason, Refusal, announce
+from .._executors.choice import check_name
+from . import nodes
+from .matching import Matcher
+from .retrace import retrace
+from .rewrite import rewrite
+
+MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
+
+
+@dataclass(frozen=True)
+class Options:
+    executor: str = "auto"
+    strict: bool = False
+    verify: bool = False
+
+    @classmethod
+    def parse(cls, given: Mapping[str, Any]) -> "Options":
+        valid = {field.name: field.type for field in fields(cls)}
+        for name, value in given.items():
+            if name not in valid:
+                raise ValueError(f"unknown option {name!r}: the options are {', '.join(valid)}")
+            if valid[name] is bool and not isinstance(value, bool):
+                raise ValueError(f"the option {name} must be True or False and is {value!r}")
+        options = cls(**given)
+        check_name(options.executor)
+        return options
+
+
+def _needs_gradients(module: GraphModule) -> bool:
+    computed = (n.meta.get("example_value") for n in module.graph.nodes if n.op.startswith("call"))
+    return any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in computed)
+
+
+def fuse(module: GraphModule, example_inputs: Sequence[Any], options: Options) -> tuple[GraphModule, list[Refusal]]:
+    """The graph to run, which is `module` itself if nothing fused, and the refusals."""
+    if _needs_gradients(module):
+        detail = "the graph needs gradients: call the model under torch.no_grad()"
+        return module, [Refusal(Reason.GRADIENT, detail)]
+    try:
+        traced = retrace(module, example_inputs)
+    except Exception as error:  # whatever cannot be retraced can still run as Dynamo left it
+        cause = str(error).partition("\n")[0]
+        return module, [Refusal(Reason.TRACE, f"the graph cannot be retraced: {cause}")]
+    timeline = nodes.Timeline(traced.graph)
+    matcher = Matcher(timeline)
+    matcher.run()
+    if not matcher.regions:
+        return module, matcher.refusals
+    with TracingContext.get().fake_mode, torch.no_grad():
+        dropped = rewrite(traced, timeline, matcher.regions, options.executor, options.verify)
+    return traced, matcher.refusals + dropped
+
+
+def backend(
+    module: GraphModule,
+    example_inputs: Sequence[Any],
+    *,
+    mode: str | None = None,
+    options: Mapping[str, Any] | None = None,
+) -> Callable[..., Any]:
+    if mode is not None and mode not in MODES:
+        raise ValueError(f"unknown mode {mode!r}: the modes are {', '.join(MODES)}")
+    parsed = Options.parse(options or {})
+    fused, refusals = fuse(module, example_inputs, parsed)
+    announce(refusals, parsed.strict)
+    return fused.forward

@@ -1,0 +1,106 @@
+"""From Dynamo's graph to a canonical ATen graph, before functionalisation.
+
+At that level `linear`, attention and in-place writes survive, and Python's spellings are gone.
+After functionalisation every cache write would be a copy of the cache.
+"""
+
+import copy
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._guards import TracingContext
+from torch.fx import GraphModule, Interpreter, Node
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.fx.experimental.symbolic_shapes import guard_scalar
+from torch.fx.traceback import preserve_node_meta
+
+from . import nodes
+
+_OUT_OF_PLACE = ("add", "sub", "mul", "div", "neg", "silu", "rsqrt", "masked_fill")
+
+
+def _with_constant_floats(module: GraphModule) -> GraphModule:
+    """Dynamo passes a float that it has seen change as a tensor. The ops need eps as a number."""
+    graph = copy.deepcopy(module.graph)
+    for node in graph.find_nodes(op="call_method", target="item"):
+        example = node.meta.get("example_value")
+        if isinstance(example, torch.SymFloat) and example.node.has_hint():
+            constant = guard_scalar(example)
+            for user in list(node.users):
+                user.args, user.kwargs = torch.fx.map_arg(
+                    (user.args, user.kwargs), lambda n: constant if n is node else n  # noqa: B023
+                )
+            graph.erase_node(node)
+    return GraphModule(module, graph)
+
+
+def _remove_private_writes(module: GraphModule) -> None:
+    """`x += y` becomes `x + y` where nothing can see the old `x` afterwards."""
+    time = {node: i for i, node in enumerate(module.graph.nodes)}
+    sharing: dict[int | None, list[Node]] = defaultdict(list)
+    for node in module.graph.nodes:
+        op, aliases = nodes.name(node), sharing[nodes.storage(node)]
+        if op.endswith("_") and op[:-1] in _OUT_OF_PLACE:
+            target, like = node.args[0], nodes.value(node)
+            private = all(alias.op == "call_function" for alias in aliases)
+            unseen = all(time[user] <= time[node] for alias in aliases for user in alias.users)
+            same_type = all(
+                nodes.value(arg).dtype in (like.dtype, torch.bool)
+                for arg in filter(nodes.is_tensor, node.all_input_nodes)
+            )
+            if private and unseen and same_type and nodes.value(target).is_contiguous():
+                node.target = getattr(getattr(torch.ops.aten, op[:-1]), node.target._overloadname)
+        aliases.append(node)
+
+
+def _equate_sizes(module: GraphModule) -> None:
+    """Guards on sizes that an op needs to be equal, and that its fake kernel leaves as two symbols."""
+
+    def equate(*sizes: int | torch.SymInt) -> None:
+        for a, b in pairwise(size for size in sizes if nodes.as_size(size) != 1):
+            guard_scalar(a == b)
+
+    for node in module.graph.nodes:
+        if nodes.name(node) == "scaled_dot_product_attention":
+            named = nodes.arguments(node)
+            q, k, v = (nodes.value(named[name]).shape for name in ("query", "key", "value"))
+            mask = (1, 1, 1, 1, *(nodes.value(named["attn_mask"]).shape if named["attn_mask"] else ()))
+            equate(k[-2], v[-2], mask[-1])
+            equate(q[-2], mask[-2])
+            if len(q) == len(k) == len(v) == 4:
+                equate(q[0], k[0], v[0], mask[-4])
+        elif nodes.name(node) == "index_copy_":
+            cache, dim, index, new = nodes.arguments(node).values()
+            wanted = [*nodes.value(cache).shape]
+            if wanted:
+                wanted[dim] = nodes.value(index).numel()
+            for pair in zip(wanted, nodes.value(new).shape, strict=False):
+                equate(*pair)
+
+
+def _hoist_sizes(module: GraphModule) -> None:
+    """Takes each size from its first source, so that asking for it keeps no tensor alive."""
+    first: dict[Any, Node] = {}
+    for node in list(module.graph.nodes):
+        if isinstance(node.meta.get("val"), torch.SymInt):
+            known = first.setdefault(nodes.integer(node), node)
+            if known is not node and node.op != "placeholder":
+                node.replace_all_uses_with(known)
+                module.graph.erase_node(node)
+
+
+def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
+    mode = TracingContext.get().fake_mode
+    assert mode is not None
+    inputs = [mode.from_tensor(x) if isinstance(x, Tensor) else x for x in example_inputs]
+    interpreter = Interpreter(_with_constant_floats(module))
+    with mode, preserve_node_meta():
+        traced = make_fx(lambda *args: interpreter.run(*args), pre_dispatch=True)(*inputs)
+    _remove_private_writes(traced)
+    _equate_sizes(traced)
+    _hoist_sizes(traced)
+    return traced

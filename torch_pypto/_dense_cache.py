@@ -1,0 +1,64 @@
+"""The ops' paging arguments for a dense cache, which is one page for each sequence.
+
+Compiled graphs and patched models call these at every step. None of them syncs.
+"""
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+_HIDDEN_BELOW = -30000.0  # no score makes up for a mask this low; fp16's lowest is -65504
+
+
+def block_table(sequences: int, device: torch.device) -> Tensor:
+    return torch.arange(sequences, dtype=torch.int32, device=device)[:, None]
+
+
+def query_starts(sequences: int, each: int, device: torch.device) -> Tensor:
+    return torch.arange(sequences + 1, dtype=torch.int32, device=device) * each
+
+
+def slots_at(positions: Tensor, sequences: int, page_size: int) -> Tensor:
+    """positions: [n], the same in every sequence -> [sequences * n]"""
+    if sequences == 1:
+        return positions
+    pages = torch.arange(0, sequences * page_size, page_size, device=positions.device)
+    return (pages[:, None] + positions).view(-1)
+
+
+def slots_from(start: int, each: int, sequences: int, page_size: int, device: torch.device) -> Tensor:
+    return slots_at(torch.arange(start, start + each, device=device), sequences, page_size)
+
+
+def unmasked_lengths(sequences: int, each: int, context: int, causal: bool, device: torch.device) -> Tensor:
+    if causal:
+        first = context - each + 1
+        return torch.arange(first, context + 1, dtype=torch.int32, device=device).repeat(sequences)
+    return torch.full((sequences * each,), context, dtype=torch.int32, device=device)
+
+
+def additive_mask(mask: Tensor, if_true: float = 0.0, if_false: float = -torch.inf) -> Tensor:
+    """[sequences, n, context], boolean or additive -> fp32 [sequences * n, context]"""
+    added = torch.where(mask, if_true, if_false) if mask.dtype == torch.bool else mask
+    return added.float().flatten(0, 1)
+
+
+def masked_lengths(mask: Tensor) -> Tensor:
+    """One past the last position that each row of an additive mask lets through.
+
+    A row that hides everything keeps its whole context: eager's softmax then weighs all of it.
+    """
+    through = mask > mask.amax(1, keepdim=True).clamp(max=0) + _HIDDEN_BELOW
+    ends = torch.arange(1, mask.shape[1] + 1, dtype=torch.int32, device=mask.device)
+    last = (through * ends).amax(1)
+    return last.where(last > 0, mask.shape[1])
+
+
+def rope_table(table: Tensor, sequences: int) -> Tensor:
+    """[1 or sequences, n, head_dim] -> fp32 [sequences * n, head_dim]"""
+    return table.float().expand(sequences, -1, -1).flatten(0, 1)
+
+
+def grown(past: Tensor, dim: int, count: int) -> Tensor:
+    """A copy of `past` with room for `count` more along `dim`, as a growing cache makes each step."""
+    return F.pad(past, [0, 0] * (past.dim() - 1 - dim) + [0, count])
