@@ -6,9 +6,11 @@ import torch
 import transformers
 from transformers import AutoModelForCausalLM
 
+from torch_pypto import PagedCache
+from torch_pypto._hf.compat import CACHE
+
 SMOLLM2 = "HuggingFaceTB/SmolLM2-135M-Instruct"
 VOCAB = 160
-CACHE_ARGUMENT = "cache" if hasattr(transformers.modeling_outputs.CausalLMOutputWithPast, "cache") else "past_key_values"
 _SHAPE = {
     "vocab_size": VOCAB,
     "hidden_size": 96,
@@ -49,6 +51,8 @@ def prompts(*lengths, seed=0, vocab=VOCAB, side="left"):
 def new_cache(model, kind, capacity):
     if kind == "static":
         return transformers.StaticCache(config=model.config, max_cache_len=capacity)
+    if kind == "paged":
+        return PagedCache(page_size=16)
     return transformers.DynamicCache(config=model.config) if kind == "dynamic" else kind
 
 
@@ -65,9 +69,9 @@ def forced_logits(model, ids, mask, steps, cache="dynamic", decode=None, prefill
             attention_mask=mask[:, :stop].clone(memory_format=torch.contiguous_format),
             position_ids=positions[:, start:stop].clone(memory_format=torch.contiguous_format),
             use_cache=True,
-            **{CACHE_ARGUMENT: cache},
+            **{CACHE: cache},
         )
-        cache, start = out[CACHE_ARGUMENT], stop
+        cache, start = out[CACHE], stop
         logits.append(out.logits[:, -1].float())
     return torch.stack(logits)
 

@@ -1,6 +1,22 @@
 """Whole-layer fused decode kernels for transformers models, on Huawei Ascend and the host."""
 
-from . import _ops  # noqa: F401 (registers torch.ops.pypto)
-from ._errors import FusionError, FusionWarning
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
 
-__all__ = ["FusionError", "FusionWarning"]
+from . import _ops  # noqa: F401 (registers torch.ops.pypto)
+from ._errors import CacheFullError, FusionError, FusionWarning
+from ._explain import explain
+
+if TYPE_CHECKING:
+    from ._hf.cache import PagedCache
+    from ._hf.patching import patch, unpatch
+
+__all__ = ["CacheFullError", "FusionError", "FusionWarning", "PagedCache", "explain", "patch", "unpatch"]
+
+_NEED_TRANSFORMERS = {"PagedCache": "cache", "patch": "patching", "unpatch": "patching"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _NEED_TRANSFORMERS:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"._hf.{_NEED_TRANSFORMERS[name]}", __name__), name)

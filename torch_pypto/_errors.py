@@ -14,6 +14,10 @@ class FusionWarning(UserWarning):
     """Something did not fuse, or fell to the `reference` executor. The result is still right."""
 
 
+class CacheFullError(RuntimeError):
+    """A PagedCache with `max_pages` has no room for a step. The cache is as it was."""
+
+
 class Reason(enum.Enum):
     """The kinds of refusal."""
 
@@ -46,6 +50,14 @@ class DeclinedError(Exception):
     def __init__(self, reason: Reason, detail: str, source: str = "") -> None:
         super().__init__(detail)
         self.refusal = Refusal(reason, detail, source)
+
+
+class ExecutorError(ValueError):
+    """The executor that an op was given cannot run the call."""
+
+    def __init__(self, detail: str) -> None:
+        super().__init__(detail)
+        self.refusal = Refusal(Reason.EXECUTOR, detail)
 
 
 def announce(refusals: Iterable[Refusal], strict: bool) -> None:

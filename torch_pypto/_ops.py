@@ -11,7 +11,7 @@ from . import _events, _host
 from ._contracts.checks import check, check_gradients
 from ._contracts.contract import Arguments, Contract
 from ._contracts.dense import CONTRACTS
-from ._errors import announce
+from ._errors import ExecutorError, announce
 from ._executors.choice import Runner, check_name, choose, load
 
 _MOST_PLANS = 256  # a growing cache has a new signature at every step
@@ -32,7 +32,7 @@ class Op:
         sizes = check(self.contract, call)
         name, refusal = choose(self.contract, call)
         if refusal is not None and call.executor != "auto":
-            raise ValueError(refusal.detail)
+            raise ExecutorError(refusal.detail)
         announce([refusal] if refusal else [], strict=False)
         if sizes["tokens"] == 0:
             return name, lambda args: self.fake(*args)

@@ -4,6 +4,7 @@ from collections.abc import Callable
 from importlib import import_module
 from typing import NamedTuple, Protocol
 
+import torch
 from torch import Tensor
 
 from .._contracts.contract import Arguments, Contract, Sizes
@@ -42,15 +43,16 @@ def load(name: str) -> Executor:
     return import_module(f".{name}", __package__)
 
 
+def preferred(executor: str, device: torch.device) -> str:
+    """What `auto` tries on a device. Where it has nothing, `cpu` will say why."""
+    return _AUTO.get(device.type, "cpu") if executor == "auto" else executor
+
+
 def choose(contract: Contract, call: Operands) -> Choice:
     """Resolves `call.executor`, dropping to `reference` where that executor declines."""
     check_name(call.executor)
-    device = getattr(call, contract.names[0]).device.type
-    name = _AUTO.get(device) if call.executor == "auto" else call.executor
-    if name is None:
-        detail = f"no executor has kernels for {device} tensors"
-    elif (why := load(name).declines(contract, call)) is not None:
-        detail = f"the {name} executor cannot run {contract.name}: {why}"
-    else:
+    name = preferred(call.executor, getattr(call, contract.names[0]).device)
+    if (why := load(name).declines(contract, call)) is None:
         return Choice(name)
+    detail = f"the {name} executor cannot run {contract.name}: {why}"
     return Choice("reference", Refusal(Reason.EXECUTOR, detail))

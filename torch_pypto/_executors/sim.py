@@ -55,6 +55,12 @@ def _with_spare_row(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return tensors | caches | {"slots": slots.where(slots >= 0, spare)}
 
 
+def _changes(target: Tensor, result: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    before, after = target.view(torch.int16), result[: len(target)].view(torch.int16)
+    changed = before != after
+    return before, changed, after[changed]
+
+
 def declines(contract: Contract, call: Operands) -> str | None:
     device = getattr(call, contract.names[0]).device
     return lowering.declines(call) if device.type == "cpu" else f"the tensors are on {device}"
@@ -71,8 +77,10 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
         tensors = lowering.kernel_tensors(call, out)
         spec = lowering.kernel_spec(contract, call, sizes, tensors)
         results = _interpret(spec, _with_spare_row(tensors), ["out", *contract.written])
-        for name, result in results.items():
-            tensors[name].copy_(result[: len(tensors[name])])
+        # The two caches may overlap, as generate_batch's do, so only what changed is copied back.
+        changes = [_changes(tensors[name], result) for name, result in results.items()]
+        for target, changed, values in changes:
+            target[changed] = values
         return out[: shape[0]]
 
     return run

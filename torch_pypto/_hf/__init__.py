@@ -1,0 +1,1 @@
+"""The transformers side: patching and the paged cache."""

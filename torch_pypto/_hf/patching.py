@@ -1,0 +1,66 @@
+"""`patch` and `unpatch`."""
+
+from typing import TypeVar
+
+from torch import nn
+from transformers import GenerationMixin
+
+from .._errors import Reason, Refusal
+from .._executors.choice import check_name
+from .layers import DENSE_DECODERS, is_dense_decoder
+from .overrides import DecoderForward, HeadForward, LayerForward, Override, PrepareCache
+from .settings import Settings
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _overrides(module: nn.Module) -> list[tuple[str, Override]]:
+    return [(name, value) for name, value in vars(module).items() if isinstance(value, Override)]
+
+
+def is_patched(model: nn.Module) -> bool:
+    return any(map(_overrides, model.modules()))
+
+
+def _install(kind: type[Override], module: nn.Module, settings: Settings) -> None:
+    vars(module)[kind.method] = kind(module, settings, vars(module).get(kind.method))
+
+
+def patch(model: Model, executor: str = "auto", strict: bool = False) -> Model:
+    """Makes this model's decoder layers run as fused ops, in place, and returns it.
+
+    The weights stay where they are. Patching again changes the settings.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"patch takes a torch.nn.Module and was given a {type(model).__name__}")
+    check_name(executor)
+    settings = Settings(executor, strict)
+    decoders = list(filter(is_dense_decoder, model.modules()))
+    if not decoders:
+        known = ", ".join(name.rpartition(".")[2] for name in DENSE_DECODERS)
+        settings.refuse([Refusal(Reason.MODULE, f"{type(model).__name__} holds none of {known}")])
+    unpatch(model)
+    for decoder in decoders:
+        _install(DecoderForward, decoder, settings)
+        for layer in decoder.get_submodule("layers").children():
+            _install(LayerForward, layer, settings)
+    for module in model.modules():
+        if isinstance(module, GenerationMixin) and any(child in decoders for child in module.children()):
+            _install(PrepareCache, module, settings)
+            if type(head := getattr(module, "lm_head", None)) is nn.Linear:
+                _install(HeadForward, head, settings)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undoes `patch`, in place, and returns the model."""
+    for module in model.modules():
+        # accelerate keeps the method that it wraps under another name, hence the search by value.
+        for name, override in _overrides(module):
+            if override.displaced is not None:
+                vars(module)[name] = override.displaced
+            elif name == override.method:
+                del vars(module)[name]
+            else:
+                vars(module)[name] = getattr(type(module), override.method).__get__(module)
+    return model

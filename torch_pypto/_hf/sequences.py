@@ -1,0 +1,144 @@
+"""Which pages hold each sequence of a batch, and where a step's tokens go."""
+
+import weakref
+from collections import Counter
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .pool import PagePool
+
+
+class Placement(NamedTuple):
+    """A step whose pages are reserved. It counts once it is committed."""
+
+    batch: int
+    each: int
+    real: Tensor | None  # like Sequences.real, with the new columns
+    totals: list[int]  # each sequence's tokens afterwards
+    slots: Tensor  # the three are the ops' arguments, on the host
+    block_table: Tensor
+    lengths: Tensor
+
+
+class Sequences:
+    """transformers counts columns, padding included. Pages hold the real tokens only.
+
+    Call every method under the pool's lock.
+    """
+
+    def __init__(self, pool: PagePool) -> None:
+        self.pool = pool
+        self.columns = 0
+        self.real: Tensor | None = None  # bool [batch, columns], or None if there is no padding
+        self.totals: list[int] = []
+        self.tables: list[list[int]] = []  # never rebound: the finaliser holds this list
+        self._return_pages_when_collected()
+
+    def _return_pages_when_collected(self) -> None:
+        weakref.finalize(self, self.pool.abandoned.append, self.tables).atexit = False
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self._return_pages_when_collected()
+
+    def fork(self) -> "Sequences":
+        """Another batch of the same pages."""
+        other = Sequences(self.pool)
+        other._adopt(self, range(len(self.tables)))
+        return other
+
+    def select(self, rows: Sequence[int]) -> None:
+        self._adopt(self, rows)
+
+    def _adopt(self, source: "Sequences", rows: Sequence[int]) -> None:
+        tables = [list(source.tables[row]) for row in rows]
+        real = None if source.real is None else source.real[list(rows)]
+        for table in tables:
+            self.pool.hold(table)
+        dropped = self.tables.copy()
+        self.tables[:], self.totals = tables, [source.totals[row] for row in rows]
+        self.columns, self.real = source.columns, real
+        for table in dropped:
+            self.pool.release(table)
+
+    def crop(self, columns: int) -> None:
+        if columns == 0:
+            self.select([])
+        self.real = None if self.real is None or not columns else self.real[:, :columns]
+        self.totals = [columns] * len(self.tables) if self.real is None else self.real.sum(1).tolist()
+        self.columns = columns
+        self._trim()
+
+    def _pages_for(self, tokens: int) -> int:
+        return -(-tokens // self.pool.page_size)
+
+    def _trim(self) -> None:
+        for table, total in zip(self.tables, self.totals, strict=True):
+            while len(table) > self._pages_for(total):
+                self.pool.release([table.pop()])
+
+    def _reserve(self, totals: list[int]) -> None:
+        """Gives each sequence pages of its own for its new tokens."""
+        size, holders = self.pool.page_size, self.pool.holders
+        self.pool.collect()
+        shared, leaving = [], Counter[int]()
+        for table, before, after in zip(self.tables, self.totals, totals, strict=True):
+            # The last holder of a page that the others are leaving keeps it.
+            if after > before and before % size and holders[table[-1]] - leaving[table[-1]] > 1:
+                leaving[table[-1]] += 1
+                shared.append(table)
+        missing = [self._pages_for(n) - len(table) for n, table in zip(totals, self.tables, strict=True)]
+        if not shared and not any(missing):
+            return
+        fresh = self.pool.take(len(shared) + sum(missing))
+        try:
+            for table in shared:
+                self.pool.copy(table[-1], fresh[-1])
+                old, table[-1] = table[-1], fresh.pop()
+                self.pool.release([old])
+            for table, count in zip(self.tables, missing, strict=True):
+                table.extend(fresh.pop(0) for _ in range(count))
+        finally:
+            self.pool.release(fresh)
+
+    def place(self, batch: int, each: int, new: Tensor | None) -> Placement:
+        """`new` is a bool [batch, each] that is false for padding, or None."""
+        self._trim()  # what an interrupted step reserved
+        if not self.columns:
+            self.tables[:], self.totals = [[] for _ in range(batch)], [0] * batch
+        if batch != len(self.tables):
+            raise ValueError(f"the cache holds {len(self.tables)} sequences, and the batch has {batch}")
+        added = [each] * batch if new is None else new.sum(1).tolist()
+        totals = [before + count for before, count in zip(self.totals, added, strict=True)]
+        self._reserve(totals)
+
+        size, width = self.pool.page_size, max(1, *map(len, self.tables))
+        table = _indices([row + [0] * (width - len(row)) for row in self.tables])
+        if new is None and each == 1:
+            lengths = _indices(totals)
+            slots = _indices([row[-1] * size + n % size for row, n in zip(self.tables, self.totals, strict=True)])
+        else:
+            counted = _all_real(batch, each) if new is None else new
+            lengths = _indices(self.totals)[:, None] + counted.cumsum(1, dtype=torch.int32)
+            position = (lengths - 1).clamp(min=0)
+            slots = table.gather(1, position.long() // size) * size + position % size
+            slots, lengths = slots.where(counted, -1).flatten(), lengths.flatten()
+        real = None
+        if new is not None or self.real is not None:
+            parts = ((self.real, self.columns), (new, each))
+            real = torch.cat([_all_real(batch, n) if part is None else part for part, n in parts], 1)
+        return Placement(batch, each, real, totals, slots, table, lengths)
+
+    def commit(self, step: Placement) -> None:
+        self.columns, self.real, self.totals = self.columns + step.each, step.real, step.totals
+
+
+def _indices(values: Sequence[object]) -> Tensor:
+    return torch.tensor(values, dtype=torch.int32, device="cpu")
+
+
+def _all_real(batch: int, columns: int) -> Tensor:
+    return torch.ones(batch, columns, dtype=torch.bool, device="cpu")

@@ -1,0 +1,46 @@
+"""What `patch` was asked for, and what the user has been told since."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import _events
+from .._errors import ExecutorError, Reason, Refusal, announce
+from .._executors.choice import preferred
+
+
+@dataclass
+class Settings:
+    executor: str = "auto"
+    strict: bool = False
+    told: set[Refusal] = field(default_factory=set)
+
+    def refuse(self, refusals: list[Refusal]) -> None:
+        """Raises under `strict`. Otherwise warns, once for each cause."""
+        if not self.strict and torch.compiler.is_compiling():
+            for refusal in refusals:
+                _warn_while_tracing(refusal.detail)
+            return
+        _events.refused(refusals)
+        new = [refusal for refusal in refusals if self.strict or refusal not in self.told]
+        self.told.update(new)
+        announce(new, self.strict)
+
+    def call(self, op: Callable[..., Tensor], *args: Any) -> Tensor:
+        """Calls an op with all its arguments but the executor."""
+        if torch.compiler.is_compiling() and not self.strict:
+            return op(*args, self.executor)
+        try:
+            return op(*args, preferred(self.executor, args[0].device))
+        except ExecutorError as error:  # raised before anything is written
+            self.refuse([error.refusal])
+        return op(*args, "reference")
+
+
+@torch.compiler.assume_constant_result
+def _warn_while_tracing(detail: str) -> None:
+    """Dynamo runs this as it traces, whereas a warning of its own would break the graph."""
+    announce([Refusal(Reason.MODULE, detail)], strict=False)
