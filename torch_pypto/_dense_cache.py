@@ -4,7 +4,6 @@ Compiled graphs and patched models call these at every step. None of them syncs.
 """
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 _HIDDEN_BELOW = -30000.0  # no score makes up for a mask this low; fp16's lowest is -65504
@@ -57,8 +56,3 @@ def masked_lengths(mask: Tensor) -> Tensor:
 def rope_table(table: Tensor, sequences: int) -> Tensor:
     """[1 or sequences, n, head_dim] -> fp32 [sequences * n, head_dim]"""
     return table.float().expand(sequences, -1, -1).flatten(0, 1)
-
-
-def grown(past: Tensor, dim: int, count: int) -> Tensor:
-    """A copy of `past` with room for `count` more along `dim`, as a growing cache makes each step."""
-    return F.pad(past, [0, 0] * (past.dim() - 1 - dim) + [0, count])

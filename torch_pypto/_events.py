@@ -23,7 +23,7 @@ class Launch(NamedTuple):
 Interceptor = Callable[[Launch, Callable[[], Tensor]], Tensor]
 
 
-@dataclass
+@dataclass(eq=False)
 class Record:
     """The (op, executor) of each launch in order, and the refusals on the way."""
 
@@ -33,7 +33,7 @@ class Record:
 
 # Process-wide, since generation often runs in another thread.
 interceptors: list[Interceptor] = []
-_records: list[Record] = []
+records: list[Record] = []
 
 
 @contextmanager
@@ -46,22 +46,16 @@ def intercept(interceptor: Interceptor) -> Iterator[None]:
 
 
 def refused(refusals: Iterable[Refusal]) -> None:
-    for found in _records:
+    for found in records:
         found.refusals.extend(refusals)
 
 
 @contextmanager
 def record() -> Iterator[Record]:
+    """Unlike an interceptor, this leaves ops to run exactly as they otherwise would."""
     found = Record()
-
-    def note(launch: Launch, run: Callable[[], Tensor]) -> Tensor:
-        out = run()
-        found.launches.append((launch.contract.name, launch.executor))
-        return out
-
-    _records.append(found)
+    records.append(found)
     try:
-        with intercept(note):
-            yield found
+        yield found
     finally:
-        _records[:] = [other for other in _records if other is not found]
+        records.remove(found)

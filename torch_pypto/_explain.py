@@ -5,13 +5,14 @@ import types
 import warnings
 from collections import Counter
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import torch
 
 from . import _events
-from ._errors import FusionWarning, Refusal
+from ._errors import FusionError, FusionWarning, Refusal
 
 
 class Fused(NamedTuple):
@@ -76,7 +77,8 @@ def compiled_apart(model: Callable[..., Any], executor: str) -> Callable[..., An
 def observe(run: Callable[[], Any]) -> Report:
     with torch.no_grad(), warnings.catch_warnings(), _events.record() as record:
         warnings.simplefilter("ignore", FusionWarning)
-        run()
+        with suppress(FusionError):  # a strict model stops at its first refusal, which is recorded
+            run()
     return Report.of(record)
 
 

@@ -13,6 +13,7 @@ from ._contracts.contract import Arguments, Contract
 from ._contracts.dense import CONTRACTS
 from ._errors import ExecutorError, announce
 from ._executors.choice import Runner, check_name, choose, load
+from ._executors.host_queue import flush
 
 _MOST_PLANS = 256  # a growing cache has a new signature at every step
 
@@ -47,10 +48,12 @@ class Op:
                 self.plans.clear()
             plan = self.plans[signature] = self.plan(args)
         executor, runner = plan
-        if _events.interceptors:
-            out = self._intercepted(_events.Launch(self.contract, executor, args), runner)
-        else:
+        if executor == "cpu" and not _events.interceptors:
             out = runner(args)
+        else:
+            out = self._at_once(_events.Launch(self.contract, executor, args), runner)
+        for record in _events.records:
+            record.launches.append((self.contract.name, executor))
         torch._C._increment_version([args[i] for i in self.written])
         return out
 
@@ -63,8 +66,14 @@ class Op:
         return args[0].new_empty(shape, dtype=dtype)
 
     @staticmethod
-    def _intercepted(launch: _events.Launch, runner: Runner) -> Tensor:
-        run: Callable[[], Tensor] = partial(runner, launch.args)
+    def _at_once(launch: _events.Launch, runner: Runner) -> Tensor:
+        def complete() -> Tensor:
+            out = runner(launch.args)
+            flush()
+            return out
+
+        flush()
+        run: Callable[[], Tensor] = complete
         for interceptor in _events.interceptors:
             run = partial(interceptor, launch, run)
         return run()

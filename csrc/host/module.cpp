@@ -36,6 +36,35 @@ std::vector<InstructionSet> instruction_sets() {
   return found;
 }
 
+// Calls that have been checked and wait to run, in order.
+class Queue {
+ public:
+  void push(const ArgumentReader& op, const py::tuple& args, py::object out, const InstructionSet& kernels) {
+    Entry entry{op.paging(args), op.call(args, out), kernels.run, args, out};
+    entries_.push_back(std::move(entry));
+  }
+
+  void run(int threads) {
+    std::vector<Entry> entries = std::move(entries_);
+    entries_.clear();
+    const py::gil_scoped_release unlocked;
+    for (Entry& entry : entries) {
+      entry.call.paging = entry.paging.view();
+      entry.run(entry.call, threads);
+    }
+  }
+
+ private:
+  struct Entry {
+    CheckedPaging paging;
+    Call call;
+    void (*run)(const Call&, int);
+    py::object args, out;  // keep the memory alive
+  };
+
+  std::vector<Entry> entries_;
+};
+
 template <class T>
 void append(std::string& key, const T* items, std::size_t count = 1) {
   key.append(reinterpret_cast<const char*>(items), count * sizeof(T));
@@ -82,15 +111,9 @@ PYBIND11_MODULE(_host, module) {
       .def(py::init([tensors](const std::vector<std::string>& names, py::tuple defaults) {
         return ArgumentReader(tensors, names, std::move(defaults));
       }))
-      .def("check_indices", [](const ArgumentReader& op, const py::tuple& args) { op.paging(args); })
-      .def("run", [](const ArgumentReader& op, const py::tuple& args, py::handle out,
-                     const InstructionSet& kernels, int threads) {
-        const CheckedPaging paging = op.paging(args);
-        Call call = op.call(args, out);
-        call.paging = paging.view();
-        const py::gil_scoped_release unlocked;
-        kernels.run(call, threads);
-      });
+      .def("check_indices", [](const ArgumentReader& op, const py::tuple& args) { op.paging(args); });
+
+  py::class_<Queue>(module, "Queue").def(py::init()).def("push", &Queue::push).def("run", &Queue::run);
 }
 
 }  // namespace torch_pypto

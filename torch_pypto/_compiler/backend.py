@@ -12,6 +12,7 @@ from .._errors import Reason, Refusal, announce
 from .._executors.choice import check_name
 from . import nodes
 from .matching import Matcher
+from .queueing import queued
 from .retrace import retrace
 from .rewrite import rewrite
 
@@ -74,4 +75,4 @@ def backend(
     parsed = Options.parse(options or {})
     fused, refusals = fuse(module, example_inputs, parsed)
     announce(refusals, parsed.strict)
-    return fused.forward
+    return fused.forward if fused is module else queued(fused)

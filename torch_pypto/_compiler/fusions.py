@@ -85,23 +85,27 @@ def _rope_table(b: Builder, tables: tuple[Table, Table], rope: Rope, axes: Axes)
     return b.shared(joined_table, *halves, rope.interleaved)
 
 
+def unwritten(shape: list[int], dtype: torch.dtype, device: torch.device) -> Tensor:
+    return torch.empty(shape, dtype=dtype, device=device)
+
+
 def _pages(b: Builder, write: CacheWrite, axes: Axes, like: Tensor) -> Node:
     """The cache as [page, token, kv_head, head_dim]. A `cat` gives way to a buffer with room."""
     target, cursor = write.target, b.cursor
     if write.writer is None or write.grows:
         b.cursor = write.writer or cursor  # views of it may be taken before the layer ends
+        shape = [axes.batch.size, axes.kv_head.size, axes.d.size]
+        shape.insert(write.dim, axes.token.size)
+        room = [b.size(size) for size in shape], like.dtype, like.device
         if target is not None and write.start != 0:
-            target = b.call(_dense_cache.grown, target, write.dim, b.size(axes.token.size))
+            target = b.call(torch.cat, [target, b.shared(unwritten, *room)], write.dim)
         else:
-            shape = [axes.batch.size, axes.kv_head.size, axes.d.size]
-            shape.insert(write.dim, axes.token.size)
-            sizes = [b.size(size) for size in shape]
-            target = b.call(aten.empty.memory_format, sizes, dtype=like.dtype, device=like.device)
+            target = b.call(unwritten, *room)
         b.cursor = cursor
     assert target is not None
     if write.writer is not None:
         b.replaced[write.writer] = b.replaced.get(target, target)
-    return target if write.dim == 1 else b.call(aten.transpose.int, target, 1, 2)
+    return target if write.dim == 1 else b.call(torch.transpose, target, 1, 2)
 
 
 def _slots(b: Builder, write: CacheWrite, axes: Axes, device: torch.device) -> Node:

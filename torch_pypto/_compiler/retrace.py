@@ -57,29 +57,43 @@ def _remove_private_writes(module: GraphModule) -> None:
         aliases.append(node)
 
 
+def _equate(*sizes: int | torch.SymInt) -> None:
+    for a, b in pairwise(size for size in sizes if nodes.as_size(size) != 1):
+        guard_scalar(a == b)
+
+
+def _equate_caches(inputs: Sequence[Any], examples: Sequence[Any]) -> None:
+    """Guards that four-dimensional inputs of one shape stay so, as the layers' caches do.
+
+    Dynamo gives each its own symbols, which slows tracing and keeps layers from sharing lengths.
+    """
+    first: dict[Any, Tensor] = {}
+    for fake, example in zip(inputs, examples, strict=True):
+        if isinstance(fake, Tensor) and fake.dim() == 4 and fake.is_floating_point():
+            like = first.setdefault(tuple(map(nodes.as_size, example.shape)), fake)
+            for a, b in zip(like.shape, fake.shape, strict=True):
+                if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt):
+                    _equate(a, b)
+
+
 def _equate_sizes(module: GraphModule) -> None:
     """Guards on sizes that an op needs to be equal, and that its fake kernel leaves as two symbols."""
-
-    def equate(*sizes: int | torch.SymInt) -> None:
-        for a, b in pairwise(size for size in sizes if nodes.as_size(size) != 1):
-            guard_scalar(a == b)
-
     for node in module.graph.nodes:
         if nodes.name(node) == "scaled_dot_product_attention":
             named = nodes.arguments(node)
             q, k, v = (nodes.value(named[name]).shape for name in ("query", "key", "value"))
             mask = (1, 1, 1, 1, *(nodes.value(named["attn_mask"]).shape if named["attn_mask"] else ()))
-            equate(k[-2], v[-2], mask[-1])
-            equate(q[-2], mask[-2])
+            _equate(k[-2], v[-2], mask[-1])
+            _equate(q[-2], mask[-2])
             if len(q) == len(k) == len(v) == 4:
-                equate(q[0], k[0], v[0], mask[-4])
+                _equate(q[0], k[0], v[0], mask[-4])
         elif nodes.name(node) == "index_copy_":
             cache, dim, index, new = nodes.arguments(node).values()
             wanted = [*nodes.value(cache).shape]
             if wanted:
                 wanted[dim] = nodes.value(index).numel()
             for pair in zip(wanted, nodes.value(new).shape, strict=False):
-                equate(*pair)
+                _equate(*pair)
 
 
 def _hoist_sizes(module: GraphModule) -> None:
@@ -97,6 +111,7 @@ def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     mode = TracingContext.get().fake_mode
     assert mode is not None
     inputs = [mode.from_tensor(x) if isinstance(x, Tensor) else x for x in example_inputs]
+    _equate_caches(inputs, example_inputs)
     interpreter = Interpreter(_with_constant_floats(module))
     with mode, preserve_node_meta():
         traced = make_fx(lambda *args: interpreter.run(*args), pre_dispatch=True)(*inputs)

@@ -9,6 +9,7 @@ from .. import _host
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import SPECS, Kind, Operands
 from .choice import Runner
+from .host_queue import flush, state
 
 INSTRUCTION_SET_VARIABLE = "TORCH_PYPTO_CPU"
 
@@ -54,9 +55,12 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
 
     def run(args: Arguments) -> Tensor:
         if gapped:
+            flush()
             args = tuple(arg.contiguous() if i in gapped else arg for i, arg in enumerate(args))
         out = torch.empty(shape, dtype=dtype, device=device)
-        native.run(args, out, kernels, torch.get_num_threads())
+        state.queue.push(native, args, out, kernels)
+        if not state.is_deferring:
+            flush()
         return out
 
     return run

@@ -73,7 +73,12 @@ class LayerReader:
         for owner, kinds in ((layer, self.in_layer), (attention, self.in_attention), (mlp, self.in_mlp)):
             children = owner._modules
             for name, kind in kinds.items():
-                if (why := _interference(children.get(name), kind)) is not None:
+                child = children.get(name)
+                state = child.__dict__ if type(child) is kind else None
+                # Nearly always there is nothing to ask about, and this runs 400 times a step.
+                if state and not (state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state):
+                    continue
+                if (why := _interference(child, kind)) is not None:
                     return Refusal(Reason.MODULE, f"{name} {why}")
         if attention.training and attention.attention_dropout:
             return Refusal(Reason.MODULE, "attention has dropout in training mode")
@@ -87,7 +92,7 @@ class LayerReader:
         optional = [m and m._parameters.get("weight") for m in (q_norm, k_norm)]
         optional += [m._parameters.get("bias") for m in (q, k, v, o, gate, up, down)]
         dtype, device = like.dtype, like.device
-        for tensor in (*required, *(each for each in optional if each is not None)):
+        for tensor in required + [each for each in optional if each is not None]:
             if type(tensor) not in _PLAIN_TENSORS:
                 return Refusal(Reason.MODULE, f"a weight is a {type(tensor).__name__}")
             if tensor.dtype is not dtype or tensor.device != device:

@@ -10,6 +10,7 @@ from transformers import DynamicCache
 
 from .._contracts.checks import MODEL_DTYPES
 from .._errors import Reason, Refusal
+from .._executors.host_queue import deferred
 from . import compat
 from .batching_step import BatchingStep
 from .cache import PagedCache
@@ -82,6 +83,15 @@ class DecoderForward(Override):
                 found[id(layer)] = Refusal(Reason.MODULE, f"a decoder layer {what}")
         return found
 
+    def _only_chains_layers(self) -> bool:
+        """Whether nothing reads a layer's result before the last layer has been called."""
+        if torch.compiler.is_compiling() or self.displaced is not None:
+            return False
+        decoder = self.module()
+        layers = decoder.layers._modules.values()
+        hooks = (hook for layer in layers for hook in layer._forward_hooks.values())
+        return len(layers) <= decoder.config.num_hidden_layers and all(map(compat.is_capturing_hook, hooks))
+
     def _refusal(self, like: Tensor, kwargs: dict[str, Any]) -> Refusal | None:
         """What keeps every layer from fusing."""
         config = self.module().config
@@ -137,9 +147,14 @@ class DecoderForward(Override):
         elif not step.needs_mask:
             kwargs["attention_mask"] = _NO_MASK
         completed = False
-        step.begin()
         try:
-            out = self.plain(**kwargs, pypto_step=(step, fused))
+            step.begin()
+            if step.each == 1 and like.is_cpu and not refusals and self._only_chains_layers():
+                step.last = next(reversed(fused.values()))
+                with step.lock, deferred():
+                    out = self.plain(**kwargs, pypto_step=(step, fused))
+            else:
+                out = self.plain(**kwargs, pypto_step=(step, fused))
             completed = True
         finally:
             step.end(completed)

@@ -43,7 +43,8 @@ class PagedStep(Step):
                 new = None if shown[:, past:].all() else shown[:, past:]
                 if shown[:, :past].all() if real is None else torch.equal(shown[:, :past], real):
                     self._shown = None
-        with cache._pool.lock:
+        self.lock = cache._pool.lock
+        with self.lock:
             cache._placement = self._placement = cache._sequences.place(self.batch, self.each, new)
             cache._step = self
 

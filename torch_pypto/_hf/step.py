@@ -1,6 +1,7 @@
 """One forward pass of a patched decoder: what its layers share, whatever the cache."""
 
 from abc import ABC, abstractmethod
+from contextlib import AbstractContextManager, nullcontext
 from typing import NamedTuple
 
 import torch
@@ -8,6 +9,7 @@ from torch import Tensor
 
 from .. import _dense_cache
 from .._errors import Refusal
+from .._executors.host_queue import flush
 from .layers import Weights
 from .settings import Settings
 
@@ -44,6 +46,10 @@ class Step(ABC):
 
     # Whether fused layers read the mask that transformers builds.
     needs_mask = True
+    # Held while queued ops refer to the cache's memory.
+    lock: AbstractContextManager[object] = nullcontext()
+    # The layer after which queued ops must run, if any are queued.
+    last: Weights | None = None
 
     def __init__(self, settings: Settings, batch: int, each: int) -> None:
         self.settings, self.batch, self.each = settings, batch, each
@@ -64,7 +70,10 @@ class Step(ABC):
         if tables[0] is not self._source:
             cos, sin = (_dense_cache.rope_table(table, self.batch) for table in tables)
             self._source, self._rope = tables[0], (cos, sin)
-        return self.run(weights, hidden.flatten(0, 1), self._rope, mask).view_as(hidden)
+        out = self.run(weights, hidden.flatten(0, 1), self._rope, mask).view_as(hidden)
+        if weights is self.last:
+            flush()
+        return out
 
     @abstractmethod
     def run(self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:

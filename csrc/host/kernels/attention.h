@@ -1,13 +1,13 @@
 // Paged attention with an online softmax, split over tokens and over the context.
 #pragma once
 
+#include "stretch.h"
 #include "team.h"
 #include "tile.h"
 
 namespace torch_pypto {
 namespace {
 
-constexpr Index kStretch = 32;      // positions between updates of the softmax
 constexpr Index kGroupTokens = 16;  // tokens of one sequence that share a pass over its cache
 constexpr Index kLeastSplit = 64;   // positions
 constexpr Index kTasksPerThread = 2;
@@ -17,13 +17,6 @@ struct AttentionTask {
   Range tokens;
   Range positions;
   Index first_state;  // the running softmax of its rows, ordered [kv_head, token, group]
-};
-
-// Consecutive positions of a sequence, as offsets into the caches.
-struct Stretch {
-  Range positions;
-  Index keys[kStretch];
-  Index values[kStretch];
 };
 
 template <class T>
@@ -51,8 +44,10 @@ class Attention {
   void run(Team& team, Range tokens, const Matrix& query, const Matrix& attended) const {
     if (team.rank() == 0) plan(tokens);
     team.barrier();
-    team.share(*task_count_, 1, [&](Range claim) {
-      for (Index i = claim.first; i < claim.last; ++i) attend(tasks_[i], query, team.rank());
+    team.share(ceil_div(*task_count_, team.size()), [&](int owner, Index turn) {
+      // Later tasks of a prefill are longer, so they are dealt round and go first.
+      const Index i = *task_count_ - 1 - turn * team.size() - owner;
+      if (i >= 0) attend(tasks_[i], query, team.rank());
     });
     team.split(tokens.size() * call_.heads, [&](Index i) {
       const Index token = tokens.first + i / call_.heads, head = i % call_.heads;
@@ -106,20 +101,6 @@ class Attention {
     return (head / group_ * task.tokens.size() + token - task.tokens.first) * group_ + head % group_;
   }
 
-  // Past the end, the last position repeats; `weigh` hides the copies.
-  Stretch locate(const AttentionTask& task, Index first) const {
-    const Paging& paging = call_.paging;
-    const Index* pages = paging.table + paging.sequences[task.tokens.first] * paging.table_width;
-    Stretch stretch{{first, smaller(first + kStretch, task.positions.last)}, {}, {}};
-    Index page = first / paging.page_size, offset = first % paging.page_size;
-    for (Index i = 0; i < kStretch; ++i) {
-      stretch.keys[i] = pages[page] * call_.keys.page_stride + offset * call_.keys.token_stride;
-      stretch.values[i] = pages[page] * call_.values.page_stride + offset * call_.values.token_stride;
-      if (i + 1 < stretch.positions.size() && ++offset == paging.page_size) ++page, offset = 0;
-    }
-    return stretch;
-  }
-
   void attend(const AttentionTask& task, const Matrix& query, int rank) const {
     const Packed<T> queries = queries_.from_row(rank * thread_rows_);
     float* scores = scores_ + rank * thread_rows_ * kStretch;
@@ -133,44 +114,38 @@ class Attention {
       }
     }
     const Index rows = task.tokens.size() * group_;
-    Stretch next = locate(task, task.positions.first);
-    for (Index first = task.positions.first; first < task.positions.last; first += kStretch) {
-      const Stretch now = next;
-      if (first + kStretch < task.positions.last) next = locate(task, first + kStretch);
+    const Index sequence = call_.paging.sequences[task.tokens.first];
+    Stretch stretches[2];
+    stretches[0].locate(call_, sequence, task.positions);
+    for (int turn = 0; stretches[turn].positions.size() > 0; turn ^= 1) {
+      const Stretch& now = stretches[turn];
+      stretches[turn ^ 1].locate(call_, sequence, {now.positions.last, task.positions.last});
       for (Index head = 0; head < call_.kv_heads; ++head) {
         const Index state = task.first_state + head * rows;
-        const bool last = head + 1 == call_.kv_heads;
-        score(now, last ? next : now, head, queries.from_row(head * rows), rows, scores);
-        for (Index i = 0; i < rows; ++i) {
-          weigh(task.tokens.first + i / group_, now.positions, state + i, scores + i * kStretch);
+        Lookahead<T> ahead(call_, stretches[turn ^ 1], head);
+        score(now, head, queries.from_row(head * rows), rows, scores, ahead);
+        for (Index token = task.tokens.first, i = 0; token < task.tokens.last; ++token) {
+          for (const Index last = i + group_; i < last; ++i) {
+            weigh(token, now.positions, state + i, scores + i * kStretch);
+          }
         }
-        mix(now, head, scores, {0, rows}, sums_ + state * blocks_);
+        mix(now, head, scores, {0, rows}, sums_ + state * blocks_, ahead);
       }
     }
   }
 
-  static const T* head_of(const Cache& cache, Index head) {
-    return static_cast<const T*>(cache.data) + head * cache.head_stride;
-  }
-
-  // scores[rows, kStretch] = queries @ keys.T, requesting the next head's keys and values.
-  void score(const Stretch& now, const Stretch& next, Index head, Packed<T> queries, Index rows,
-             float* scores) const {
-    const Index next_head = head + 1 == call_.kv_heads ? 0 : head + 1, width = call_.head_dim;
-    const T* keys = head_of(call_.keys, head);
-    const T* next_keys = head_of(call_.keys, next_head);
-    const T* next_values = head_of(call_.values, next_head);
-    Ahead none;
-    for (Index first = 0; first < kStretch; first += kTileRows) {
+  // scores[rows, kStretch] = queries @ keys.T
+  void score(const Stretch& now, Index head, Packed<T> queries, Index rows, float* scores,
+             Lookahead<T>& ahead) const {
+    const T* keys = head_of<T>(call_.keys, head);
+    const Index width = call_.head_dim;
+    for (Index first = 0; first < now.positions.size(); first += kTileRows) {
       const T* tile_rows[kTileRows];
       for (int r = 0; r < kTileRows; ++r) {
         tile_rows[r] = keys + now.keys[first + r];
-        for (Index at = 0; at < width; at += kCacheLine / sizeof(T)) {
-          __builtin_prefetch(next_keys + next.keys[first + r] + at, 0, 2);
-          __builtin_prefetch(next_values + next.values[first + r] + at, 0, 2);
-        }
+        ahead.step();
       }
-      tiles(tile_rows, width, queries, 0, rows, none,
+      tiles(tile_rows, width, queries, 0, rows, [] {},
             [&](Index i, Quad sums) { write(scores + i * kStretch + first, sums); });
     }
   }
@@ -184,7 +159,7 @@ class Attention {
     Vec lane, scaled[kStretch / kLanes], top = splat(peaks_[state]);
     for (int i = 0; i < kLanes; ++i) lane[i] = i;
     for (Index at = 0; at < kStretch; at += kLanes, lane += float(kLanes)) {
-      Vec v = load(scores + at) * call_.scale;
+      Vec v = load(scores + at) * call_.scale;  // lanes from `to` on may hold anything
       if (mask && at < to) v += load(mask + at, to - at);
       v = lane < float(to) ? v : splat(kMinusInfinity);
       v = lane < float(from) ? splat(kMinusInfinity) : v;
@@ -211,12 +186,13 @@ class Attention {
   // sums[kRows, kBlocks] += weights[kRows, positions] @ values[positions, kBlocks]
   template <int kRows, int kBlocks, class Widen>
   ALWAYS_INLINE void mix_tile(const Stretch& now, const T* values, const float* weights, Pair* sums,
-                              Widen widen_block) const {
+                              Lookahead<T>& ahead, Widen widen_block) const {
     Pair held[kRows][kBlocks];
     for (int r = 0; r < kRows; ++r) {
       for (int b = 0; b < kBlocks; ++b) held[r][b] = sums[r * blocks_ + b];
     }
     for (Index i = 0; i < now.positions.size(); ++i) {
+      ahead.step();
 #pragma GCC unroll 4
       for (int b = 0; b < kBlocks; ++b) {
         const Pair value = widen_block(values + now.values[i] + b * kBlock);
@@ -232,25 +208,32 @@ class Attention {
     }
   }
 
-  template <int kRows = kTileTokens>
-  void mix(const Stretch& now, Index head, const float* scores, Range rows, Pair* sums) const {
-    const T* values = head_of(call_.values, head);
+  // Covers a head from element `at` with the widest tiles that fit.
+  template <int kRows, int kBlocks>
+  ALWAYS_INLINE void mix_rows(const Stretch& now, const T* values, const float* weights, Pair* sums,
+                              Index at, Lookahead<T>& ahead) const {
     const Index width = call_.head_dim;
-    for (; rows.size() >= kRows; rows.first += kRows) {
-      const float* weights = scores + rows.first * kStretch;
-      Pair* to = sums + rows.first * blocks_;
-      Index at = 0;
-      for (; at + 2 * kBlock <= width; at += 2 * kBlock, to += 2) {
-        mix_tile<kRows, 2>(now, values + at, weights, to, [](const T* from) { return widen(from); });
-      }
-      for (; at < width; at += kBlock, ++to) {
-        const Index count = width - at;
-        mix_tile<kRows, 1>(now, values + at, weights, to, [=](const T* from) {
-          return count >= kBlock ? widen(from) : widen(Tail<T>(from, count).elements);
-        });
-      }
+    for (; at + kBlocks * kBlock <= width; at += kBlocks * kBlock) {
+      mix_tile<kRows, kBlocks>(now, values + at, weights, sums + at / kBlock, ahead,
+                               [](const T* from) { return widen(from); });
     }
-    if constexpr (kRows > 1) mix<kRows - 1>(now, head, scores, rows, sums);
+    if constexpr (kBlocks > 1) {
+      mix_rows<kRows, kBlocks / 2>(now, values, weights, sums, at, ahead);
+    } else if (at < width) {
+      mix_tile<kRows, 1>(now, values + at, weights, sums + at / kBlock, ahead,
+                         [=](const T* from) { return widen(Tail<T>(from, width - at).elements); });
+    }
+  }
+
+  template <int kRows = kTileTokens>
+  void mix(const Stretch& now, Index head, const float* scores, Range rows, Pair* sums,
+           Lookahead<T>& ahead) const {
+    constexpr int kBlocks = kRows <= kTileTokens / 2 ? 4 : 2;
+    for (; rows.size() >= kRows; rows.first += kRows) {
+      mix_rows<kRows, kBlocks>(now, head_of<T>(call_.values, head), scores + rows.first * kStretch,
+                               sums + rows.first * blocks_, 0, ahead);
+    }
+    if constexpr (kRows > 1) mix<kRows - 1>(now, head, scores, rows, sums, ahead);
   }
 
   // Joins the parts of one head's context. A token that sees nothing gets zeros.

@@ -170,12 +170,14 @@ template <class T>
 void run_as(const Call& call, int threads) {
   Arena measure;
   Layer<T>(call, threads, measure);
+  measure.take<Team::Progress>(threads);
   Arena arena(scratch_memory(measure.used()));
   const Layer<T> layer(call, threads, arena);
-  Team::Shared shared;
+  Team::Progress* progress = arena.take<Team::Progress>(threads);
+  for (int rank = 0; rank < threads; ++rank) progress[rank] = {};
 #pragma omp parallel num_threads(threads)
   {
-    Team team(shared);
+    Team team(progress);
     layer.run(team);
   }
 }

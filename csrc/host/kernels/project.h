@@ -7,8 +7,8 @@
 namespace torch_pypto {
 namespace {
 
-constexpr Index kLeastClaimBytes = 32 << 10;
-constexpr Index kPanelBytes = 128 << 10;  // weights that stay in L2 while all tokens pass them
+constexpr Index kLeadBytes = 2 << 10;
+constexpr Index kPanelBytes = 64 << 10;  // the weights that a thread takes on at a time
 constexpr Index kPanelTokens = 16;
 
 // A projection, and the fp32 [tokens, out] matrix that receives it.
@@ -17,52 +17,55 @@ struct Product {
   Matrix out;
 };
 
-// out[tokens, rows] = x @ weight[rows].T, requesting the weights `lead` rows further on.
-template <class T>
-void project_panel(const Product& product, Range rows, Packed<T> x, Range tokens, Index lead) {
+// A tile takes one row from each quarter of `rows`. Four long streams keep more requests in flight
+// than one, and far more than four neighbouring rows do. `steps` counts along a quarter.
+template <bool kFromMemory, class T>
+void project_panel(const Product& product, Range rows, Range steps, Packed<T> x, Range tokens) {
+  constexpr Index kBlockBytes = kBlock * sizeof(T);
   const Matrix weight = product.projection.weight, out = product.out;
-  const Index passes = ceil_div(tokens.size(), kTileTokens);
-  const int lines = lead ? ceil_div(kTileRows * kBlock * sizeof(T), kCacheLine * passes) : 0;
-  for (Index first = rows.first; first < rows.last; first += kTileRows) {
+  const Index quarter = ceil_div(rows.size(), kTileRows);
+  // While the tokens pass over one row, the next is requested at an even pace.
+  const Index passes = ceil_div(tokens.size(), kTileTokens), pace = ceil_div(kBlockBytes, passes);
+  const Index lead = passes == 1 ? kLeadBytes : larger<Index>(weight.stride * sizeof(T), kLeadBytes);
+  for (Index step = steps.first; step < steps.last; ++step) {
+    Index index[kTileRows], offset = lead;
     const T* tile_rows[kTileRows];
     for (int r = 0; r < kTileRows; ++r) {
-      tile_rows[r] = row<T>(weight, smaller(first + r, weight.rows - 1));
+      index[r] = smaller(rows.first + r * quarter + step, rows.last - 1);
+      tile_rows[r] = row<T>(weight, index[r]);
     }
-    Ahead ahead{std::uintptr_t(tile_rows[0]) + lead * weight.stride * sizeof(T), lines};
-    // The rows of `out` are padded, so the last tile may write all four of its sums.
-    tiles(tile_rows, weight.cols, x, tokens.first, tokens.last, ahead,
-          [&](Index token, Quad sums) { write(row<float>(out, token) + first, sums); });
-  }
-}
-
-template <class T>
-void project_rows(const Product& product, Range rows, Packed<T> x, Index tokens) {
-  const Index tile_bytes = kTileRows * product.projection.weight.cols * sizeof(T);
-  const Index panel = ceil_div(kPanelBytes, tile_bytes) * kTileRows;
-  for (Index first = rows.first; first < rows.last; first += panel) {
-    for (Index token = 0; token < tokens; token += kPanelTokens) {
-      project_panel(product, {first, smaller(first + panel, rows.last)}, x,
-                    {token, smaller(token + kPanelTokens, tokens)}, token == 0 ? kTileRows : 0);
-    }
+    const auto ahead = [&]() __attribute__((always_inline)) {
+      if constexpr (kFromMemory) {
+        for (const T* from : tile_rows) request(std::uintptr_t(from) + offset, kBlockBytes);
+        offset += pace;
+      }
+    };
+    tiles(tile_rows, weight.cols, x, tokens.first, tokens.last, ahead, [&](Index token, Quad sums) {
+      for (int r = 0; r < kTileRows; ++r) row<float>(out, token)[index[r]] = sums[r];
+    });
   }
 }
 
 // Runs projections of one input as a single job. Biases are added by whoever reads the result.
 template <class T, int kCount>
 void project(Team& team, const Product (&products)[kCount], Packed<T> x, Index tokens) {
-  Index total = 0;
-  for (const Product& product : products) {
-    total += ceil_div(product.projection.weight.rows, kTileRows);
-  }
   const Index tile_bytes = kTileRows * products[0].projection.weight.cols * sizeof(T);
-  team.share(total, ceil_div(kLeastClaimBytes, tile_bytes), [&](Range claim) {
-    Index before = 0;
-    for (const Product& product : products) {
-      const Index rows = product.projection.weight.rows;
-      const Range mine{larger<Index>(claim.first - before, 0) * kTileRows,
-                       smaller((claim.last - before) * kTileRows, rows)};
-      project_rows(product, mine, x, tokens);
-      before += ceil_div(rows, kTileRows);
+  // A panel stays in L2 while all the tokens pass over it.
+  const Index steps = ceil_div(kPanelBytes * (tokens > kPanelTokens ? 4 : 1), tile_bytes);
+  Index quarters[kCount], panels[kCount], total = 0;
+  for (int p = 0; p < kCount; ++p) {
+    quarters[p] = ceil_div(products[p].projection.weight.rows, kTileRows * team.size());
+    total += panels[p] = ceil_div(quarters[p], steps);
+  }
+  team.share(total, [&](int owner, Index panel) {
+    int p = 0;
+    while (p + 1 < kCount && panel >= panels[p]) panel -= panels[p++];
+    const Index share = quarters[p] * kTileRows;
+    const Range rows{owner * share, smaller((owner + 1) * share, products[p].projection.weight.rows)};
+    const Range part{panel * steps, smaller((panel + 1) * steps, ceil_div(rows.size(), kTileRows))};
+    project_panel<true>(products[p], rows, part, x, {0, smaller(kPanelTokens, tokens)});
+    for (Index token = kPanelTokens; token < tokens; token += kPanelTokens) {
+      project_panel<false>(products[p], rows, part, x, {token, smaller(token + kPanelTokens, tokens)});
     }
   });
 }

@@ -18,11 +18,13 @@ struct Range {
 // loop ends with a barrier.
 class Team {
  public:
-  struct Shared {
-    alignas(kCacheLine) Index claimed[2] = {};
+  // How much of one thread's share is taken. Loops use the two counts in turn.
+  struct alignas(kCacheLine) Progress {
+    Index taken[2];
   };
 
-  explicit Team(Shared& shared) : shared_(shared) {}
+  // `progress` starts as zeros, with an entry for each thread.
+  explicit Team(Progress* progress) : progress_(progress) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -34,19 +36,18 @@ class Team {
     barrier();
   }
 
-  // Threads claim runs of items that shrink towards the end, so that streams are long and a
-  // thread that was held up does not hold up the rest.
+  // work(owner, i) for i in [0, each), for every thread as the owner. A thread goes through its own
+  // share in order, so that its streams of memory are long, and then helps with the others', so
+  // that one which was held up does not hold up the rest.
   template <class Work>
-  void share(Index count, Index least, Work work) {
-    Index* claimed = &shared_.claimed[turn_];
+  void share(Index each, Work work) {
+    const int turn = turn_;
     turn_ ^= 1;
-    if (rank_ == 0) shared_.claimed[turn_] = 0;
-    for (;;) {
-      const Index left = count - __atomic_load_n(claimed, __ATOMIC_RELAXED);
-      const Index run = larger(left / (2 * size_), least);
-      const Index first = __atomic_fetch_add(claimed, run, __ATOMIC_RELAXED);
-      if (first >= count) break;
-      work(Range{first, smaller(first + run, count)});
+    progress_[rank_].taken[turn_] = 0;
+    for (int helped = 0; helped < smaller(size_, kMostHelped); ++helped) {
+      const int owner = (rank_ + helped) % size_;
+      Index* taken = &progress_[owner].taken[turn];
+      for (Index i; (i = __atomic_fetch_add(taken, 1, __ATOMIC_RELAXED)) < each;) work(owner, i);
     }
     barrier();
   }
@@ -56,7 +57,9 @@ class Team {
   }
 
  private:
-  Shared& shared_;
+  static constexpr int kMostHelped = 8;  // asking every thread of a large team costs more than it saves
+
+  Progress* progress_;
   const int rank_ = omp_get_thread_num();
   const int size_ = omp_get_num_threads();
   int turn_ = 0;

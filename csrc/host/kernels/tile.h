@@ -100,23 +100,19 @@ struct Packed {
   }
 };
 
-// Memory to request while a tile runs: `lines` cache lines at each step. The address is an
-// integer because it may run past the tensor, which is harmless to a prefetch.
-struct Ahead {
-  std::uintptr_t address = 0;
-  int lines = 0;
-
-  ALWAYS_INLINE void step() {
-    for (int line = 0; line < lines; ++line, address += kCacheLine) {
-      __builtin_prefetch(reinterpret_cast<const void*>(address), 0, 3);
-    }
+// Asks for the cache lines of `bytes` bytes to be brought to L2. The address is an integer because
+// it may lie past the tensor, which is harmless to a prefetch.
+ALWAYS_INLINE void request(std::uintptr_t address, Index bytes) {
+  for (Index at = 0; at < bytes; at += kCacheLine) {
+    __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, 2);
   }
-};
+}
 
 // emit(token, the four rows' dot products with that token), for kTokens tokens from `first`.
-template <int kTokens, class T, class Emit>
+// `ahead()` is called at every step, to spread requests for memory over the arithmetic.
+template <int kTokens, class T, class Ahead, class Emit>
 ALWAYS_INLINE void tile(const T* const (&rows)[kTileRows], Index width, Packed<T> x, Index first,
-                        Ahead& ahead, Emit emit) {
+                        Ahead ahead, Emit emit) {
   Vec sums[kTokens][kTileRows] = {};
   const Block<T>* blocks = x.from_row(first).blocks;
   const auto step = [&](auto block_of) __attribute__((always_inline)) {
@@ -131,7 +127,7 @@ ALWAYS_INLINE void tile(const T* const (&rows)[kTileRows], Index width, Packed<T
   };
   Index at = 0;
   for (; at + kBlock <= width; at += kBlock, ++blocks) {
-    ahead.step();
+    ahead();
     step([&](const T* from) { return Block<T>::from(from + at); });
   }
   if (__builtin_expect(at < width, 0)) {
@@ -144,9 +140,9 @@ ALWAYS_INLINE void tile(const T* const (&rows)[kTileRows], Index width, Packed<T
 }
 
 // Covers tokens [first, last) with the widest tiles that fit.
-template <int kTokens = kTileTokens, class T, class Emit>
+template <int kTokens = kTileTokens, class T, class Ahead, class Emit>
 ALWAYS_INLINE void tiles(const T* const (&rows)[kTileRows], Index width, Packed<T> x, Index first,
-                         Index last, Ahead& ahead, Emit emit) {
+                         Index last, Ahead ahead, Emit emit) {
   for (; first + kTokens <= last; first += kTokens) {
     tile<kTokens>(rows, width, x, first, ahead, emit);
   }

@@ -1,0 +1,117 @@
+"""Measures decode on this machine beside its peers: python -m benchmarks.host"""
+
+import argparse
+import statistics
+import subprocess
+import sys
+import tempfile
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+
+from torch_pypto._explain import table
+
+from . import pytorch
+from .timing import Contender, Times, interleave
+
+DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+DECODE = {"batch1": (1, 128), "batch16": (16, 128), "long": (1, 4096)}
+CASES = (*DECODE, "prefill", "generate", "compile", "memory")
+CONTENDERS = ("patch", "backend", "llama.cpp", "inductor", "eager")
+
+
+def show(title: str, times: Times, size: int | None = None) -> None:
+    peers = [name for name in ("llama.cpp", "inductor", "eager") if name in times.rounds]
+    rows: list[list[object]] = [["", "ms", "quartiles", *(["GB/s", "x read", "share of read"] if size else [])]]
+    rows[0] += [f"speed-up on {peer}" for peer in peers]
+    for name in times.rounds:
+        low, median, high = times.quartiles_ms(name)
+        rows.append([name, f"{median:.1f}", f"{low:.1f}-{high:.1f}"])
+        if size and (ratio := times.ratio(name, "read")):
+            rows[-1] += [f"{size / median / 1e6:.1f}", f"{ratio:.2f}", f"{1 / ratio:.0%}"]
+        rows[-1] += [f"{times.ratio(peer, name):.2f}" for peer in peers]
+    print(title, *table(rows), "", sep="\n", flush=True)
+
+
+def best_llama(loaded: Any, batch: int, context: int) -> Contender:
+    """With or without its flash attention, whichever is faster here."""
+    from . import llama
+
+    both = {str(flash): llama.decoder(loaded, batch, context, flash) for flash in (False, True)}
+    times = interleave(both, 3, "llama.cpp's options")
+    return both[min(both, key=lambda name: times.quartiles_ms(name)[1])]
+
+
+def decode_cases(model: Any, options: argparse.Namespace, folder: Path) -> dict[str, Times]:
+    results, loaded = {}, None
+    for batch, context in (DECODE[case] for case in options.cases if case in DECODE):
+        torch.compiler.reset()
+        title = f"batch {batch}, context {context:,}"
+        shape = pytorch.cache_shape(model, batch, context)
+        caches = [torch.ones(shape, dtype=model.dtype) for _ in range(2 * model.config.num_hidden_layers)]
+        tensors = [*model.parameters(), *caches]
+        contenders = {"read": pytorch.reader(tensors, folder)}
+        for name in options.contenders:
+            print(f"preparing {name}", file=sys.stderr)
+            if name == "llama.cpp":
+                from . import llama
+
+                loaded = loaded or llama.load(model, folder)
+                contenders[name] = best_llama(loaded, batch, context)
+            else:
+                contenders[name] = pytorch.decoder(name, model, batch, context)
+        results[title] = interleave(contenders, options.rounds, title)
+        show(f"Qwen3-0.6B's shape, {title}", results[title], sum(t.nbytes for t in tensors))
+    return results
+
+
+def fresh(*arguments: str) -> float:
+    command = [sys.executable, "-m", f"{__package__}.fresh", *arguments]
+    return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
+
+
+def other_cases(model: Any, options: argparse.Namespace) -> None:
+    names = [name for name in options.contenders if name in ("patch", "backend", "eager")]
+    rounds = max(options.rounds // 3, 2)
+    if "prefill" in options.cases:
+        torch.compiler.reset()
+        contenders = {name: pytorch.prefiller(name, model, 512) for name in names}
+        show("Qwen3-0.6B's shape, a 512-token prefill", interleave(contenders, rounds, "prefill", 1))
+    if "generate" in options.cases:
+        torch.compiler.reset()
+        small = transformers.AutoModelForCausalLM.from_pretrained(DEMO_MODEL, dtype=torch.bfloat16)
+        contenders = {name: pytorch.generator(name, small, 64) for name in names}
+        show("SmolLM2-135M, generate() of 64 tokens", interleave(contenders, rounds, "generate", 1))
+    if "compile" in options.cases:
+        pairs = [(fresh("compile", "pypto"), fresh("compile", "eager")) for _ in range(3)]
+        ours, eager = map(statistics.median, zip(*pairs, strict=True))
+        print(f'First compiled step: {ours:.1f} s, {ours / eager:.2f} x backend="eager"')
+    for name in ("patch", "backend") if "memory" in options.cases else ():
+        print(f"Peak memory through {name}: {fresh('memory', name):.3f} x weights plus cache")
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--cases", nargs="+", choices=CASES, default=CASES)
+    parser.add_argument("--contenders", nargs="+", choices=CONTENDERS, default=CONTENDERS)
+    parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument("--chart", type=Path, help="where to draw the decode cases")
+    options = parser.parse_args()
+    if "llama.cpp" in options.contenders and not (find_spec("llama_cpp") and find_spec("gguf")):
+        parser.error("llama.cpp needs llama-cpp-python and gguf: see docs/performance.md")
+    model = pytorch.random_model()
+    with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
+        results = decode_cases(model, options, Path(folder))
+        other_cases(model, options)
+    if options.chart and results:
+        from .chart import draw
+
+        caption = f"Measured ms a decode step: Qwen3-0.6B's shape, bf16, {torch.get_num_threads()} threads"
+        draw(results, caption, options.chart)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,103 @@
+"""The contenders that run a transformers model, and the plain read that bounds them."""
+
+import copy
+import ctypes
+import subprocess
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+import transformers
+from torch import Tensor
+
+import torch_pypto
+from torch_pypto._events import record
+
+from .timing import Contender
+
+QWEN3_06B = {
+    "hidden_size": 1024,
+    "intermediate_size": 3072,
+    "num_hidden_layers": 28,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 8,
+    "head_dim": 128,
+    "vocab_size": 151936,
+    "tie_word_embeddings": True,
+}
+
+
+def random_model() -> Any:
+    torch.manual_seed(0)
+    config = transformers.Qwen3Config(**QWEN3_06B)
+    return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
+
+
+def twin(model: Any) -> Any:
+    """Another model on the same weights."""
+    return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
+
+
+def cache_shape(model: Any, batch: int, context: int) -> tuple[int, ...]:
+    return batch, model.config.num_key_value_heads, context, model.config.head_dim
+
+
+def reader(tensors: list[Tensor], folder: Path) -> Contender:
+    library = folder / "read.so"
+    if not library.exists():
+        source = Path(__file__).with_name("read.c")
+        flags = ["-O3", "-march=native", "-fopenmp", "-shared", "-fPIC"]
+        subprocess.run(["cc", *flags, source, "-o", library], check=True)
+    read_all, count = ctypes.CDLL(str(library)).read_all, len(tensors)
+    starts = (ctypes.c_void_p * count)(*(tensor.data_ptr() for tensor in tensors))
+    sizes = (ctypes.c_int64 * count)(*(tensor.nbytes for tensor in tensors))
+    return Contender(lambda: read_all(starts, sizes, len(tensors), torch.get_num_threads()))
+
+
+def assert_fused(run: Callable[[], object], op: str, layers: int) -> None:
+    with record() as seen:
+        run()
+    assert seen.launches.count((op, "cpu")) >= layers, seen.launches
+
+
+def decoder(name: str, model: Any, batch: int, context: int) -> Contender:
+    """One decode step with its LM head, after `context - 1` cached tokens."""
+    forward = model
+    if name == "patch":
+        forward, cache = torch_pypto.patch(twin(model)), torch_pypto.PagedCache()
+    else:
+        cache = transformers.StaticCache(config=model.config, max_cache_len=context)
+    if name in ("backend", "inductor"):
+        forward = torch.compile(model, backend="pypto" if name == "backend" else name, dynamic=False)
+    past = torch.randn(cache_shape(model, batch, context - 1), dtype=model.dtype)
+    for layer in range(model.config.num_hidden_layers):
+        cache.update(past, past, layer)
+    ids = torch.ones(batch, 1, dtype=torch.long)
+    step = Contender(lambda: forward(input_ids=ids, cache=cache), lambda: cache.crop(-1))
+    if name in ("backend", "patch"):
+        assert_fused(step.seconds, "decode_layer", model.config.num_hidden_layers)
+    return step
+
+
+def prepared(name: str, model: Any) -> Any:
+    """As a user would have it, with the default cache."""
+    model = twin(model)
+    if name == "backend":
+        model.compile(backend="pypto", options={"strict": True})
+    return torch_pypto.patch(model, strict=True) if name == "patch" else model
+
+
+def prefiller(name: str, model: Any, tokens: int) -> Contender:
+    model, ids = prepared(name, model), torch.randint(1000, (1, tokens))
+
+    def run() -> None:
+        model(input_ids=ids, cache=torch_pypto.PagedCache() if name == "patch" else None, logits_to_keep=1)
+
+    return Contender(run)
+
+
+def generator(name: str, model: Any, tokens: int) -> Contender:
+    model, ids = prepared(name, model), torch.randint(1000, (1, 16))
+    options = {"do_sample": False, "max_new_tokens": tokens, "min_new_tokens": tokens}
+    return Contender(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **options))

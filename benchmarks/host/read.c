@@ -1,0 +1,24 @@
+// Reads memory as fast as plain code can: the floor under any decode step.
+#include <stdint.h>
+
+typedef uint64_t Line __attribute__((vector_size(64), aligned(1)));
+
+// Four streams a thread were faster than one, two or eight.
+uint64_t read_all(const char** starts, const int64_t* sizes, int count, int threads) {
+  uint64_t seen = 0;
+#pragma omp parallel num_threads(threads) reduction(^ : seen)
+  for (int i = 0; i < count; ++i) {
+    const int64_t quarter = sizes[i] / sizeof(Line) / 4;
+    Line all = {0};
+#pragma omp for schedule(static) nowait
+    for (int64_t at = 0; at < quarter; ++at) {
+      for (int stream = 0; stream < 4; ++stream) {
+        const Line* line = (const Line*)starts[i] + stream * quarter + at;
+        __builtin_prefetch(line + 32, 0, 2);
+        all ^= *line;
+      }
+    }
+    for (int lane = 0; lane < 8; ++lane) seen ^= all[lane];
+  }
+  return seen;
+}

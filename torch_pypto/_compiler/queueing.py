@@ -1,0 +1,39 @@
+"""Runs a graph's `cpu` decode ops back to back, wherever nothing between them needs a result."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch.fx import GraphModule
+
+from .._contracts.dense import CONTRACTS, DECODE_LAYER
+from .._executors.host_queue import deferred, flush
+from . import nodes
+
+
+def _insert_flushes(module: GraphModule) -> None:
+    ours = {contract.op for contract in CONTRACTS.values()}
+    read, written = set[int | None](), set[int | None]()
+    for node in list(module.graph.nodes):
+        uses = {nodes.storage(arg) for arg in node.all_input_nodes} - {None}
+        writes = set(map(nodes.storage, nodes.written(node)))
+        if node.target in ours:
+            read |= uses
+            written |= writes | {nodes.storage(node)}
+        elif (uses & written and not nodes.is_alias(node)) or writes & read:
+            with module.graph.inserting_before(node):
+                module.graph.call_function(flush)
+            read, written = set(), set()
+    module.recompile()
+
+
+def queued(module: GraphModule) -> Callable[..., Any]:
+    layers = module.graph.find_nodes(op="call_function", target=DECODE_LAYER.op)
+    if not any(node.args[-1] == "cpu" for node in layers):
+        return module.forward
+    _insert_flushes(module)
+
+    def run(*args: Any) -> Any:
+        with deferred():
+            return module.forward(*args)
+
+    return run
