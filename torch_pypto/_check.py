@@ -1,0 +1,102 @@
+"""Runs an executor beside the reference, and keeps a call so that it can be run again elsewhere."""
+
+import json
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+from safetensors import SafetensorError, safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+
+from ._contracts import dense
+from ._contracts.contract import Contract
+from ._contracts.operands import Operands
+from ._contracts.tolerance import TOLERANCE, error
+
+_FORMAT = "torch_pypto.check/1"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """One call. Its tensors are on the host; results are the op's and the caches that it writes."""
+
+    contract: Contract
+    executor: str
+    inputs: Operands
+    expected: dict[str, Tensor]
+    actual: dict[str, Tensor]
+
+    @property
+    def error(self) -> float:
+        return max(error(self.actual[name], tensor) for name, tensor in self.expected.items())
+
+    @property
+    def tolerance(self) -> float:
+        return TOLERANCE[getattr(self.inputs, self.contract.names[0]).dtype]
+
+
+def _copy_to(call: Operands, device: torch.device | str) -> Operands:
+    moved = {name: tensor.detach().to(device, copy=True) for name, tensor in call.tensors().items()}
+    return Operands(**vars(call) | moved)
+
+
+def _results(contract: Contract, call: Operands, out: Tensor) -> dict[str, Tensor]:
+    caches = {name: getattr(call, name) for name in contract.written}
+    return {name: tensor.to("cpu", copy=True) for name, tensor in {"out": out, **caches}.items()}
+
+
+def compare(contract: Contract, executor: str, call: Operands, run: Callable[[], Tensor]) -> Comparison:
+    """`run` makes the call. The reference runs on the host, so that it does not rest on the device."""
+    inputs, scratch = _copy_to(call, "cpu"), _copy_to(call, "cpu")
+    actual = _results(contract, call, run())
+    expected = _results(contract, scratch, contract.reference(scratch))
+    return Comparison(contract, executor, inputs, expected, actual)
+
+
+def rerun(contract: Contract, inputs: Operands, executor: str, device: torch.device | str) -> Comparison:
+    own = contract.bind(contract.positional(vars(inputs) | {"executor": executor}))
+    call = _copy_to(own, device)
+    return compare(contract, executor, call, lambda: contract.op(*vars(call).values()))
+
+
+def first_stage_off(layer: Comparison, device: torch.device | str) -> Comparison:
+    """Gives each stage the reference's inputs. If all of them are right, the layer itself is off."""
+    if layer.contract not in (dense.DECODE_LAYER, dense.PREFILL_LAYER):
+        return layer
+    inputs = layer.inputs
+    stages = (dense.QKV_ROPE_CACHE, "query"), (dense.PAGED_ATTENTION, "attended"), (dense.OUTPUT_MLP, "out")
+    for contract, result in stages:
+        stage = rerun(contract, inputs, layer.executor, device)
+        if stage.error > stage.tolerance:
+            return stage
+        inputs = Operands(**vars(inputs) | stage.expected | {result: stage.expected["out"]})
+    return layer
+
+
+def save(comparison: Comparison, path: Path) -> None:
+    inputs = comparison.inputs.tensors()
+    groups = {"input": inputs, "expected": comparison.expected, "actual": comparison.actual}
+    tensors = {f"{group}.{name}": t.contiguous() for group in groups for name, t in groups[group].items()}
+    scalars = {name: value for name, value in vars(comparison.inputs).items() if name not in inputs}
+    metadata = {"format": _FORMAT, "op": comparison.contract.name, "scalars": json.dumps(scalars)}
+    with tempfile.TemporaryDirectory(dir=path.parent) as folder:
+        save_file(tensors, Path(folder, path.name), metadata)
+        Path(folder, path.name).replace(path)
+
+
+def load(path: Path) -> tuple[Contract, Operands]:
+    try:
+        with safe_open(path, "pt") as file:
+            metadata = file.metadata() or {}
+            if metadata.get("format") != _FORMAT:
+                raise ValueError(f"{path} was not saved by `torch-pypto check --save`")
+            names = [name for name in file.keys() if name.startswith("input.")]  # noqa: SIM118
+            inputs = {name.removeprefix("input."): file.get_tensor(name) for name in names}
+    except SafetensorError as problem:
+        raise ValueError(f"{path} is not a whole safetensors file: {problem}") from None
+    if metadata["op"] not in dense.CONTRACTS:
+        raise ValueError(f"{path} holds a call of {metadata['op']}, which this version does not have")
+    return dense.CONTRACTS[metadata["op"]], Operands(**json.loads(metadata["scalars"]), **inputs)

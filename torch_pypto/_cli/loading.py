@@ -1,0 +1,78 @@
+"""The arguments that name a model, and loading it."""
+
+import argparse
+import sys
+from importlib.util import find_spec
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._executors.choice import NAMES
+from .._pypto import calculator, package
+
+DEFAULT_PROMPT = "Explain in two sentences why the sky is blue."
+
+
+def positive(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise argparse.ArgumentTypeError(f"{text!r} is not a positive whole number")
+    return int(text)
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    parser.add_argument("model", nargs=None if required else "?", help="a folder, or a name on the Hugging Face Hub")
+    parser.add_argument("--executor", choices=NAMES, default="auto")
+    parser.add_argument("--device", help="default: npu if there is one, else cpu")
+    parser.add_argument("--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto")
+    parser.add_argument("--trust-remote-code", action="store_true", help="run the checkpoint's own code")
+
+
+def note(text: str) -> None:
+    print(text, file=sys.stderr, flush=True)
+
+
+def has_npu() -> bool:
+    return hasattr(torch, "npu") and torch.npu.is_available()
+
+
+def device_for(options: argparse.Namespace) -> torch.device:
+    wants_npu = options.executor in ("auto", "ascend") and has_npu()
+    return torch.device(options.device or ("npu" if wants_npu else "cpu"))
+
+
+def prepare_executor(executor: str) -> None:
+    if executor == "sim" and package.problem() is None and not calculator.library().exists():
+        note("Building PyPTO's interpreter, once. This takes about a minute.")
+        calculator.build()
+
+
+def import_transformers(name: str) -> Any:
+    if find_spec("transformers") is None:
+        raise ImportError("this command needs transformers: install torch_pypto's `transformers` extra")
+    if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
+        raise FileNotFoundError(f"{name} is not a folder")
+    import transformers
+
+    if not sys.stderr.isatty():
+        transformers.logging.disable_progress_bar()
+    return transformers
+
+
+def load_model(options: argparse.Namespace) -> Any:
+    transformers = import_transformers(options.model)
+    from safetensors import SafetensorError
+
+    prepare_executor(options.executor)
+    try:
+        model = transformers.AutoModelForCausalLM.from_pretrained(
+            options.model, dtype=options.dtype, use_safetensors=True, trust_remote_code=options.trust_remote_code
+        )
+    except SafetensorError as error:
+        raise ValueError(f"a weights file of {options.model} is damaged or cut short: {error}") from None
+    return model.to(device_for(options))
+
+
+def random_prompt(model: Any, batch: int, tokens: int) -> torch.Tensor:
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(model.device)
