@@ -58,7 +58,7 @@ def new_cache(model, kind, capacity):
 
 @torch.no_grad()
 def forced_logits(model, ids, mask, steps, cache="dynamic", decode=None, prefill=None):
-    """[steps + 1, batch, vocab]: the prompt's last logits, then those for the last `steps` tokens."""
+    """[steps + 1, batch, vocab]: the prompt's last logits, then those of the last `steps`."""
     cache, total = new_cache(model, cache, ids.shape[1] + 5), ids.shape[1]
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     logits, start = [], 0

@@ -11,7 +11,15 @@ if TYPE_CHECKING:
     from ._hf.cache import PagedCache
     from ._hf.patching import patch, unpatch
 
-__all__ = ["CacheFullError", "FusionError", "FusionWarning", "PagedCache", "explain", "patch", "unpatch"]
+__all__ = [
+    "CacheFullError",
+    "FusionError",
+    "FusionWarning",
+    "PagedCache",
+    "explain",
+    "patch",
+    "unpatch",
+]
 
 _NEED_TRANSFORMERS = {"PagedCache": "cache", "patch": "patching", "unpatch": "patching"}
 

@@ -48,26 +48,34 @@ def _results(contract: Contract, call: Operands, out: Tensor) -> dict[str, Tenso
     return {name: tensor.to("cpu", copy=True) for name, tensor in {"out": out, **caches}.items()}
 
 
-def compare(contract: Contract, executor: str, call: Operands, run: Callable[[], Tensor]) -> Comparison:
-    """`run` makes the call. The reference runs on the host, so that it does not rest on the device."""
+def compare(
+    contract: Contract, executor: str, call: Operands, run: Callable[[], Tensor]
+) -> Comparison:
+    """`run` makes the call. The reference runs on the host, apart from the device."""
     inputs, scratch = _copy_to(call, "cpu"), _copy_to(call, "cpu")
     actual = _results(contract, call, run())
     expected = _results(contract, scratch, contract.reference(scratch))
     return Comparison(contract, executor, inputs, expected, actual)
 
 
-def rerun(contract: Contract, inputs: Operands, executor: str, device: torch.device | str) -> Comparison:
+def rerun(
+    contract: Contract, inputs: Operands, executor: str, device: torch.device | str
+) -> Comparison:
     own = contract.bind(contract.positional(vars(inputs) | {"executor": executor}))
     call = _copy_to(own, device)
     return compare(contract, executor, call, lambda: contract.op(*vars(call).values()))
 
 
 def first_stage_off(layer: Comparison, device: torch.device | str) -> Comparison:
-    """Gives each stage the reference's inputs. If all of them are right, the layer itself is off."""
+    """Gives each stage the reference's inputs. If all are right, the layer itself is off."""
     if layer.contract not in (dense.DECODE_LAYER, dense.PREFILL_LAYER):
         return layer
     inputs = layer.inputs
-    stages = (dense.QKV_ROPE_CACHE, "query"), (dense.PAGED_ATTENTION, "attended"), (dense.OUTPUT_MLP, "out")
+    stages = (
+        (dense.QKV_ROPE_CACHE, "query"),
+        (dense.PAGED_ATTENTION, "attended"),
+        (dense.OUTPUT_MLP, "out"),
+    )
     for contract, result in stages:
         stage = rerun(contract, inputs, layer.executor, device)
         if stage.error > stage.tolerance:
@@ -79,7 +87,9 @@ def first_stage_off(layer: Comparison, device: torch.device | str) -> Comparison
 def save(comparison: Comparison, path: Path) -> None:
     inputs = comparison.inputs.tensors()
     groups = {"input": inputs, "expected": comparison.expected, "actual": comparison.actual}
-    tensors = {f"{group}.{name}": t.contiguous() for group in groups for name, t in groups[group].items()}
+    tensors = {
+        f"{group}.{name}": t.contiguous() for group in groups for name, t in groups[group].items()
+    }
     scalars = {name: value for name, value in vars(comparison.inputs).items() if name not in inputs}
     metadata = {"format": _FORMAT, "op": comparison.contract.name, "scalars": json.dumps(scalars)}
     with tempfile.TemporaryDirectory(dir=path.parent) as folder:
@@ -98,5 +108,7 @@ def load(path: Path) -> tuple[Contract, Operands]:
     except SafetensorError as problem:
         raise ValueError(f"{path} is not a whole safetensors file: {problem}") from None
     if metadata["op"] not in dense.CONTRACTS:
-        raise ValueError(f"{path} holds a call of {metadata['op']}, which this version does not have")
+        raise ValueError(
+            f"{path} holds a call of {metadata['op']}, which this version does not have"
+        )
     return dense.CONTRACTS[metadata["op"]], Operands(**json.loads(metadata["scalars"]), **inputs)

@@ -25,11 +25,15 @@ def slots_at(positions: Tensor, sequences: int, page_size: int) -> Tensor:
     return (pages[:, None] + positions).view(-1)
 
 
-def slots_from(start: int, each: int, sequences: int, page_size: int, device: torch.device) -> Tensor:
+def slots_from(
+    start: int, each: int, sequences: int, page_size: int, device: torch.device
+) -> Tensor:
     return slots_at(torch.arange(start, start + each, device=device), sequences, page_size)
 
 
-def unmasked_lengths(sequences: int, each: int, context: int, causal: bool, device: torch.device) -> Tensor:
+def unmasked_lengths(
+    sequences: int, each: int, context: int, causal: bool, device: torch.device
+) -> Tensor:
     if causal:
         first = context - each + 1
         return torch.arange(first, context + 1, dtype=torch.int32, device=device).repeat(sequences)

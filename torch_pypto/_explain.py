@@ -34,7 +34,9 @@ class Report:
         return cls(tuple(fused), tuple(dict.fromkeys(record.refusals)))
 
     def __str__(self) -> str:
-        lines = table([("op", "executor", "calls"), *self.fused]) if self.fused else ["Nothing fused."]
+        lines = (
+            table([("op", "executor", "calls"), *self.fused]) if self.fused else ["Nothing fused."]
+        )
         if self.refusals:
             lines += ["", "Not fused:"]
         for refusal in self.refusals:
@@ -51,7 +53,9 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 def _is_patched(model: object) -> bool:
     patching = sys.modules.get(f"{__package__}._hf.patching")
-    return patching is not None and isinstance(model, torch.nn.Module) and patching.is_patched(model)
+    return (
+        patching is not None and isinstance(model, torch.nn.Module) and patching.is_patched(model)
+    )
 
 
 def compiled_apart(model: Callable[..., Any], executor: str) -> Callable[..., Any]:

@@ -25,7 +25,9 @@ CONTENDERS = ("patch", "backend", "llama.cpp", "inductor", "eager")
 
 def show(title: str, times: Times, size: int | None = None) -> None:
     peers = [name for name in ("llama.cpp", "inductor", "eager") if name in times.rounds]
-    rows: list[list[object]] = [["", "ms", "quartiles", *(["GB/s", "x read", "share of read"] if size else [])]]
+    rows: list[list[object]] = [
+        ["", "ms", "quartiles", *(["GB/s", "x read", "share of read"] if size else [])]
+    ]
     rows[0] += [f"speed-up on {peer}" for peer in peers]
     for name in times.rounds:
         low, median, high = times.quartiles_ms(name)
@@ -51,7 +53,9 @@ def decode_cases(model: Any, options: argparse.Namespace, folder: Path) -> dict[
         torch.compiler.reset()
         title = f"batch {batch}, context {context:,}"
         shape = pytorch.cache_shape(model, batch, context)
-        caches = [torch.ones(shape, dtype=model.dtype) for _ in range(2 * model.config.num_hidden_layers)]
+        caches = [
+            torch.ones(shape, dtype=model.dtype) for _ in range(2 * model.config.num_hidden_layers)
+        ]
         tensors = [*model.parameters(), *caches]
         contenders = {"read": pytorch.reader(tensors, folder)}
         for name in options.contenders:
@@ -79,7 +83,9 @@ def other_cases(model: Any, options: argparse.Namespace) -> None:
     if "prefill" in options.cases:
         torch.compiler.reset()
         contenders = {name: pytorch.prefiller(name, model, 512) for name in names}
-        show("Qwen3-0.6B's shape, a 512-token prefill", interleave(contenders, rounds, "prefill", 1))
+        show(
+            "Qwen3-0.6B's shape, a 512-token prefill", interleave(contenders, rounds, "prefill", 1)
+        )
     if "generate" in options.cases:
         torch.compiler.reset()
         small = transformers.AutoModelForCausalLM.from_pretrained(DEMO_MODEL, dtype=torch.bfloat16)
@@ -109,7 +115,8 @@ def main() -> None:
     if options.chart and results:
         from .chart import draw
 
-        caption = f"Measured ms a decode step: Qwen3-0.6B's shape, bf16, {torch.get_num_threads()} threads"
+        threads = torch.get_num_threads()
+        caption = f"Measured ms a decode step: Qwen3-0.6B's shape, bf16, {threads} threads"
         draw(results, caption, options.chart)
 
 

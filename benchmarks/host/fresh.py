@@ -1,7 +1,7 @@
 """Figures that need a process of their own: time to the first compiled step, and peak memory.
 
-    python -m benchmarks.host.fresh compile BACKEND
-    python -m benchmarks.host.fresh memory patch|backend
+python -m benchmarks.host.fresh compile BACKEND
+python -m benchmarks.host.fresh memory patch|backend
 """
 
 import re
@@ -42,7 +42,9 @@ def memory_ratio(name: str) -> float:
     cache = {"cache_implementation": "static"} if name == "backend" else {}
     model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=16, **cache)
     keys = torch.empty(pytorch.cache_shape(model, 1, _CONTEXT), dtype=model.dtype, device="meta")
-    needed = sum(p.nbytes for p in model.parameters()) + 2 * model.config.num_hidden_layers * keys.nbytes
+    needed = (
+        sum(p.nbytes for p in model.parameters()) + 2 * model.config.num_hidden_layers * keys.nbytes
+    )
     return (_kibibytes("VmHWM") - imports) * 1024 / needed
 
 

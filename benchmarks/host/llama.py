@@ -49,7 +49,9 @@ def load(model: Any, folder: Path) -> Any:
     _write(model, path)
     llama_cpp.llama_log_set(_silence, None)
     llama_cpp.llama_backend_init()
-    loaded = llama_cpp.llama_model_load_from_file(bytes(path), llama_cpp.llama_model_default_params())
+    loaded = llama_cpp.llama_model_load_from_file(
+        bytes(path), llama_cpp.llama_model_default_params()
+    )
     if not loaded:
         raise RuntimeError("llama.cpp did not load the model")
     return loaded

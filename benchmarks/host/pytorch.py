@@ -69,7 +69,9 @@ def decoder(name: str, model: Any, batch: int, context: int) -> Contender:
     else:
         cache = transformers.StaticCache(config=model.config, max_cache_len=context)
     if name in ("backend", "inductor"):
-        forward = torch.compile(model, backend="pypto" if name == "backend" else name, dynamic=False)
+        forward = torch.compile(
+            model, backend="pypto" if name == "backend" else name, dynamic=False
+        )
     past = torch.randn(cache_shape(model, batch, context - 1), dtype=model.dtype)
     for layer in range(model.config.num_hidden_layers):
         cache.update(past, past, layer)
@@ -92,7 +94,11 @@ def prefiller(name: str, model: Any, tokens: int) -> Contender:
     model, ids = prepared(name, model), torch.randint(1000, (1, tokens))
 
     def run() -> None:
-        model(input_ids=ids, cache=torch_pypto.PagedCache() if name == "patch" else None, logits_to_keep=1)
+        model(
+            input_ids=ids,
+            cache=torch_pypto.PagedCache() if name == "patch" else None,
+            logits_to_keep=1,
+        )
 
     return Contender(run)
 

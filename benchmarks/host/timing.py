@@ -30,7 +30,9 @@ class Times:
     rounds: dict[str, list[float]]
 
     def quartiles_ms(self, name: str) -> list[float]:
-        return [1e3 * value for value in statistics.quantiles(self.rounds[name], method="inclusive")]
+        return [
+            1e3 * value for value in statistics.quantiles(self.rounds[name], method="inclusive")
+        ]
 
     def ratio(self, name: str, other: str) -> float | None:
         """The median over rounds of one's time divided by the other's."""
@@ -40,12 +42,16 @@ class Times:
         return statistics.median(a / b for a, b in pairs)
 
 
-def interleave(contenders: dict[str, Contender], rounds: int, title: str, repeats: int = 3) -> Times:
+def interleave(
+    contenders: dict[str, Contender], rounds: int, title: str, repeats: int = 3
+) -> Times:
     """A round gives each contender `repeats` calls in a row, and keeps their median."""
     times = Times({name: [] for name in contenders})
     for contender in contenders.values():
         contender.seconds()
     for _ in trange(rounds, desc=title, leave=False, disable=None):
         for name, contender in contenders.items():
-            times.rounds[name].append(statistics.median(contender.seconds() for _ in range(repeats)))
+            times.rounds[name].append(
+                statistics.median(contender.seconds() for _ in range(repeats))
+            )
     return times

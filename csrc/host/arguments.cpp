@@ -79,7 +79,9 @@ Call ArgumentReader::call(const py::tuple& args, py::handle out) const {
   call.attended = matrix(attended);
 
   const bool ends_the_layer = call.o.weight || call.head.weight;
-  (ends_the_layer ? call.out : call.q.weight ? call.query : call.attended) = as_matrix(tensors_(out));
+  (ends_the_layer  ? call.out
+   : call.q.weight ? call.query
+                   : call.attended) = as_matrix(tensors_(out));
 
   call.kv_heads = keys ? keys.shape[2] : 1;
   call.head_dim = keys ? keys.shape[3] : 1;

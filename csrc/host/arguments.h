@@ -40,7 +40,7 @@ class ArgumentReader {
 #define X(name) name,
     TORCH_PYPTO_ARGUMENTS(X)
 #undef X
-    kNames
+        kNames
   };
 
   pybind11::handle get(const pybind11::tuple& args, Name name) const;

@@ -39,7 +39,8 @@ std::vector<InstructionSet> instruction_sets() {
 // Calls that have been checked and wait to run, in order.
 class Queue {
  public:
-  void push(const ArgumentReader& op, const py::tuple& args, py::object out, const InstructionSet& kernels) {
+  void push(const ArgumentReader& op, const py::tuple& args, py::object out,
+            const InstructionSet& kernels) {
     Entry entry{op.paging(args), op.call(args, out), kernels.run, args, out};
     entries_.push_back(std::move(entry));
   }
@@ -79,8 +80,8 @@ py::bytes signature(const TensorReader& tensors, const py::tuple& args) {
       key += 'n';
     } else if (tensors.accepts(arg)) {
       const Tensor tensor = tensors(arg);
-      const std::int32_t kind[] = {tensor.device_type, tensor.device_index, tensor.rank, tensor.code,
-                                   tensor.bits};
+      const std::int32_t kind[] = {tensor.device_type, tensor.device_index, tensor.rank,
+                                   tensor.code, tensor.bits};
       key += 't';
       append(key, kind, std::size(kind));
       append(key, tensor.shape, tensor.rank);
@@ -111,9 +112,13 @@ PYBIND11_MODULE(_host, module) {
       .def(py::init([tensors](const std::vector<std::string>& names, py::tuple defaults) {
         return ArgumentReader(tensors, names, std::move(defaults));
       }))
-      .def("check_indices", [](const ArgumentReader& op, const py::tuple& args) { op.paging(args); });
+      .def("check_indices",
+           [](const ArgumentReader& op, const py::tuple& args) { op.paging(args); });
 
-  py::class_<Queue>(module, "Queue").def(py::init()).def("push", &Queue::push).def("run", &Queue::run);
+  py::class_<Queue>(module, "Queue")
+      .def(py::init())
+      .def("push", &Queue::push)
+      .def("run", &Queue::run);
 }
 
 }  // namespace torch_pypto

@@ -34,8 +34,13 @@ CheckedPaging::CheckedPaging(const PagingArguments& arguments) : window_(argumen
 }
 
 Paging CheckedPaging::view() const {
-  return {slots_.data(), lengths_.empty() ? nullptr : lengths_.data(), sequences_.data(), table_.data(),
-          table_width_, page_size_, window_};
+  return {slots_.data(),
+          lengths_.empty() ? nullptr : lengths_.data(),
+          sequences_.data(),
+          table_.data(),
+          table_width_,
+          page_size_,
+          window_};
 }
 
 void CheckedPaging::read_slots(const Tensor& slots) {
@@ -55,7 +60,8 @@ void CheckedPaging::read_sequences(const Tensor& query_starts, Index tokens) {
   const Index last = query_starts.shape[0] - 1;
   for (Index i = 0, previous = 0; i <= last; ++i) {
     const Index start = element(query_starts, i * query_starts.strides[0]);
-    if (start < previous || start > tokens || (i == 0 && start != 0) || (i == last && start != tokens)) {
+    if (start < previous || start > tokens || (i == 0 && start != 0) ||
+        (i == last && start != tokens)) {
       refuse("query_starts", to_string(i), start,
              "it must rise from 0 to the number of tokens, " + to_string(tokens));
     }
@@ -88,7 +94,8 @@ void CheckedPaging::read_table(const Tensor& block_table) {
     const Index length = lengths_[token], row = sequences_[token];
     const Index first = window_ ? std::max<Index>(length - window_, 0) / page_size_ : 0;
     for (Index column = first; column * page_size_ < length; ++column) {
-      const Index page = element(block_table, row * block_table.strides[0] + column * block_table.strides[1]);
+      const Index page =
+          element(block_table, row * block_table.strides[0] + column * block_table.strides[1]);
       if (page < 0 || page >= pages_) {
         refuse("block_table", to_string(row) + ", " + to_string(column), page,
                "the cache has " + to_string(pages_) + " pages");

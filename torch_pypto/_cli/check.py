@@ -21,9 +21,21 @@ if TYPE_CHECKING:
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_model_arguments(parser, required=False)
     parser.add_argument("--batch", type=loading.positive, default=1)
-    parser.add_argument("--context", type=loading.positive, default=130, help="prompt tokens; default: 130, which crosses a page")
-    parser.add_argument("--save", type=Path, metavar="FILE", help="keep the first call that is off, or else the furthest")
-    parser.add_argument("--replay", type=Path, metavar="FILE", help="run a saved call, in place of a model")
+    parser.add_argument(
+        "--context",
+        type=loading.positive,
+        default=130,
+        help="prompt tokens; default: 130, which crosses a page",
+    )
+    parser.add_argument(
+        "--save",
+        type=Path,
+        metavar="FILE",
+        help="keep the first call that is off, or else the furthest",
+    )
+    parser.add_argument(
+        "--replay", type=Path, metavar="FILE", help="run a saved call, in place of a model"
+    )
 
 
 class _Findings:
@@ -46,7 +58,10 @@ class _Findings:
             if not self.rows:
                 print(f"{'op':<16}{'layer':<7}{'executor':<11}{'error':<10}tolerance")
             place, verdict = "" if layer is None else layer, "ok" if row["ok"] else "OFF"
-            print(f"{op:<16}{place:<7}{comparison.executor:<11}{error:<10.1e}{tolerance:<11.1e}{verdict}", flush=True)
+            print(
+                f"{op:<16}{place:<7}{comparison.executor:<11}{error:<10.1e}{tolerance:<11.1e}{verdict}",
+                flush=True,
+            )
         self.rows.append(row)
         if self.kept_row["ok"] and error > self.kept_row["error"]:
             self.kept, self.kept_row = comparison, row
@@ -86,7 +101,9 @@ def run(options: argparse.Namespace) -> int:
         _run_model(options, findings)
     else:
         loading.prepare_executor(options.executor)
-        findings.add(_check.rerun(*_check.load(options.replay), preferred(options.executor, device), device))
+        findings.add(
+            _check.rerun(*_check.load(options.replay), preferred(options.executor, device), device)
+        )
     kept, row = findings.kept, findings.kept_row
     assert kept is not None
     if not row["ok"]:
@@ -94,9 +111,16 @@ def run(options: argparse.Namespace) -> int:
     if options.save is not None:
         _check.save(kept, options.save)
 
-    first_off = None if row["ok"] else {"op": kept.contract.name, "within": row["op"], "layer": row["layer"]}
+    first_off = (
+        None
+        if row["ok"]
+        else {"op": kept.contract.name, "within": row["op"], "layer": row["layer"]}
+    )
     if options.json:
-        rows = [each | {"error": each["error"] if math.isfinite(each["error"]) else None} for each in findings.rows]
+        rows = [
+            each | {"error": each["error"] if math.isfinite(each["error"]) else None}
+            for each in findings.rows
+        ]
         print(json.dumps({"ok": row["ok"], "first_off": first_off, "calls": rows}))
     elif first_off is None:
         print(f"All {len(findings.rows)} calls are within tolerance.")

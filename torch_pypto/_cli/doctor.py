@@ -39,7 +39,10 @@ def _version(name: str) -> str | None:
 def _cpu() -> Status:
     sample = Sample()
     actual = DECODE_LAYER.op(*vars(sample.operands(DECODE_LAYER)).values())
-    right = error(actual, DECODE_LAYER.reference(sample.operands(DECODE_LAYER))) <= TOLERANCE[sample.dtype]
+    right = (
+        error(actual, DECODE_LAYER.reference(sample.operands(DECODE_LAYER)))
+        <= TOLERANCE[sample.dtype]
+    )
     verdict = "matches" if right else "DOES NOT match"
     kernels = f"{cpu.instruction_set().name}, {torch.get_num_threads()} threads"
     return Status(right, f"{kernels}; a small layer {verdict} the reference")
@@ -57,7 +60,10 @@ def _sim() -> Status:
 
 def _ascend() -> Status:
     if not loading.has_npu():
-        return Status(False, "torch_npu finds no card" if _version("torch-npu") else "torch_npu is not installed")
+        return Status(
+            False,
+            "torch_npu finds no card" if _version("torch-npu") else "torch_npu is not installed",
+        )
     from .._executors import ascend
 
     problem = ascend.machine_problem(torch.device("npu", 0))
@@ -66,15 +72,45 @@ def _ascend() -> Status:
 
 def run(options: argparse.Namespace) -> int:
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-    executors = {"ascend": _ascend(), "cpu": _cpu(), "sim": _sim(), "reference": Status(True, "plain PyTorch")}
-    auto = {"cpu": preferred("auto", torch.device("cpu")), "npu": "ascend" if executors["ascend"].usable else "reference"}
+    executors = {
+        "ascend": _ascend(),
+        "cpu": _cpu(),
+        "sim": _sim(),
+        "reference": Status(True, "plain PyTorch"),
+    }
+    auto = {
+        "cpu": preferred("auto", torch.device("cpu")),
+        "npu": "ascend" if executors["ascend"].usable else "reference",
+    }
     registered = "pypto" in torch.compiler.list_backends()
     if options.json:
         statuses = {name: status._asdict() for name, status in executors.items()}
-        print(json.dumps({"versions": versions, "executors": statuses, "auto": auto, "backend_registered": registered}))
+        print(
+            json.dumps(
+                {
+                    "versions": versions,
+                    "executors": statuses,
+                    "auto": auto,
+                    "backend_registered": registered,
+                }
+            )
+        )
     else:
-        print(*table([(name, version or "not installed") for name, version in versions.items()]), "", sep="\n")
-        print(*table([(name, "yes" if s.usable else "no", s.detail) for name, s in executors.items()]), "", sep="\n")
-        print("auto picks", " and ".join(f"{name} for {device} tensors" for device, name in auto.items()))
+        print(
+            *table([(name, version or "not installed") for name, version in versions.items()]),
+            "",
+            sep="\n",
+        )
+        print(
+            *table(
+                [(name, "yes" if s.usable else "no", s.detail) for name, s in executors.items()]
+            ),
+            "",
+            sep="\n",
+        )
+        print(
+            "auto picks",
+            " and ".join(f"{name} for {device} tensors" for device, name in auto.items()),
+        )
         print(f'backend="pypto" is {"" if registered else "NOT "}registered')
     return 0 if registered and executors["cpu"].usable else 1

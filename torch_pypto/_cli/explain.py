@@ -12,7 +12,9 @@ from . import loading
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_model_arguments(parser)
     parser.add_argument("--batch", type=loading.positive, default=1)
-    parser.add_argument("--patch", action="store_true", help="explain patch, not the torch.compile backend")
+    parser.add_argument(
+        "--patch", action="store_true", help="explain patch, not the torch.compile backend"
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -27,7 +29,11 @@ def run(options: argparse.Namespace) -> int:
         loading.note("Tracing the decode step.")
 
     def step() -> None:
-        forward = patch(model, options.executor) if options.patch else compiled_apart(model, options.executor)
+        forward = (
+            patch(model, options.executor)
+            if options.patch
+            else compiled_apart(model, options.executor)
+        )
         forward(ids[:, -1:], **{compat.CACHE: cache})
 
     report = observe(step)

@@ -15,17 +15,27 @@ from . import loading
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_model_arguments(parser)
-    parser.add_argument("prompt", nargs="?", default=loading.DEFAULT_PROMPT, help="- reads standard input")
+    parser.add_argument(
+        "prompt", nargs="?", default=loading.DEFAULT_PROMPT, help="- reads standard input"
+    )
     parser.add_argument("--system", help="a system message")
-    parser.add_argument("--raw", action="store_true", help="continue the prompt, with no chat template")
+    parser.add_argument(
+        "--raw", action="store_true", help="continue the prompt, with no chat template"
+    )
     parser.add_argument("--max-new-tokens", type=loading.positive, default=256)
-    parser.add_argument("--temperature", type=float, default=0.0, help="default: 0, which is greedy")
-    parser.add_argument("--compile", action="store_true", help="use the torch.compile backend, not patch")
+    parser.add_argument(
+        "--temperature", type=float, default=0.0, help="default: 0, which is greedy"
+    )
+    parser.add_argument(
+        "--compile", action="store_true", help="use the torch.compile backend, not patch"
+    )
     parser.add_argument("--strict", action="store_true", help="fail if anything does not fuse")
 
 
 def _encode(tokenizer: Any, options: argparse.Namespace) -> Any:
-    prompt = sys.stdin.buffer.read().decode("utf-8-sig") if options.prompt == "-" else options.prompt
+    prompt = (
+        sys.stdin.buffer.read().decode("utf-8-sig") if options.prompt == "-" else options.prompt
+    )
     if not prompt.strip():
         raise ValueError("the prompt is empty")
     if options.raw or tokenizer.chat_template is None:
@@ -34,7 +44,9 @@ def _encode(tokenizer: Any, options: argparse.Namespace) -> Any:
         return tokenizer(prompt, return_tensors="pt")
     messages = [{"role": "system", "content": options.system}] if options.system else []
     messages.append({"role": "user", "content": prompt})
-    return tokenizer.apply_chat_template(messages, add_generation_prompt=True, return_dict=True, return_tensors="pt")
+    return tokenizer.apply_chat_template(
+        messages, add_generation_prompt=True, return_dict=True, return_tensors="pt"
+    )
 
 
 def _fuse(model: Any, inputs: dict[str, Any], options: argparse.Namespace) -> dict[str, Any]:
@@ -52,7 +64,10 @@ def _fuse(model: Any, inputs: dict[str, Any], options: argparse.Namespace) -> di
     size = inputs["input_ids"].shape[1] + options.max_new_tokens + 1
 
     def arguments() -> dict[str, Any]:
-        return {compat.CACHE: StaticCache(config=model.config, max_cache_len=size), "disable_compile": True}
+        return {
+            compat.CACHE: StaticCache(config=model.config, max_cache_len=size),
+            "disable_compile": True,
+        }
 
     model.generate(**inputs, **arguments(), min_new_tokens=2, max_new_tokens=2)
     return arguments()
@@ -68,7 +83,9 @@ class _Clock:
 
     def put(self, tokens: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
-        self.layers = Counter(executor for op, executor in self.record.launches if op.endswith("_layer"))
+        self.layers = Counter(
+            executor for op, executor in self.record.launches if op.endswith("_layer")
+        )
         self.record.launches.clear()
         if self.printer is not None:
             self.printer.put(tokens)
@@ -83,21 +100,34 @@ def run(options: argparse.Namespace) -> int:
         raise ValueError(f"--temperature must not be negative, and is {options.temperature}")
     transformers = loading.import_transformers(options.model)
     model = loading.load_model(options)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, trust_remote_code=options.trust_remote_code)
+    tokenizer = transformers.AutoTokenizer.from_pretrained(
+        options.model, trust_remote_code=options.trust_remote_code
+    )
     encoded = _encode(tokenizer, options)
     inputs = {name: encoded[name].to(model.device) for name in ("input_ids", "attention_mask")}
     prompt_tokens = inputs["input_ids"].shape[1]
     if not prompt_tokens:
         raise ValueError(f"the prompt became no tokens: does {options.model} have a tokenizer?")
-    sampling = {"do_sample": True, "temperature": options.temperature} if options.temperature else {"do_sample": False}
+    sampling = (
+        {"do_sample": True, "temperature": options.temperature}
+        if options.temperature
+        else {"do_sample": False}
+    )
     arguments = inputs | sampling | _fuse(model, inputs, options)
-    printer = None if options.json else transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    printer = (
+        None
+        if options.json
+        else transformers.TextStreamer(tokenizer, skip_prompt=True, skip_special_tokens=True)
+    )
     with _events.record() as record:
         clock = _Clock(record, printer)
         tokens = model.generate(**arguments, max_new_tokens=options.max_new_tokens, streamer=clock)
 
     start, first, *rest = clock.times
-    first_ms, each_ms = 1e3 * (first - start), 1e3 * (rest[-1] - first) / len(rest) if rest else None
+    first_ms, each_ms = (
+        1e3 * (first - start),
+        1e3 * (rest[-1] - first) / len(rest) if rest else None,
+    )
     fused, layers = clock.layers.total(), model.config.num_hidden_layers
     if options.json:
         result = {
@@ -114,5 +144,7 @@ def run(options: argparse.Namespace) -> int:
         return 0
     pace = "" if each_ms is None else f", {each_ms:.1f} ms per token"
     where = f" on {' and '.join(clock.layers)}" if fused else ""
-    loading.note(f"[first token in {first_ms:.0f} ms{pace}, {fused} of {layers} layers fused{where}]")
+    loading.note(
+        f"[first token in {first_ms:.0f} ms{pace}, {fused} of {layers} layers fused{where}]"
+    )
     return 0

@@ -21,11 +21,17 @@ def positive(text: str) -> int:
 
 
 def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
-    parser.add_argument("model", nargs=None if required else "?", help="a folder, or a name on the Hugging Face Hub")
+    parser.add_argument(
+        "model", nargs=None if required else "?", help="a folder, or a name on the Hugging Face Hub"
+    )
     parser.add_argument("--executor", choices=NAMES, default="auto")
     parser.add_argument("--device", help="default: npu if there is one, else cpu")
-    parser.add_argument("--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto")
-    parser.add_argument("--trust-remote-code", action="store_true", help="run the checkpoint's own code")
+    parser.add_argument(
+        "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto"
+    )
+    parser.add_argument(
+        "--trust-remote-code", action="store_true", help="run the checkpoint's own code"
+    )
 
 
 def note(text: str) -> None:
@@ -49,7 +55,9 @@ def prepare_executor(executor: str) -> None:
 
 def import_transformers(name: str) -> Any:
     if find_spec("transformers") is None:
-        raise ImportError("this command needs transformers: install torch_pypto's `transformers` extra")
+        raise ImportError(
+            "this command needs transformers: install torch_pypto's `transformers` extra"
+        )
     if name.startswith(("/", ".", "~")) and not Path(name).is_dir():
         raise FileNotFoundError(f"{name} is not a folder")
     import transformers
@@ -66,13 +74,20 @@ def load_model(options: argparse.Namespace) -> Any:
     prepare_executor(options.executor)
     try:
         model = transformers.AutoModelForCausalLM.from_pretrained(
-            options.model, dtype=options.dtype, use_safetensors=True, trust_remote_code=options.trust_remote_code
+            options.model,
+            dtype=options.dtype,
+            use_safetensors=True,
+            trust_remote_code=options.trust_remote_code,
         )
     except SafetensorError as error:
-        raise ValueError(f"a weights file of {options.model} is damaged or cut short: {error}") from None
+        raise ValueError(
+            f"a weights file of {options.model} is damaged or cut short: {error}"
+        ) from None
     return model.to(device_for(options))
 
 
 def random_prompt(model: Any, batch: int, tokens: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(model.device)
+    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(
+        model.device
+    )

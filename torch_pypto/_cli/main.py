@@ -12,7 +12,9 @@ _COMMANDS = (generate, explain, check, doctor)
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(prog="torch-pypto", description="Fused decode for transformers models.")
+    parser = argparse.ArgumentParser(
+        prog="torch-pypto", description="Fused decode for transformers models."
+    )
     commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
     for module in _COMMANDS:
         name = module.__name__.rpartition(".")[2]
@@ -28,7 +30,9 @@ def main(arguments: Sequence[str] | None = None) -> int:
     try:
         with warnings.catch_warnings():
             warnings.simplefilter("default", FusionWarning)
-            warnings.showwarning = lambda message, *_, **__: print(f"warning: {message}", file=sys.stderr)
+            warnings.showwarning = lambda message, *_, **__: print(
+                f"warning: {message}", file=sys.stderr
+            )
             return options.run(options)
     except KeyboardInterrupt:
         return 130

@@ -107,22 +107,36 @@ def _split_mask(tracer: Tracer, e: Element) -> tuple[Element, Mask | None]:
     for scores, added in both_orders(tracer.pair(e, "add")):
         if tracer.op(tracer.scaled(scores)[1]) == "matmul":
             return scores, Mask(added)
-    if tracer.op(e) == "masked_fill" and isinstance(fill := e.node.args[2], int | float):
+    if (
+        tracer.op(e) == "masked_fill"
+        and isinstance(fill := e.node.args[2], int | float)
         # Adding such a value leaves as little of the score as replacing it does.
-        if fill <= max(-1e9, torch.finfo(nodes.value(e.node).dtype).min):
-            return tracer.input(e), Mask(tracer.input(e, 1), min(fill, -1e30), 0.0)
+        and fill <= max(-1e9, torch.finfo(nodes.value(e.node).dtype).min)
+    ):
+        return tracer.input(e), Mask(tracer.input(e, 1), min(fill, -1e30), 0.0)
     return e, None
 
 
 def _from_products(tracer: Tracer, node: Node, axes: Axes) -> Attention:
-    out, over_scores = Element(node, axes.at(axes.token, axes.d)), axes.at(axes.token, axes.position)
+    out, over_scores = (
+        Element(node, axes.at(axes.token, axes.d)),
+        axes.at(axes.token, axes.position),
+    )
     left, right = node.all_input_nodes
     weights = tracer.source(Element(node, over_scores).operand(left))
-    if tracer.op(weights) not in _SOFTMAX or weights.at != over_scores or weights.node.args[1] not in (-1, 3):
+    if (
+        tracer.op(weights) not in _SOFTMAX
+        or weights.at != over_scores
+        or weights.node.args[1] not in (-1, 3)
+    ):
         raise _decline("the attention weights are not a softmax over the keys")
     scores, mask = _split_mask(tracer, tracer.input(weights))
     scale, scores = tracer.scaled(scores)
-    if tracer.op(scores) != "matmul" or scores.at != over_scores or nodes.shape(scores.node)[3] != axes.position.size:
+    if (
+        tracer.op(scores) != "matmul"
+        or scores.at != over_scores
+        or nodes.shape(scores.node)[3] != axes.position.size
+    ):
         raise _decline("the attention scores are not a scaled, masked product of queries and keys")
     query, keys = scores.node.all_input_nodes[0], scores.node.all_input_nodes[-1]
     if nodes.shape(query)[-1] != axes.d.size or nodes.shape(weights.node)[3] != axes.position.size:
@@ -152,7 +166,9 @@ def attention(tracer: Tracer, node: Node) -> Attention:
     counts = [nodes.shape(each)[1] for each in operands[1:]]
     if is_sdpa and nodes.arguments(node)["enable_gqa"] and counts[0] != counts[1]:
         raise _decline("keys and values differ in their number of heads")
-    for group in (n for n in range(heads, 0, -1) if heads % n == 0 and counts[0] in (1, heads, heads // n)):
+    for group in (
+        n for n in range(heads, 0, -1) if heads % n == 0 and counts[0] in (1, heads, heads // n)
+    ):
         sizes = (batch, heads // group, group, tokens, context, head_dim)
         axes = Axes(*map(Axis, Axes._fields, sizes))
         found = _from_sdpa(node, axes) if is_sdpa else _from_products(tracer, node, axes)

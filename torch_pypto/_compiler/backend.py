@@ -43,7 +43,9 @@ def _needs_gradients(module: GraphModule) -> bool:
     return any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in computed)
 
 
-def fuse(module: GraphModule, example_inputs: Sequence[Any], options: Options) -> tuple[GraphModule, list[Refusal]]:
+def fuse(
+    module: GraphModule, example_inputs: Sequence[Any], options: Options
+) -> tuple[GraphModule, list[Refusal]]:
     """The graph to run, which is `module` itself if nothing fused, and the refusals."""
     if _needs_gradients(module):
         detail = "the graph needs gradients: call the model under torch.no_grad()"
@@ -58,7 +60,9 @@ def fuse(module: GraphModule, example_inputs: Sequence[Any], options: Options) -
     matcher.run()
     if not matcher.regions:
         return module, matcher.refusals
-    with TracingContext.get().fake_mode, torch.no_grad():
+    fake_mode = TracingContext.get().fake_mode
+    assert fake_mode is not None
+    with fake_mode, torch.no_grad():
         dropped = rewrite(traced, timeline, matcher.regions, options.executor, options.verify)
     return traced, matcher.refusals + dropped
 

@@ -17,11 +17,15 @@ from .primitives import Rows
 aten = torch.ops.aten
 
 
-def strided(tensor: Tensor, sizes: Sequence[int], steps: Sequence[Sequence[int]], first: Sequence[int]) -> Tensor:
-    """A view from the index `first`, whose axis i moves by steps[i] along the tensor's dimensions."""
+def strided(
+    tensor: Tensor, sizes: Sequence[int], steps: Sequence[Sequence[int]], first: Sequence[int]
+) -> Tensor:
+    """A view from the index `first`, whose axis i moves by steps[i] along the dimensions."""
     own = tensor.stride()
     strides = [sum(map(operator.mul, step, own)) for step in steps]
-    return tensor.as_strided(sizes, strides, tensor.storage_offset() + sum(map(operator.mul, first, own)))
+    return tensor.as_strided(
+        sizes, strides, tensor.storage_offset() + sum(map(operator.mul, first, own))
+    )
 
 
 def _hashable(value: Any) -> Hashable:
@@ -79,7 +83,9 @@ class Builder:
         node = self.replaced.get(node, node)
         if node.target is aten.reshape.default and node not in self.timeline.time:
             node = node.all_input_nodes[0]  # the last layer's result, which we reshaped ourselves
-        if all(a - b == 0 for a, b in zip(nodes.shape(node), shape, strict=False)) and len(shape) == len(nodes.shape(node)):
+        if all(a - b == 0 for a, b in zip(nodes.shape(node), shape, strict=False)) and len(
+            shape
+        ) == len(nodes.shape(node)):
             return node
         return self.call(aten.reshape.default, node, [self.size(size) for size in shape])
 
@@ -89,12 +95,16 @@ class Builder:
         steps = [[self.size(at.step(axis)) for at in e.at] for axis in axes]
         return self.shared(strided, e.node, sizes, steps, [self.size(at.offset) for at in e.at])
 
-    def tokens(self, e: Element, axes: Sequence[Axis], shape: Sequence[Size], dtype: torch.dtype) -> Node:
+    def tokens(
+        self, e: Element, axes: Sequence[Axis], shape: Sequence[Size], dtype: torch.dtype
+    ) -> Node:
         """Like `view`, reshaped to `shape`."""
         own, sizes = nodes.shape(e.node), tuple(axis.size for axis in axes)
         in_order = flatten(e.at, own) == flatten(tuple(axis.at for axis in axes), sizes)
         whole = all(at.largest() + 1 - size == 0 for at, size in zip(e.at, own, strict=True))
-        return self.cast(self.reshape(e.node if in_order and whole else self.view(e, axes), shape), dtype)
+        return self.cast(
+            self.reshape(e.node if in_order and whole else self.view(e, axes), shape), dtype
+        )
 
     def parameter(self, rows: Rows | None, dtype: torch.dtype) -> Node | None:
         if rows is None:

@@ -80,7 +80,9 @@ def _stored(writer: Node, axes: Axes) -> CacheWrite:
         indexed = [(dim, index) for dim, index in enumerate(named["indices"]) if index is not None]
         dim, index = indexed[0]
         if len(indexed) == 1 and nodes.value(index).is_signed():
-            return CacheWrite(_new(named["values"], dim, axes), writer, named["self"], dim, positions=index)
+            return CacheWrite(
+                _new(named["values"], dim, axes), writer, named["self"], dim, positions=index
+            )
     if op == "copy_" and nodes.name(named["self"]) in ("slice", "narrow"):
         part = nodes.arguments(named["self"])
         target, dim = part["self"], part["dim"] % 4
@@ -102,7 +104,9 @@ def cache_write(tracer: Tracer, read: Element, axes: Axes) -> CacheWrite:
     if is_appended(source) and (found := _appended(source, axes)):
         return found
     source = tracer.source(source)
-    earlier = [w for w in timeline.writes(source.node) if timeline.time[w] < timeline.time[tracer.now]]
+    earlier = [
+        w for w in timeline.writes(source.node) if timeline.time[w] < timeline.time[tracer.now]
+    ]
     # One tensor may hold the keys and the values, or every layer's.
     for writer in reversed(earlier[-2:]):
         found = _stored(writer, axes)

@@ -1,7 +1,7 @@
 """Follows one element of a tensor back to where it was computed.
 
-A recogniser asks what the element at, say, [batch, head, token, d] is made of. Views, copies, casts,
-splits and joins only move it, so every spelling of a layout leads to the same Element.
+A recogniser asks what the element at, say, [batch, head, token, d] is made of. Views, copies,
+casts, splits and joins only move it, so every spelling of a layout leads to the same Element.
 """
 
 from collections.abc import Callable
@@ -11,7 +11,7 @@ import torch
 from torch.fx import Node
 
 from . import nodes
-from .indices import ZERO, Axis, Index, Size, at_most, divide, flatten, unflatten
+from .indices import ZERO, Axis, Index, Size, as_size, at_most, divide, flatten, unflatten
 
 
 class Element(NamedTuple):
@@ -103,7 +103,7 @@ def _piece(e: Element, a: dict[str, Any]) -> Element | None:
     source, dim = named["self"], named["dim"]
     if nodes.name(whole) == "unbind":
         return _insert(e, source, dim, which)
-    before = sum(nodes.as_size(piece.shape[dim]) for piece in whole.meta["val"][:which])
+    before = sum(as_size(piece.shape[dim]) for piece in whole.meta["val"][:which])
     return e.moved(source, dim, e.at[dim] + before)
 
 
@@ -178,7 +178,12 @@ class Tracer:
         op, args = self.op(e), e.node.args
         if op == "neg":
             factor = -1.0
-        elif op in ("mul", "div") and isinstance(args[1], int | float) and args[1] and not e.node.kwargs:
+        elif (
+            op in ("mul", "div")
+            and isinstance(args[1], int | float)
+            and args[1]
+            and not e.node.kwargs
+        ):
             factor = args[1] if op == "mul" else 1 / args[1]
         else:
             return 1.0, e
@@ -194,17 +199,28 @@ class Tracer:
     def pair(self, e: Element, *ops: str) -> tuple[Element, Element] | None:
         """Both sources, if `e` is one of `ops` on two tensors."""
         args = e.node.args
-        if self.op(e) not in ops or e.node.kwargs or len(args) != 2 or not all(map(nodes.is_tensor, args)):
+        if (
+            self.op(e) not in ops
+            or e.node.kwargs
+            or len(args) != 2
+            or not all(map(nodes.is_tensor, args))
+        ):
             return None
         return self.input(e, 0), self.input(e, 1)
 
     def _step(self, e: Element) -> Element | None:
         node, op = e.node, nodes.name(e.node)
         if (targets := nodes.written(node)) and targets == [node.args[0]] and op.endswith("_"):
-            return Element(targets[0], e.at) if nodes.shape(targets[0]) == nodes.shape(node) else None
+            return (
+                Element(targets[0], e.at) if nodes.shape(targets[0]) == nodes.shape(node) else None
+            )
         if op not in MOVES:
             return None
-        named = dict(zip(("self", "index"), node.args, strict=False)) if op == "getitem" else nodes.arguments(node)
+        named = (
+            dict(zip(("self", "index"), node.args, strict=False))
+            if op == "getitem"
+            else nodes.arguments(node)
+        )
         earlier = MOVES[op](e, named)
         if earlier is None or not self._keeps_values(earlier.node, node):
             return None
@@ -222,4 +238,8 @@ class Tracer:
         if old.dtype == new.dtype:
             return True
         reinterprets = after.target is torch.ops.aten.view.dtype
-        return old.is_floating_point() and new.dtype in (self.dtype, torch.float32) and not reinterprets
+        return (
+            old.is_floating_point()
+            and new.dtype in (self.dtype, torch.float32)
+            and not reinterprets
+        )

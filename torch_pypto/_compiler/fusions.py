@@ -143,14 +143,18 @@ def _front_arguments(b: Builder, front: Front, axes: Axes, like: Tensor) -> Name
     }
 
 
-def _attention_arguments(b: Builder, attention: Attention, mask: Mask | None, device: torch.device) -> Named:
+def _attention_arguments(
+    b: Builder, attention: Attention, mask: Mask | None, device: torch.device
+) -> Named:
     axes = attention.axes
     batch, each, context = (b.size(axis.size) for axis in (*axes.rows, axes.position))
     named: Named = {"block_table": b.shared(_dense_cache.block_table, batch, device)}
     if axes.token.size != 1:
         named["query_starts"] = b.shared(_dense_cache.query_starts, batch, each, device)
     if mask is None:
-        lengths = b.shared(_dense_cache.unmasked_lengths, batch, each, context, attention.causal, device)
+        lengths = b.shared(
+            _dense_cache.unmasked_lengths, batch, each, context, attention.causal, device
+        )
         return named | {"lengths": lengths}
     whole = b.view(mask.element, [*axes.rows, axes.position])
     added = b.shared(_dense_cache.additive_mask, whole, mask.if_true, mask.if_false)
@@ -163,7 +167,10 @@ def _back_arguments(b: Builder, back: Back, dtype: torch.dtype) -> Named:
 
 
 def _front_operands(front: Front, dtype: torch.dtype) -> list[Node]:
-    projections, writes = (front.q.projection, front.k.projection, front.v), (front.keys, front.values)
+    projections, writes = (
+        (front.q.projection, front.k.projection, front.v),
+        (front.keys, front.values),
+    )
     _check_dtypes(dtype, *(p.weight.node for p in projections), *(w.writer for w in writes))
     _check_dtypes(dtype, *(w.target for w in writes if w.start != 0))
     tables = [table.element.node for table in (*front.q.rope.cos, *front.q.rope.sin)]
@@ -171,7 +178,9 @@ def _front_operands(front: Front, dtype: torch.dtype) -> list[Node]:
 
 
 def _check_back(back: Back, dtype: torch.dtype) -> None:
-    _check_dtypes(dtype, back.out, *(p.weight.node for p in (back.o, back.gate, back.up, back.down)))
+    _check_dtypes(
+        dtype, back.out, *(p.weight.node for p in (back.o, back.gate, back.up, back.down))
+    )
 
 
 def _shaped_like(out: Node) -> Callable[[Builder, Node], Node]:
@@ -214,7 +223,11 @@ def whole_layer(front: Front, attention: Attention, mask: Mask | None, back: Bac
 
 def qkv_rope_cache(front: Front, attention: Attention) -> Fusion | None:
     query, like = attention.query.node, nodes.value(attention.out.node)
-    if front.keys.writer is None or front.query_scale != 1 or nodes.shape(query) != nodes.shape(attention.out.node):
+    if (
+        front.keys.writer is None
+        or front.query_scale != 1
+        or nodes.shape(query) != nodes.shape(attention.out.node)
+    ):
         return None
     return Fusion(
         dense.QKV_ROPE_CACHE,
@@ -227,7 +240,9 @@ def qkv_rope_cache(front: Front, attention: Attention) -> Fusion | None:
     )
 
 
-def paged_attention(attention: Attention, keys: Element, values: Element, mask: Mask | None) -> Fusion:
+def paged_attention(
+    attention: Attention, keys: Element, values: Element, mask: Mask | None
+) -> Fusion:
     axes, out = attention.axes, attention.out.node
     like = nodes.value(out)
     _check_dtypes(like.dtype, keys.node, values.node)
@@ -273,4 +288,6 @@ def lm_head(head: Head) -> Fusion:
             "eps": head.norm.eps,
         }
 
-    return Fusion(dense.LM_HEAD, head.out, [head.norm.x.node], [], arguments, _shaped_like(head.out))
+    return Fusion(
+        dense.LM_HEAD, head.out, [head.norm.x.node], [], arguments, _shaped_like(head.out)
+    )

@@ -76,10 +76,12 @@ class Matcher:
             if end is not None:
                 return self._take(self._layer(front, found, end))
         with self._attempt(node):
-            self._take(front and fusions.qkv_rope_cache(front, found))
+            self._take(fusions.qkv_rope_cache(front, found) if front else None)
         # A write that is about to move into an op must stay attention's input.
         writers = {front.keys.writer, front.values.writer} if front else set()
-        keys, values = (tracer.source(e, lambda e: e.node in writers) for e in (found.keys, found.values))
+        keys, values = (
+            tracer.source(e, lambda e: e.node in writers) for e in (found.keys, found.values)
+        )
         self._take(fusions.paged_attention(found, keys, values, shared_mask(tracer, found)))
 
     def _layer(self, front: stages.Front, found: Attention, end: Node) -> fusions.Fusion:

@@ -43,7 +43,9 @@ def arguments(node: Node) -> dict[str, Any]:
     """An ATen node's arguments by the names in its schema, with defaults."""
     assert isinstance(node.target, torch._ops.OpOverload)
     return {
-        spec.name: node.args[i] if i < len(node.args) else node.kwargs.get(spec.name, spec.default_value)
+        spec.name: node.args[i]
+        if i < len(node.args)
+        else node.kwargs.get(spec.name, spec.default_value)
         for i, spec in enumerate(node.target._schema.arguments)
     }
 
@@ -73,7 +75,12 @@ def is_alias(node: Node) -> bool:
     if name(node) in ("getitem", "split", "split_with_sizes", "chunk", "unbind", "sym_size"):
         return True
     inputs = node.all_input_nodes
-    return is_tensor(node) and bool(inputs) and storage(node) == storage(inputs[0]) and not written(node)
+    return (
+        is_tensor(node)
+        and bool(inputs)
+        and storage(node) == storage(inputs[0])
+        and not written(node)
+    )
 
 
 def source_line(node: Node) -> str:

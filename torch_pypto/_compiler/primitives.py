@@ -80,7 +80,7 @@ def _power(tracer: Tracer, e: Element) -> tuple[Element, float]:
     factor, inner = tracer.scaled(e)
     if factor != 1:
         return tracer.source(e), 1
-    op, args = tracer.op(inner), inner.node.args
+    op, args = tracer.op(inner), list(inner.node.args)
     exponent = {"rsqrt": -0.5, "sqrt": 0.5, "reciprocal": -1, "square": 2}.get(op)
     if op == "pow" and isinstance(args[1], int | float):
         exponent = args[1]
@@ -103,7 +103,11 @@ def _mean_square(tracer: Tracer, e: Element, axis: Axis) -> tuple[Element, float
         return None
     named = nodes.arguments(total.node)
     squares, dims = named["self"], named.get("dim") or ()
-    if len(dims) != 1 or nodes.shape(squares)[dims[0]] != axis.size or not isinstance(axis.size, int):
+    if (
+        len(dims) != 1
+        or nodes.shape(squares)[dims[0]] != axis.size
+        or not isinstance(axis.size, int)
+    ):
         return None
     if not math.isclose(factor, 1 if tracer.op(total) == "mean" else 1 / axis.size):
         return None
@@ -116,10 +120,16 @@ def _mean_square(tracer: Tracer, e: Element, axis: Axis) -> tuple[Element, float
 def _factors(tracer: Tracer, e: Element, sign: int = 1) -> list[tuple[Element, int]]:
     """A product's or quotient's two sides, each with its exponent."""
     pair = tracer.pair(e, "mul", "div")
-    return [] if pair is None else [(pair[0], sign), (pair[1], sign if tracer.op(e) == "mul" else -sign)]
+    return (
+        []
+        if pair is None
+        else [(pair[0], sign), (pair[1], sign if tracer.op(e) == "mul" else -sign)]
+    )
 
 
-def _normalised(tracer: Tracer, factors: list[tuple[Element, int]], axis: Axis, feature: Index) -> Norm | None:
+def _normalised(
+    tracer: Tracer, factors: list[tuple[Element, int]], axis: Axis, feature: Index
+) -> Norm | None:
     """Three factors as x, its inverse RMS and a weight, in any order."""
     for i, (root, sign) in enumerate(factors):
         base, exponent = _power(tracer, root)
@@ -134,7 +144,9 @@ def _normalised(tracer: Tracer, factors: list[tuple[Element, int]], axis: Axis, 
     return None
 
 
-def _builtin_norm(tracer: Tracer, e: Element, gain: Element | None, axis: Axis, feature: Index) -> Norm | None:
+def _builtin_norm(
+    tracer: Tracer, e: Element, gain: Element | None, axis: Axis, feature: Index
+) -> Norm | None:
     if tracer.op(e) != "rms_norm":
         return None
     x, over, own_gain, eps = nodes.arguments(e.node).values()
@@ -149,7 +161,7 @@ def _builtin_norm(tracer: Tracer, e: Element, gain: Element | None, axis: Axis, 
 
 
 def rms_norm(tracer: Tracer, e: Element, axis: Axis, feature: Index | None = None) -> Norm | None:
-    """`e` as output `feature` of an RMSNorm along `axis`. The result's `x` is over all of `axis`."""
+    """`e` as output `feature` of an RMSNorm along `axis`. The result's `x` covers `axis`."""
     e, feature = tracer.source(e), feature or axis.at
     if found := _builtin_norm(tracer, e, None, axis, feature):
         return found

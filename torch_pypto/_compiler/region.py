@@ -12,7 +12,7 @@ from .fusions import Fusion
 
 @dataclass(frozen=True)
 class Region:
-    """`members` are in graph order. `interior` are those that the op computes and does not return."""
+    """`members` are in graph order. `interior` are what the op computes and does not return."""
 
     fusion: Fusion
     members: list[Node]
@@ -30,7 +30,9 @@ def _members(fusion: Fusion, timeline: nodes.Timeline) -> list[Node]:
     while pending:
         node = pending.pop()
         if node not in found and node not in boundary and node.op == "call_function":
-            is_size = not nodes.is_tensor(node) and not isinstance(node.meta.get("val"), list | tuple)
+            is_size = not nodes.is_tensor(node) and not isinstance(
+                node.meta.get("val"), list | tuple
+            )
             foreign_write = nodes.written(node) and node not in fusion.writers
             if timeline.time[node] > first and not is_size and not foreign_write:
                 found.add(node)
@@ -67,7 +69,9 @@ def _check_order(region: Region, timeline: nodes.Timeline) -> None:
         if any(nodes.storage(target) in read for target in nodes.written(node)):
             raise DeclinedError(Reason.CACHE, "a tensor is changed while the layer uses it", line)
         if fusion.out in node.all_input_nodes:
-            raise DeclinedError(Reason.ESCAPE, "the queries are used before the keys are cached", line)
+            raise DeclinedError(
+                Reason.ESCAPE, "the queries are used before the keys are cached", line
+            )
         touched = {nodes.storage(arg) for arg in node.all_input_nodes}
         for writer in fusion.writers:
             is_later = timeline.time[node] > timeline.time[writer]
@@ -80,7 +84,8 @@ def enclose(fusion: Fusion, timeline: nodes.Timeline) -> Region:
     region, inside = Region(fusion, members, _interior(fusion, members)), set(members)
     for node in members:
         if node in region.interior and not inside.issuperset(node.users):
-            detail = f"the result of {nodes.name(node) or node.name} is also used outside {fusion.contract.name}"
+            what = nodes.name(node) or node.name
+            detail = f"the result of {what} is also used outside {fusion.contract.name}"
             raise DeclinedError(Reason.ESCAPE, detail, nodes.source_line(node))
     _check_order(region, timeline)
     return region

@@ -19,6 +19,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.fx.traceback import preserve_node_meta
 
 from . import nodes
+from .indices import as_size
 
 _OUT_OF_PLACE = ("add", "sub", "mul", "div", "neg", "silu", "rsqrt", "masked_fill")
 
@@ -32,7 +33,8 @@ def _with_constant_floats(module: GraphModule) -> GraphModule:
             constant = guard_scalar(example)
             for user in list(node.users):
                 user.args, user.kwargs = torch.fx.map_arg(
-                    (user.args, user.kwargs), lambda n: constant if n is node else n  # noqa: B023
+                    (user.args, user.kwargs),
+                    lambda n: constant if n is node else n,  # noqa: B023
                 )
             graph.erase_node(node)
     return GraphModule(module, graph)
@@ -58,7 +60,7 @@ def _remove_private_writes(module: GraphModule) -> None:
 
 
 def _equate(*sizes: int | torch.SymInt) -> None:
-    for a, b in pairwise(size for size in sizes if nodes.as_size(size) != 1):
+    for a, b in pairwise(size for size in sizes if as_size(size) != 1):
         guard_scalar(a == b)
 
 
@@ -70,19 +72,25 @@ def _equate_caches(inputs: Sequence[Any], examples: Sequence[Any]) -> None:
     first: dict[Any, Tensor] = {}
     for fake, example in zip(inputs, examples, strict=True):
         if isinstance(fake, Tensor) and fake.dim() == 4 and fake.is_floating_point():
-            like = first.setdefault(tuple(map(nodes.as_size, example.shape)), fake)
+            like = first.setdefault(tuple(map(as_size, example.shape)), fake)
             for a, b in zip(like.shape, fake.shape, strict=True):
                 if isinstance(a, torch.SymInt) and isinstance(b, torch.SymInt):
                     _equate(a, b)
 
 
 def _equate_sizes(module: GraphModule) -> None:
-    """Guards on sizes that an op needs to be equal, and that its fake kernel leaves as two symbols."""
+    """Guards on sizes that an op needs to be equal, which its fake kernel leaves as two."""
     for node in module.graph.nodes:
         if nodes.name(node) == "scaled_dot_product_attention":
             named = nodes.arguments(node)
             q, k, v = (nodes.value(named[name]).shape for name in ("query", "key", "value"))
-            mask = (1, 1, 1, 1, *(nodes.value(named["attn_mask"]).shape if named["attn_mask"] else ()))
+            mask = (
+                1,
+                1,
+                1,
+                1,
+                *(nodes.value(named["attn_mask"]).shape if named["attn_mask"] else ()),
+            )
             _equate(k[-2], v[-2], mask[-1])
             _equate(q[-2], mask[-2])
             if len(q) == len(k) == len(v) == 4:

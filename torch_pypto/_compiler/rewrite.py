@@ -28,7 +28,13 @@ def _launch(builder: Builder, region: Region, executor: str, refusals: list[Refu
     return builder.call(contract.op, *contract.positional(named))
 
 
-def rewrite(module: GraphModule, timeline: nodes.Timeline, regions: list[Region], executor: str, verify: bool) -> list[Refusal]:
+def rewrite(
+    module: GraphModule,
+    timeline: nodes.Timeline,
+    regions: list[Region],
+    executor: str,
+    verify: bool,
+) -> list[Refusal]:
     """Returns why any op fell to the `reference` executor."""
     builder, refusals, verifier = Builder(module.graph, timeline), list[Refusal](), Verifier()
     for region in regions:

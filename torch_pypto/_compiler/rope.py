@@ -68,7 +68,9 @@ def _complex_terms(tracer: Tracer, e: Element) -> list[_Term]:
     if part.terms or found is None or tracer.op(found[0]) != "view_as_complex":
         return []
     (node, at), table = found
-    real, imaginary = (tracer.source(Element(node.all_input_nodes[0], (*at, Index(i)))) for i in (0, 1))
+    real, imaginary = (
+        tracer.source(Element(node.all_input_nodes[0], (*at, Index(i)))) for i in (0, 1)
+    )
     if part.offset == 0:
         return [_Term(1, real, Table(table, 0)), _Term(-1, imaginary, Table(table, 1))]
     return [_Term(1, imaginary, Table(table, 0)), _Term(1, real, Table(table, 1))]

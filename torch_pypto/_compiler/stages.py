@@ -63,21 +63,30 @@ def _decline(detail: str, at: Element) -> DeclinedError:
     return DeclinedError(Reason.PATTERN, detail, nodes.source_line(at.node))
 
 
-def _head_input(tracer: Tracer, x: Element, head: Index, count: int, d: Axis, place: Index) -> tuple[Linear, Norm | None] | None:
+def _head_input(
+    tracer: Tracer, x: Element, head: Index, count: int, d: Axis, place: Index
+) -> tuple[Linear, Norm | None] | None:
     norm = rms_norm(tracer, x, d, place)
     feature = head * d.size + (d.at if norm else place)
     projection = linear(tracer, norm.x if norm else x, feature, count * d.size)
     return projection and (projection, norm)
 
 
-def _rotated_heads(tracer: Tracer, e: Element, head: Index, count: int, d: Axis, what: str) -> Heads:
+def _rotated_heads(
+    tracer: Tracer, e: Element, head: Index, count: int, d: Axis, what: str
+) -> Heads:
     culprit, detail = tracer.source(e), f"the {what} do not come from RoPE"
     for rope, *inputs in rotations(tracer, e, d):
-        a, b = (_head_input(tracer, x, head, count, d, at) for x, at in zip(inputs, rope.places(), strict=True))
+        a, b = (
+            _head_input(tracer, x, head, count, d, at)
+            for x, at in zip(inputs, rope.places(), strict=True)
+        )
         if a is not None and a == b:
             return Heads(*a, rope)
         culprit = inputs[0]
-        detail = f"what is rotated into the {what} is not RoPE's pairs of a projection or its RMSNorm"
+        detail = (
+            f"what is rotated into the {what} is not RoPE's pairs of a projection or its RMSNorm"
+        )
     raise _decline(detail, culprit)
 
 
@@ -90,7 +99,9 @@ def front(tracer: Tracer, attention: Attention) -> Front:
     query_scale, query = tracer.scaled(attention.query)
     q = _rotated_heads(tracer, query, axes.head, heads, axes.d, "queries")
     k = _rotated_heads(tracer, keys.new, axes.kv_head.at, kv_heads, axes.d, "keys")
-    v = linear(tracer, values.new, axes.kv_head.at * axes.d.size + axes.d.at, kv_heads * axes.d.size)
+    v = linear(
+        tracer, values.new, axes.kv_head.at * axes.d.size + axes.d.at, kv_heads * axes.d.size
+    )
     if v is None:
         raise _decline("the values are not a projection by a weight", tracer.source(values.new))
     tables = [table.element for table in (*q.rope.cos, *q.rope.sin)]
@@ -112,8 +123,12 @@ def _result(node: Node, rows: list[Axis] | None) -> tuple[Element, list[Axis], A
         return None
     rows = rows or [Axis(f"row{dim}", size) for dim, size in enumerate(shape[:-1])]
     axes = [*rows, Axis("width", shape[-1])]
-    at = unflatten(flatten(tuple(axis.at for axis in axes), tuple(axis.size for axis in axes)), shape)
-    if at is None or any(index.largest() + 1 - size != 0 for index, size in zip(at, shape, strict=True)):
+    at = unflatten(
+        flatten(tuple(axis.at for axis in axes), tuple(axis.size for axis in axes)), shape
+    )
+    if at is None or any(
+        index.largest() + 1 - size != 0 for index, size in zip(at, shape, strict=True)
+    ):
         return None
     return Element(node, at), rows, axes[-1]
 
@@ -133,20 +148,29 @@ def back(tracer: Tracer, node: Node, rows: list[Axis] | None = None) -> Back | N
     return None
 
 
-def _back(tracer: Tracer, out: Element, rows: list[Axis], width: Axis, residual: Element, down: Linear) -> Back:
+def _back(
+    tracer: Tracer, out: Element, rows: list[Axis], width: Axis, residual: Element, down: Linear
+) -> Back:
     if (gated := swiglu(tracer, down.x)) is None:
         sides = tracer.pair(down.x, "mul") or (down.x,)
         culprit = next((e for e in sides if tracer.op(e) != "linear"), down.x)
-        raise _decline(f"the MLP is not SwiGLU: it has {tracer.op(culprit) or 'another gate'}", culprit)
+        raise _decline(
+            f"the MLP is not SwiGLU: it has {tracer.op(culprit) or 'another gate'}", culprit
+        )
     # `depth` is about to mean another projection's input.
     inner = Axis("inner", down.depth.size)
-    gate, up = (linear(tracer, e.replace(down.depth, inner.at), inner.at, inner.size) for e in gated)
+    gate, up = (
+        linear(tracer, e.replace(down.depth, inner.at), inner.at, inner.size) for e in gated
+    )
     if gate is None or up is None or gate.x != up.x or gate.x.depends_on(inner, width):
         raise _decline("the MLP's gate and up are not projections of one input by weights", down.x)
     norm = rms_norm(tracer, gate.x, gate.depth)
     if norm is None:
         raise _decline("the MLP's input is not a plain RMSNorm", gate.x)
-    if gate.depth.size != width.size or tracer.source(norm.x.replace(gate.depth, width.at)) != residual:
+    if (
+        gate.depth.size != width.size
+        or tracer.source(norm.x.replace(gate.depth, width.at)) != residual
+    ):
         raise _decline("the MLP's residual is not the input of its norm", out)
     for hidden, branch in both_orders(tracer.pair(residual, "add")):
         if (o := linear(tracer, branch, width.at, width.size)) and not o.x.depends_on(width):

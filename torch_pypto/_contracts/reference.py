@@ -49,7 +49,7 @@ def write_cache(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
 def attend(
     call: Operands, query: Tensor, table: Tensor, lengths: Tensor, mask: Tensor | None
 ) -> Tensor:
-    """query: [sequences, n, heads, head_dim]; lengths: [sequences, n]; mask: [sequences, n, context]"""
+    """query: [sequences, n, heads, head_dim]; lengths: [sequences, n]; mask: [..., context]"""
     pages, _, kv_heads, _ = call.key_cache.shape
     keys, values = (
         cache[table.clamp(0, pages - 1)].flatten(1, 2)[:, : None if mask is None else mask.shape[2]]

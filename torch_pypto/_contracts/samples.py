@@ -27,7 +27,7 @@ class Widths:
 class Sample:
     """A call to make up. `contexts` counts each sequence's tokens, the new ones included."""
 
-    widths: Widths = Widths()  # noqa: RUF009 (frozen)
+    widths: Widths = Widths()
     dtype: torch.dtype = torch.bfloat16
     contexts: tuple[int, ...] = (300, 1, 129)
     new_tokens: tuple[int, ...] | None = None

@@ -6,7 +6,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
 from torch_pypto_kernels.spec import KernelSpec
 
 from .._contracts.contract import Arguments, Contract, Sizes
@@ -24,6 +23,11 @@ def _kernel(spec: KernelSpec, device: torch.device) -> Any:
     from torch_pypto_kernels.ascend.entry import jit
 
     return jit(spec, pypto.RunMode.NPU)
+
+
+def machine_problem(device: torch.device) -> str | None:
+    """Why no kernel can run on this device, if none can."""
+    return package.problem()
 
 
 def declines(contract: Contract, call: Operands) -> str | None:

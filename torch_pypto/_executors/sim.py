@@ -4,7 +4,6 @@ import threading
 
 import torch
 from torch import Tensor
-
 from torch_pypto_kernels.spec import KernelSpec
 
 from .. import _host
@@ -23,7 +22,9 @@ class _Interpreter:
         self._worker: Worker | None = None
         self._calls = 0
 
-    def __call__(self, spec: KernelSpec, tensors: dict[str, Tensor], results: list[str]) -> dict[str, Tensor]:
+    def __call__(
+        self, spec: KernelSpec, tensors: dict[str, Tensor], results: list[str]
+    ) -> dict[str, Tensor]:
         with self._lock:
             library = calculator.build()
             if self._worker is None or not self._worker.alive or self._calls >= _CALLS_PER_WORKER:
@@ -51,7 +52,9 @@ def _with_spare_row(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     if real == sorted(real, reverse=True):
         return tensors
     slots, spare = tensors["slots"], len(tensors["key_cache"])
-    caches = {name: torch.cat([tensors[name], tensors[name][:1]]) for name in ("key_cache", "value_cache")}
+    caches = {
+        name: torch.cat([tensors[name], tensors[name][:1]]) for name in ("key_cache", "value_cache")
+    }
     return tensors | caches | {"slots": slots.where(slots >= 0, spare)}
 
 

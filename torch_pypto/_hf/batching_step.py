@@ -21,23 +21,38 @@ class BatchingStep(Step):
         self._by_allocator: dict[int, Paging] = {}
 
     def declines(self, weights: Weights) -> Refusal | None:
-        if compat.batching_allocator(self.cache, weights.layer) is None or self.kwargs.get("block_table") is not None:
-            return Refusal(Reason.CACHE, "generate_batch keeps this layer's cache in a form that the ops do not read")
+        if (
+            compat.batching_allocator(self.cache, weights.layer) is None
+            or self.kwargs.get("block_table") is not None
+        ):
+            return Refusal(
+                Reason.CACHE,
+                "generate_batch keeps this layer's cache in a form that the ops do not read",
+            )
         return None
 
-    def run(self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
+    def run(
+        self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None
+    ) -> Tensor:
         allocator = compat.batching_allocator(self.cache, weights.layer)
         if allocator.index not in self._by_allocator:
             self._by_allocator[allocator.index] = self._paging(allocator)
         pages = allocator.get_cache_for_block_table(weights.layer)
-        return launch(self.settings, hidden, weights, rope, pages, self._by_allocator[allocator.index])
+        return launch(
+            self.settings, hidden, weights, rope, pages, self._by_allocator[allocator.index]
+        )
 
     def _paging(self, allocator: Any) -> Paging:
         given, size = self.kwargs, allocator.tokens_per_page
         slots, rows = given["write_index"][allocator.index], given["read_index"][allocator.index]
         rows = rows if rows.numel() else slots  # no request has a past
-        query_starts, key_starts = given["cu_seq_lens_q"], given["cu_seq_lens_k"][allocator.layer_type]
-        firsts = torch.arange(0, given["max_length_k"][allocator.layer_type], size, device=rows.device)
+        query_starts, key_starts = (
+            given["cu_seq_lens_q"],
+            given["cu_seq_lens_k"][allocator.layer_type],
+        )
+        firsts = torch.arange(
+            0, given["max_length_k"][allocator.layer_type], size, device=rows.device
+        )
         table = rows[(key_starts[:-1, None] + firsts).clamp(max=len(rows) - 1)] // size
 
         # Tokens past the last request only pad the batch to a fixed size, and see nothing.

@@ -54,7 +54,10 @@ class PagedCache(Cache):
     layer_class_to_replicate = None
 
     def __init__(self, *, page_size: int = 128, max_pages: int | None = None) -> None:
-        for name, value in (("page_size", page_size), ("max_pages", 1 if max_pages is None else max_pages)):
+        for name, value in (
+            ("page_size", page_size),
+            ("max_pages", 1 if max_pages is None else max_pages),
+        ):
             if not isinstance(value, int) or value < 1:
                 raise ValueError(f"{name} must be a positive integer and is {value!r}")
         self.__setstate__({"_sequences": Sequences(PagePool(page_size, max_pages))})
@@ -131,7 +134,9 @@ class PagedCache(Cache):
 
     get_max_cache_shape = get_max_length
 
-    def update(self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any) -> tuple[Tensor, Tensor]:
+    def update(
+        self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
+    ) -> tuple[Tensor, Tensor]:
         """For a layer that is not fused: stores the new tokens, and returns a dense copy of all."""
         return torch.compiler.disable(self._update)(key_states, value_states, layer_idx)
 
@@ -142,7 +147,9 @@ class PagedCache(Cache):
 
     def crop(self, tokens_to_remove: int) -> None:
         with self._pool.lock:
-            self._sequences.crop(compat.cropped_length(int(tokens_to_remove), self._sequences.columns))
+            self._sequences.crop(
+                compat.cropped_length(int(tokens_to_remove), self._sequences.columns)
+            )
             self._placement = None
 
     def batch_select_indices(self, indices: Tensor) -> None:
@@ -169,14 +176,18 @@ class PagedCache(Cache):
             assert placement is not None
             self._written.add(layer)
             if layer not in self._pool.layers:
-                self._pool.open(layer, keys.shape[1::2], values.shape[1::2], keys)  # type: ignore[arg-type]
+                self._pool.open(layer, keys.shape[1::2], values.shape[1::2], keys)
             past = self._sequences.columns - (each if self._step is None else 0)
             (rows,) = (placement.slots >= 0).nonzero(as_tuple=True)
             dense = []
-            for which, (new, pages) in enumerate(zip((keys, values), self._pool.pages(layer), strict=True)):
+            for which, (new, pages) in enumerate(
+                zip((keys, values), self._pool.pages(layer), strict=True)
+            ):
                 tokens = new.detach().transpose(1, 2).flatten(0, 1)
                 pages.flatten(0, 1)[placement.slots[rows].long()] = tokens[rows].to(pages.dtype)
-                dense.append(torch.cat([self._dense(layer, which)[:, :, :past].to(new.dtype), new], 2))
+                dense.append(
+                    torch.cat([self._dense(layer, which)[:, :, :past].to(new.dtype), new], 2)
+                )
         return dense[0], dense[1]
 
     def _dense(self, layer: int, which: int) -> Tensor:
@@ -184,7 +195,9 @@ class PagedCache(Cache):
         with self._pool.lock:
             sequences, pages = self._sequences, self._pool.pages(layer)[which]
             dense = pages.new_zeros(self.batch_size, sequences.columns, *pages.shape[2:])
-            for row, (table, total) in enumerate(zip(sequences.tables, sequences.totals, strict=True)):
+            for row, (table, total) in enumerate(
+                zip(sequences.tables, sequences.totals, strict=True)
+            ):
                 columns = slice(None) if sequences.real is None else sequences.real[row]
                 dense[row, columns] = pages[table].flatten(0, 1)[:total]
         return dense.transpose(1, 2)

@@ -8,7 +8,11 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 # What `forward` and `generate` call the cache. The old name is still accepted beside the new one.
 OLD_CACHE = "past_key_values"
-CACHE = "cache" if "cache" in {f.name for f in dataclasses.fields(BaseModelOutputWithPast)} else OLD_CACHE
+CACHE = (
+    "cache"
+    if "cache" in {f.name for f in dataclasses.fields(BaseModelOutputWithPast)}
+    else OLD_CACHE
+)
 
 
 def given_cache(kwargs: dict[str, Any]) -> Any:
@@ -37,7 +41,7 @@ def is_batching_cache(cache: Any) -> bool:
 
 
 def batching_allocator(cache: Any, layer: int) -> Any:
-    """What holds a layer's pages in `generate_batch`, or None where they cannot be read in place."""
+    """What holds a layer's pages in `generate_batch`, or None if they cannot be read in place."""
     allocator = getattr(cache, "layer_to_allocator", {}).get(layer)
     return allocator if type(allocator).__name__ == "FullAttentionCacheAllocator" else None
 

@@ -18,11 +18,24 @@ from .settings import Settings
 _settings = cache(Settings)
 
 
-def _begin(handle: Tensor, mask: Tensor | None, batch: int, each: int, executor: str, strict: bool) -> None:
+def _begin(
+    handle: Tensor, mask: Tensor | None, batch: int, each: int, executor: str, strict: bool
+) -> None:
     PagedStep(_settings(executor, strict), batch, each, from_handle(handle), mask).begin()
 
 
-def _layer(handle: Tensor, hidden: Tensor, cos: Tensor, sin: Tensor, required: list[Tensor], optional: list[Tensor | None], eps: float, qk_eps: float, scale: float, sizes: list[int]) -> Tensor:
+def _layer(
+    handle: Tensor,
+    hidden: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    required: list[Tensor],
+    optional: list[Tensor | None],
+    eps: float,
+    qk_eps: float,
+    scale: float,
+    sizes: list[int],
+) -> Tensor:
     weights = Weights(required, optional, eps, qk_eps, scale, *sizes)
     return from_handle(handle)._step.run(weights, hidden, (cos, sin), None)
 
@@ -39,7 +52,9 @@ for _function in (_begin, _layer, _end):
     _library.impl(_name, _function, "CompositeExplicitAutograd")
     torch.library.register_fake(
         f"_torch_pypto::{_name}",
-        (lambda _, hidden, *rest: hidden.new_empty(hidden.shape)) if _function is _layer else (lambda *_: None),
+        (lambda _, hidden, *rest: hidden.new_empty(hidden.shape))
+        if _function is _layer
+        else (lambda *_: None),
         lib=_library,
     )
 
@@ -47,12 +62,21 @@ for _function in (_begin, _layer, _end):
 class CompiledStep(PagedStep):
     def begin(self) -> None:
         torch.ops._torch_pypto.paged_begin(
-            self.cache._handle, self.mask, self.batch, self.each, self.settings.executor, self.settings.strict
+            self.cache._handle,
+            self.mask,
+            self.batch,
+            self.each,
+            self.settings.executor,
+            self.settings.strict,
         )
 
     def end(self, completed: bool) -> None:
         if completed:
             torch.ops._torch_pypto.paged_end(self.cache._handle)
 
-    def run(self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
-        return torch.ops._torch_pypto.paged_layer(self.cache._handle, hidden, *rope, *weights[:5], list(weights[5:]))
+    def run(
+        self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None
+    ) -> Tensor:
+        return torch.ops._torch_pypto.paged_layer(
+            self.cache._handle, hidden, *rope, *weights[:5], list(weights[5:])
+        )

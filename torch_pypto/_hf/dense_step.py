@@ -18,7 +18,9 @@ _IN_PLACE = (DynamicLayer, DynamicSlidingWindowLayer, StaticLayer)
 
 
 class DenseStep(Step):
-    def __init__(self, settings: Settings, batch: int, each: int, cache: Any, config: Any, mask: Any) -> None:
+    def __init__(
+        self, settings: Settings, batch: int, each: int, cache: Any, config: Any, mask: Any
+    ) -> None:
         super().__init__(settings, batch, each)
         self.cache, self.implementation = cache, config._attn_implementation
         self.given_masks = list(mask.values()) if isinstance(mask, dict) else [mask]
@@ -30,8 +32,12 @@ class DenseStep(Step):
 
     def declines(self, weights: Weights) -> Refusal | None:
         if self.implementation not in ("sdpa", "eager"):
-            return Refusal(Reason.MASK, f"{self.implementation} attention fuses only on a PagedCache")
-        if any(mask is not None and mask.dim() == 4 and mask.shape[1] != 1 for mask in self.given_masks):
+            return Refusal(
+                Reason.MASK, f"{self.implementation} attention fuses only on a PagedCache"
+            )
+        if any(
+            mask is not None and mask.dim() == 4 and mask.shape[1] != 1 for mask in self.given_masks
+        ):
             return Refusal(Reason.MASK, "the attention mask differs between heads")
         if self.cache is None:
             return None
@@ -42,7 +48,9 @@ class DenseStep(Step):
             return Refusal(Reason.CACHE, f"{what} cannot be written in place: use a PagedCache")
         return None
 
-    def run(self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
+    def run(
+        self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None
+    ) -> Tensor:
         shape = (self.batch, weights.kv_heads, self.each, weights.head_dim)
         paging = self._by_window.get(weights.window)
         if self.cache is None:
@@ -65,7 +73,9 @@ class DenseStep(Step):
             positions = torch.arange(size - each, size, device=device)
         if mask is None:
             # Several tokens come with no mask only where they are the first in the cache.
-            lengths = _dense_cache.unmasked_lengths(batch, each, size if each == 1 else each, True, device)
+            lengths = _dense_cache.unmasked_lengths(
+                batch, each, size if each == 1 else each, True, device
+            )
         else:
             mask = _dense_cache.additive_mask(mask[:, 0, :, :size].expand(batch, each, -1))
             lengths = _dense_cache.masked_lengths(mask)

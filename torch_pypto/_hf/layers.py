@@ -42,10 +42,14 @@ def _interference(module: nn.Module, expected: type) -> str | None:
         return f"is a {type(module).__module__}.{type(module).__name__}"
     if module._forward_pre_hooks:
         return "has a hook"
-    if module._forward_hooks and not all(map(compat.is_capturing_hook, module._forward_hooks.values())):
+    if module._forward_hooks and not all(
+        map(compat.is_capturing_hook, module._forward_hooks.values())
+    ):
         return "has a hook"
     if "forward" in module.__dict__:
-        return "is offloaded or dispatched" if hasattr(module, "_hf_hook") else "has its own forward"
+        return (
+            "is offloaded or dispatched" if hasattr(module, "_hf_hook") else "has its own forward"
+        )
     return None
 
 
@@ -55,7 +59,8 @@ class LayerReader:
     def __init__(self, decoder: type) -> None:
         source, family = sys.modules[decoder.__module__], decoder.__name__.removesuffix("Model")
         self.layer, attention, mlp, norm = (
-            getattr(source, family + part) for part in ("DecoderLayer", "Attention", "MLP", "RMSNorm")
+            getattr(source, family + part)
+            for part in ("DecoderLayer", "Attention", "MLP", "RMSNorm")
         )
         self.in_layer = {"self_attn": attention, "mlp": mlp}
         self.in_layer |= {"input_layernorm": norm, "post_attention_layernorm": norm}
@@ -70,13 +75,19 @@ class LayerReader:
             return Refusal(Reason.MODULE, f"a decoder layer {_interference(layer, self.layer)}")
         parts = layer._modules
         attention, mlp = parts.get("self_attn"), parts.get("mlp")
-        for owner, kinds in ((layer, self.in_layer), (attention, self.in_attention), (mlp, self.in_mlp)):
+        for owner, kinds in (
+            (layer, self.in_layer),
+            (attention, self.in_attention),
+            (mlp, self.in_mlp),
+        ):
             children = owner._modules
             for name, kind in kinds.items():
                 child = children.get(name)
                 state = child.__dict__ if type(child) is kind else None
                 # Nearly always there is nothing to ask about, and this runs 400 times a step.
-                if state and not (state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state):
+                if state and not (
+                    state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state
+                ):
                     continue
                 if (why := _interference(child, kind)) is not None:
                     return Refusal(Reason.MODULE, f"{name} {why}")
@@ -88,7 +99,9 @@ class LayerReader:
         q_norm, k_norm = inner.get("q_norm"), inner.get("k_norm")
         q, k, v, o = inner["q_proj"], inner["k_proj"], inner["v_proj"], inner["o_proj"]
         gate, up, down = outer["gate_proj"], outer["up_proj"], outer["down_proj"]
-        required = [m._parameters.get("weight") for m in (first, q, k, v, o, second, gate, up, down)]
+        required = [
+            m._parameters.get("weight") for m in (first, q, k, v, o, second, gate, up, down)
+        ]
         optional = [m and m._parameters.get("weight") for m in (q_norm, k_norm)]
         optional += [m._parameters.get("bias") for m in (q, k, v, o, gate, up, down)]
         dtype, device = like.dtype, like.device
@@ -100,8 +113,20 @@ class LayerReader:
                 return Refusal(Reason.DTYPE, detail)
         eps = first.variance_epsilon
         qk_eps = eps if q_norm is None else q_norm.variance_epsilon
-        if second.variance_epsilon != eps or (k_norm is not None and k_norm.variance_epsilon != qk_eps):
+        if second.variance_epsilon != eps or (
+            k_norm is not None and k_norm.variance_epsilon != qk_eps
+        ):
             return Refusal(Reason.PATTERN, "a layer's norms differ in eps")
         head_dim, window = attention.head_dim, attention.__dict__.get("sliding_window") or 0
         kv_heads = required[2].shape[0] // head_dim
-        return Weights(required, optional, eps, qk_eps, attention.scaling, window, attention.layer_idx, kv_heads, head_dim)
+        return Weights(
+            required,
+            optional,
+            eps,
+            qk_eps,
+            attention.scaling,
+            window,
+            attention.layer_idx,
+            kv_heads,
+            head_dim,
+        )

@@ -23,7 +23,10 @@ from .step import Step
 
 _MOST_HEAD_ROWS = 256  # beyond it, fp32 logits would cost more memory than fusing saves time
 _NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")  # transformers hands on any 4-D mask unread
-_GLOBAL_HOOKS = (nn.modules.module._global_forward_hooks, nn.modules.module._global_forward_pre_hooks)
+_GLOBAL_HOOKS = (
+    nn.modules.module._global_forward_hooks,
+    nn.modules.module._global_forward_pre_hooks,
+)
 
 
 class Override:
@@ -56,11 +59,15 @@ class Override:
 
 
 class LayerForward(Override):
-    def __call__(self, *args: Any, pypto_step: tuple[Step, dict[int, Weights]] | None = None, **kwargs: Any) -> Any:
+    def __call__(
+        self, *args: Any, pypto_step: tuple[Step, dict[int, Weights]] | None = None, **kwargs: Any
+    ) -> Any:
         if pypto_step is not None:
             step, fused = pypto_step
             if (weights := fused.get(id(self))) is not None:
-                return step(weights, args[0], kwargs["position_embeddings"], kwargs["attention_mask"])
+                return step(
+                    weights, args[0], kwargs["position_embeddings"], kwargs["attention_mask"]
+                )
         return self.plain(*args, **kwargs)
 
 
@@ -79,7 +86,11 @@ class DecoderForward(Override):
             if type(forward) is LayerForward and forward.displaced is None:
                 found[id(forward)] = self.reader(layer, like)
             else:
-                what = "is offloaded or dispatched" if hasattr(layer, "_hf_hook") else "was replaced or wrapped"
+                what = (
+                    "is offloaded or dispatched"
+                    if hasattr(layer, "_hf_hook")
+                    else "was replaced or wrapped"
+                )
                 found[id(layer)] = Refusal(Reason.MODULE, f"a decoder layer {what}")
         return found
 
@@ -90,13 +101,17 @@ class DecoderForward(Override):
         decoder = self.module()
         layers = decoder.layers._modules.values()
         hooks = (hook for layer in layers for hook in layer._forward_hooks.values())
-        return len(layers) <= decoder.config.num_hidden_layers and all(map(compat.is_capturing_hook, hooks))
+        return len(layers) <= decoder.config.num_hidden_layers and all(
+            map(compat.is_capturing_hook, hooks)
+        )
 
     def _refusal(self, like: Tensor, kwargs: dict[str, Any]) -> Refusal | None:
         """What keeps every layer from fusing."""
         config = self.module().config
         if torch.is_grad_enabled():
-            return Refusal(Reason.GRADIENT, "gradients are enabled: outside training, use torch.no_grad()")
+            return Refusal(
+                Reason.GRADIENT, "gradients are enabled: outside training, use torch.no_grad()"
+            )
         if like.dtype not in MODEL_DTYPES or like.is_meta:
             return Refusal(Reason.DTYPE, f"the model is {like.dtype} on {like.device}")
         if torch.is_autocast_enabled(like.device.type):
@@ -125,8 +140,12 @@ class DecoderForward(Override):
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kwargs.update(zip(self.names, args, strict=False))
         ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
-        tokens = ids if embeds is None else embeds
-        if (ids is None) == (embeds is None) or tokens.dim() != (2 if embeds is None else 3) or not tokens.numel():
+        tokens: Any = ids if embeds is None else embeds
+        if (
+            (ids is None) == (embeds is None)
+            or tokens.dim() != (2 if embeds is None else 3)
+            or not tokens.numel()
+        ):
             return self.plain(**kwargs)  # which says what is wrong
         like = self.module().embed_tokens.weight if embeds is None else embeds
         if refusal := self._refusal(like, kwargs):
@@ -177,7 +196,9 @@ class HeadForward(Override):
         ):
             return self.plain(input)
         rows = input.reshape(-1, input.shape[-1])
-        logits = self.settings.call(torch.ops.pypto.lm_head.default, rows, weight, None, module.bias, 0.0)
+        logits = self.settings.call(
+            torch.ops.pypto.lm_head.default, rows, weight, None, module.bias, 0.0
+        )
         return logits.to(input.dtype).view(*input.shape[:-1], weight.shape[0])
 
 
@@ -186,14 +207,26 @@ class PrepareCache(Override):
 
     method = "_prepare_cache_for_generation"
 
-    def __call__(self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any) -> Any:
-        is_default = compat.given_cache(model_kwargs) is None and generation_config.cache_implementation is None
+    def __call__(
+        self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        is_default = (
+            compat.given_cache(model_kwargs) is None
+            and generation_config.cache_implementation is None
+        )
         result = self.plain(generation_config, model_kwargs, *args, **kwargs)
         decoder = self.module().base_model
         forward = decoder.__dict__.get("forward")
-        if is_default and type(model_kwargs.get(compat.CACHE)) is DynamicCache and isinstance(forward, DecoderForward):
+        if (
+            is_default
+            and type(model_kwargs.get(compat.CACHE)) is DynamicCache
+            and isinstance(forward, DecoderForward)
+        ):
             layers = forward.read_layers(decoder.embed_tokens.weight).values()
             # A layer that is not fused would copy its keys out of the pages at every step.
-            if all(isinstance(found, Weights) for found in layers) and not generation_config.output_attentions:
+            if (
+                all(isinstance(found, Weights) for found in layers)
+                and not generation_config.output_attentions
+            ):
                 model_kwargs[compat.CACHE] = PagedCache()
         return result

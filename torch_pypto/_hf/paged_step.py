@@ -17,7 +17,9 @@ class PagedStep(Step):
 
     needs_mask = False
 
-    def __init__(self, settings: Settings, batch: int, each: int, cache: PagedCache, mask: Tensor | None) -> None:
+    def __init__(
+        self, settings: Settings, batch: int, each: int, cache: PagedCache, mask: Tensor | None
+    ) -> None:
         super().__init__(settings, batch, each)
         self.cache = cache
         self.is_custom = mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2)
@@ -25,7 +27,9 @@ class PagedStep(Step):
 
     def declines(self, weights: Weights) -> Refusal | None:
         if self.is_custom:
-            return Refusal(Reason.MASK, "a 4-D attention mask fuses on a DynamicCache, not a PagedCache")
+            return Refusal(
+                Reason.MASK, "a 4-D attention mask fuses on a DynamicCache, not a PagedCache"
+            )
         return None
 
     def begin(self) -> None:
@@ -34,7 +38,9 @@ class PagedStep(Step):
         self._shown, new = None, None  # `_shown` is a mask that may hide more than the padding
         if self.mask is not None:
             if len(self.mask) != self.batch:
-                raise ValueError(f"attention_mask has {len(self.mask)} rows for a batch of {self.batch}")
+                raise ValueError(
+                    f"attention_mask has {len(self.mask)} rows for a batch of {self.batch}"
+                )
             missing = past + self.each - self.mask.shape[1]
             self._shown = (F.pad(self.mask, (0, missing)) if missing else self.mask).bool()
             # Reading a device's mask would stall every decode step, so there it is always applied.
@@ -53,7 +59,9 @@ class PagedStep(Step):
             self.cache._sequences.commit(self._placement)
         self.cache._step = self.cache._placement = None
 
-    def run(self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
+    def run(
+        self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None
+    ) -> Tensor:
         paging, pool = self._by_window.get(weights.window), self.cache._pool
         if paging is None:
             paging = self._by_window[weights.window] = self._paging(weights.window, hidden.device)
@@ -65,14 +73,17 @@ class PagedStep(Step):
 
     def _paging(self, window: int, device: torch.device) -> Paging:
         placed, real = self._placement, self._placement.real
-        # A window counts columns. Pages count tokens, which is the same unless padding follows some.
+        # A window counts columns. Pages count tokens: the same, unless padding follows some.
         by_column = bool(window) and real is not None and bool((real[:, :-1] & ~real[:, 1:]).any())
         mask = None
         if self._shown is not None or by_column:
             mask = self._mask(window if by_column else 0, device)
-        starts = None if self.each == 1 else _dense_cache.query_starts(self.batch, self.each, device)
+        starts = (
+            None if self.each == 1 else _dense_cache.query_starts(self.batch, self.each, device)
+        )
         slots, table, lengths = (
-            each.to(device, non_blocking=True) for each in (placed.slots, placed.block_table, placed.lengths)
+            each.to(device, non_blocking=True)
+            for each in (placed.slots, placed.block_table, placed.lengths)
         )
         return Paging(slots, table, lengths, starts, mask, 0 if by_column else window)
 
@@ -82,7 +93,11 @@ class PagedStep(Step):
         if real is None:
             columns = torch.arange(past + self.each, device=device).expand(self.batch, -1)
         else:
-            columns = real.int().argsort(dim=1, descending=True, stable=True).to(device, non_blocking=True)
+            columns = (
+                real.int()
+                .argsort(dim=1, descending=True, stable=True)
+                .to(device, non_blocking=True)
+            )
         if self._shown is None:
             shown = torch.ones_like(columns, dtype=torch.bool)[:, None]
         else:

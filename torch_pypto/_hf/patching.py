@@ -45,7 +45,9 @@ def patch(model: Model, executor: str = "auto", strict: bool = False) -> Model:
         for layer in decoder.get_submodule("layers").children():
             _install(LayerForward, layer, settings)
     for module in model.modules():
-        if isinstance(module, GenerationMixin) and any(child in decoders for child in module.children()):
+        if isinstance(module, GenerationMixin) and any(
+            child in decoders for child in module.children()
+        ):
             _install(PrepareCache, module, settings)
             if type(head := getattr(module, "lm_head", None)) is nn.Linear:
                 _install(HeadForward, head, settings)

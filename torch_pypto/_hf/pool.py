@@ -68,7 +68,7 @@ class PagePool:
                 tensor[target] = tensor[source]
 
     def pages(self, layer: int) -> Pages:
-        """The layer's tensors, first grown to the pool's size: one at a time, to keep the peak low."""
+        """The layer's tensors, first grown to the pool's size: one at a time, for a low peak."""
         pages = self.layers[layer]
         if len(pages.keys) < max(len(self.holders), 1):
             pages = self.layers[layer] = Pages(*map(self._grown, pages))
@@ -76,10 +76,15 @@ class PagePool:
 
     def open(self, layer: int, key: tuple[int, int], value: tuple[int, int], like: Tensor) -> None:
         """Gives a layer its (kv_heads, head_dim), dtype and device, at its first use."""
-        self.layers[layer] = Pages(*(like.new_empty(0, self.page_size, *shape) for shape in (key, value)))
+        self.layers[layer] = Pages(
+            *(like.new_empty(0, self.page_size, *shape) for shape in (key, value))
+        )
 
     def _grown(self, tensor: Tensor) -> Tensor:
-        with torch.inference_mode(False), torch.no_grad():  # it may outlive the mode that it grew in
+        with (
+            torch.inference_mode(False),
+            torch.no_grad(),
+        ):  # it may outlive the mode that it grew in
             shape = (max(len(self.holders), 1), *tensor.shape[1:])
             grown = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
             grown[: len(tensor)] = tensor

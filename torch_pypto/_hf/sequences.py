@@ -68,7 +68,9 @@ class Sequences:
         if columns == 0:
             self.select([])
         self.real = None if self.real is None or not columns else self.real[:, :columns]
-        self.totals = [columns] * len(self.tables) if self.real is None else self.real.sum(1).tolist()
+        self.totals = (
+            [columns] * len(self.tables) if self.real is None else self.real.sum(1).tolist()
+        )
         self.columns = columns
         self._trim()
 
@@ -90,7 +92,9 @@ class Sequences:
             if after > before and before % size and holders[table[-1]] - leaving[table[-1]] > 1:
                 leaving[table[-1]] += 1
                 shared.append(table)
-        missing = [self._pages_for(n) - len(table) for n, table in zip(totals, self.tables, strict=True)]
+        missing = [
+            self._pages_for(n) - len(table) for n, table in zip(totals, self.tables, strict=True)
+        ]
         if not shared and not any(missing):
             return
         fresh = self.pool.take(len(shared) + sum(missing))
@@ -110,7 +114,9 @@ class Sequences:
         if not self.columns:
             self.tables[:], self.totals = [[] for _ in range(batch)], [0] * batch
         if batch != len(self.tables):
-            raise ValueError(f"the cache holds {len(self.tables)} sequences, and the batch has {batch}")
+            raise ValueError(
+                f"the cache holds {len(self.tables)} sequences, and the batch has {batch}"
+            )
         added = [each] * batch if new is None else new.sum(1).tolist()
         totals = [before + count for before, count in zip(self.totals, added, strict=True)]
         self._reserve(totals)
@@ -119,7 +125,9 @@ class Sequences:
         table = _indices([row + [0] * (width - len(row)) for row in self.tables])
         if new is None and each == 1:
             lengths = _indices(totals)
-            slots = _indices([row[-1] * size + n % size for row, n in zip(self.tables, self.totals, strict=True)])
+            slots = _indices(
+                [row[-1] * size + n % size for row, n in zip(self.tables, self.totals, strict=True)]
+            )
         else:
             counted = _all_real(batch, each) if new is None else new
             lengths = _indices(self.totals)[:, None] + counted.cumsum(1, dtype=torch.int32)
@@ -129,7 +137,9 @@ class Sequences:
         real = None
         if new is not None or self.real is not None:
             parts = ((self.real, self.columns), (new, each))
-            real = torch.cat([_all_real(batch, n) if part is None else part for part, n in parts], 1)
+            real = torch.cat(
+                [_all_real(batch, n) if part is None else part for part, n in parts], 1
+            )
         return Placement(batch, each, real, totals, slots, table, lengths)
 
     def commit(self, step: Placement) -> None:

@@ -40,7 +40,7 @@ class Settings:
         return op(*args, "reference")
 
 
-@torch.compiler.assume_constant_result
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def _warn_while_tracing(detail: str) -> None:
     """Dynamo runs this as it traces, whereas a warning of its own would break the graph."""
     announce([Refusal(Reason.MODULE, detail)], strict=False)

@@ -35,7 +35,15 @@ def launch(
 ) -> Tensor:
     """hidden: [tokens, hidden]"""
     head = (hidden, *weights.required, *rope, *cache, *paging[:3])
-    tail = (paging.mask, *weights.optional, weights.eps, weights.qk_eps, weights.scale, paging.window, False)
+    tail = (
+        paging.mask,
+        *weights.optional,
+        weights.eps,
+        weights.qk_eps,
+        weights.scale,
+        paging.window,
+        False,
+    )
     if paging.query_starts is None:
         return settings.call(torch.ops.pypto.decode_layer.default, *head, *tail)
     return settings.call(torch.ops.pypto.prefill_layer.default, *head, paging.query_starts, *tail)
@@ -65,7 +73,9 @@ class Step(ABC):
     def end(self, completed: bool) -> None:  # noqa: B027
         """After the last layer, or after an error."""
 
-    def __call__(self, weights: Weights, hidden: Tensor, tables: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
+    def __call__(
+        self, weights: Weights, hidden: Tensor, tables: tuple[Tensor, Tensor], mask: Tensor | None
+    ) -> Tensor:
         """hidden: [batch, each, hidden]"""
         if tables[0] is not self._source:
             cos, sin = (_dense_cache.rope_table(table, self.batch) for table in tables)
@@ -76,5 +86,7 @@ class Step(ABC):
         return out
 
     @abstractmethod
-    def run(self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None) -> Tensor:
+    def run(
+        self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None
+    ) -> Tensor:
         """hidden: [tokens, hidden]"""

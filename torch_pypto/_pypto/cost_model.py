@@ -4,7 +4,6 @@ from pathlib import Path
 
 import torch
 from torch import Tensor
-
 from torch_pypto_kernels.spec import KernelSpec
 
 from . import package

@@ -11,14 +11,18 @@ from typing import Any
 
 import torch
 from torch import Tensor
-
 from torch_pypto_kernels.spec import KernelSpec
 
 from . import calculator, package
 
 
 def _verify(
-    spec: KernelSpec, tensors: dict[str, Tensor], results: Collection[str], library: Path, stage: str, passes: list[str]
+    spec: KernelSpec,
+    tensors: dict[str, Tensor],
+    results: Collection[str],
+    library: Path,
+    stage: str,
+    passes: list[str],
 ) -> Path:
     """Returns the folder of PyPTO's reports."""
     pypto = package.load()
@@ -55,12 +59,18 @@ def interpret(
     for index, (name, like) in enumerate(tensors.items()):
         if name in results:
             (dump,) = folder.glob(f"tensor_graph/tensor_graph~{index}~[0-9]*")
-            found[name] = torch.from_file(str(dump), size=like.numel(), dtype=like.dtype).view_as(like).clone()
+            found[name] = (
+                torch.from_file(str(dump), size=like.numel(), dtype=like.dtype)
+                .view_as(like)
+                .clone()
+            )
     shutil.rmtree(folder)
     return found
 
 
-def compile_verified(spec: KernelSpec, tensors: dict[str, Tensor], library: Path, passes: list[str]) -> Path:
-    """Compiles through every pass, interpreting again after `passes`. Returns the verdicts' file."""
+def compile_verified(
+    spec: KernelSpec, tensors: dict[str, Tensor], library: Path, passes: list[str]
+) -> Path:
+    """Compiles through every pass, interpreting after `passes`. Returns the verdicts' file."""
     folder = _verify(spec, tensors, (), library, "CODEGEN_INSTRUCTION", passes)
     return folder / "verify_result_brief.csv"

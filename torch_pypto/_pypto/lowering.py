@@ -3,7 +3,6 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-
 from torch_pypto_kernels.spec import QUERY_TILE, KernelSpec, Parameter
 
 from .._contracts.contract import Contract, Sizes

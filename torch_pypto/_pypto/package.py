@@ -3,6 +3,7 @@
 import logging
 from functools import cache
 from importlib import import_module, metadata
+from pathlib import Path
 from types import ModuleType
 
 VERSION = "0.2.0"
@@ -15,7 +16,7 @@ def problem() -> str | None:
         found = metadata.distribution("pypto")
     except metadata.PackageNotFoundError:
         return f"PyPTO is not installed (pip install pypto=={VERSION})"
-    if not found.locate_file("pypto/frontend").exists():
+    if not Path(str(found.locate_file("pypto/frontend"))).exists():
         return (
             "the installed `pypto` is another project of that name, with no pypto.frontend "
             f"(replace it: pip install --force-reinstall pypto=={VERSION})"

@@ -69,7 +69,9 @@ class Worker:
 
     def call(self, function: Callable[P, R], *args: P.args, **kwargs: P.kwargs) -> R:
         """After any failure the worker is closed, since PyPTO's state is then unknown."""
-        requests, replies = cast(tuple[IO[bytes], IO[bytes]], (self._process.stdin, self._process.stdout))
+        requests, replies = cast(
+            tuple[IO[bytes], IO[bytes]], (self._process.stdin, self._process.stdout)
+        )
         with self._lock:
             try:
                 pickle.dump((function, args, kwargs), requests)
@@ -102,8 +104,9 @@ class Worker:
 def serve() -> None:
     replies = os.fdopen(os.dup(1), "wb")
     os.dup2(2, 1)
-    while sys.stdin.buffer.peek(1):
-        function, args, kwargs = pickle.load(sys.stdin.buffer)
+    requests = os.fdopen(0, "rb")
+    while requests.peek(1):
+        function, args, kwargs = pickle.load(requests)
         reply: tuple[str | None, Any]
         try:
             reply = None, function(*args, **kwargs)

@@ -83,7 +83,8 @@ class Attention {
       work += group.positions.size();
       token = group.tokens.last;
     }
-    const Index split = ceil_div(larger(ceil_div(work, wanted_tasks_), kLeastSplit), kStretch) * kStretch;
+    const Index split =
+        ceil_div(larger(ceil_div(work, wanted_tasks_), kLeastSplit), kStretch) * kStretch;
     Index count = 0, states = 0;
     for (Index token = tokens.first; token < tokens.last;) {
       const AttentionTask group = group_from(token, tokens.last);
@@ -92,13 +93,15 @@ class Attention {
         tasks_[count++] = {group.tokens, {at, smaller(at + split, group.positions.last)}, states};
         states += group.tokens.size() * call_.heads;
       }
-      for (; token < group.tokens.last; ++token) tasks_of_[token - tokens.first] = {first_task, count};
+      for (; token < group.tokens.last; ++token)
+        tasks_of_[token - tokens.first] = {first_task, count};
     }
     *task_count_ = count;
   }
 
   Index row_in(const AttentionTask& task, Index token, Index head) const {
-    return (head / group_ * task.tokens.size() + token - task.tokens.first) * group_ + head % group_;
+    return (head / group_ * task.tokens.size() + token - task.tokens.first) * group_ +
+           head % group_;
   }
 
   void attend(const AttentionTask& task, const Matrix& query, int rank) const {
@@ -145,8 +148,9 @@ class Attention {
         tile_rows[r] = keys + now.keys[first + r];
         ahead.step();
       }
-      tiles(tile_rows, width, queries, 0, rows, [] {},
-            [&](Index i, Quad sums) { write(scores + i * kStretch + first, sums); });
+      tiles(
+          tile_rows, width, queries, 0, rows, [] {},
+          [&](Index i, Quad sums) { write(scores + i * kStretch + first, sums); });
     }
   }
 
@@ -238,7 +242,9 @@ class Attention {
 
   // Joins the parts of one head's context. A token that sees nothing gets zeros.
   void merge(Range tasks, Index token, Index head, T* out) const {
-    const auto state_in = [&](Index i) { return tasks_[i].first_state + row_in(tasks_[i], token, head); };
+    const auto state_in = [&](Index i) {
+      return tasks_[i].first_state + row_in(tasks_[i], token, head);
+    };
     float peak = kMinusInfinity, total = 0;
     for (Index i = tasks.first; i < tasks.last; ++i) peak = larger(peaks_[state_in(i)], peak);
     for (Index i = tasks.first; i < tasks.last; ++i) {

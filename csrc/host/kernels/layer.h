@@ -28,7 +28,8 @@ class Layer {
         query_(call.query ? call.query : between_stages(arena)),
         attended_(call.attended ? call.attended : between_stages(arena)),
         attention_(call, call.paging.lengths ? chunk_ : 0, threads, arena) {
-    const Index widest = larger(call.hidden.cols, larger(call.o.weight.cols, call.down.weight.cols));
+    const Index widest =
+        larger(call.hidden.cols, larger(call.o.weight.cols, call.down.weight.cols));
     packed_ = arena.take<Block<T>>(chunk_ * Packed<T>::stride_for(widest));
   }
 
@@ -51,7 +52,8 @@ class Layer {
   }
 
   Product product(const Projection& projection, Arena& arena) const {
-    return {projection, arena.matrix<float>(projection.weight ? chunk_ : 0, projection.weight.rows)};
+    return {projection,
+            arena.matrix<float>(projection.weight ? chunk_ : 0, projection.weight.rows)};
   }
 
   Matrix between_stages(Arena& arena) const {
@@ -83,7 +85,8 @@ class Layer {
     const Index start = index * call_.head_dim;
     float* x = row<float>(product.out, i) + start;
     if (product.projection.bias) {
-      fill(x, call_.head_dim, [&](Index at, Index n) { return result<T>(product, i, start + at, n); });
+      fill(x, call_.head_dim,
+           [&](Index at, Index n) { return result<T>(product, i, start + at, n); });
     }
     return x;
   }
@@ -116,13 +119,15 @@ class Layer {
       }
       const Index slot = call_.paging.slots[token];
       if (slot < 0) return;
-      store_head(slot_in(call_.keys, slot, kv), norm_and_rotate(head(k_, i, kv), call_.k_norm, token));
+      store_head(slot_in(call_.keys, slot, kv),
+                 norm_and_rotate(head(k_, i, kv), call_.k_norm, token));
       store_head(slot_in(call_.values, slot, kv), head(v_, i, kv));
     });
   }
 
   void output_mlp(Team& team, Range tokens) const {
-    const Index width = call_.hidden.cols, heads = call_.o.weight.cols, inner = call_.down.weight.cols;
+    const Index width = call_.hidden.cols, heads = call_.o.weight.cols,
+                inner = call_.down.weight.cols;
     const Packed<T> attended = input(team, tokens, heads, [&](Packed<T> x, Index i) {
       x.copy(i, row<T>(attended_, tokens.first + i), heads);
     });
@@ -131,7 +136,8 @@ class Layer {
     const Packed<T> normed = input(team, tokens, width, [&](Packed<T> x, Index i) {
       const T* hidden = row<T>(call_.hidden, tokens.first + i);
       float* residual = row<float>(o_.out, i);
-      fill(residual, width, [&](Index at, Index n) { return result<T>(o_, i, at, n) + load(hidden + at, n); });
+      fill(residual, width,
+           [&](Index at, Index n) { return result<T>(o_, i, at, n) + load(hidden + at, n); });
       x.fill(i, width, rms_norm<T>(residual, call_.mlp_norm, call_.eps));
     });
     project(team, {gate_, up_}, normed, tokens.size());

@@ -22,7 +22,8 @@ ALWAYS_INLINE auto rms_norm(const Source* x, const Matrix& weight, float eps) {
   }
   const float scale = 1.0f / __builtin_sqrtf(reduce(squares, kAdd) / weight.cols + eps);
   const T* gain = row<T>(weight, 0);
-  return [=](Index at, Index count) { return load(x + at, count) * scale * load(gain + at, count); };
+  return
+      [=](Index at, Index count) { return load(x + at, count) * scale * load(gain + at, count); };
 }
 
 // Rotates element i with element i + width / 2, in place.

@@ -26,7 +26,8 @@ void project_panel(const Product& product, Range rows, Range steps, Packed<T> x,
   const Index quarter = ceil_div(rows.size(), kTileRows);
   // While the tokens pass over one row, the next is requested at an even pace.
   const Index passes = ceil_div(tokens.size(), kTileTokens), pace = ceil_div(kBlockBytes, passes);
-  const Index lead = passes == 1 ? kLeadBytes : larger<Index>(weight.stride * sizeof(T), kLeadBytes);
+  const Index lead =
+      passes == 1 ? kLeadBytes : larger<Index>(weight.stride * sizeof(T), kLeadBytes);
   for (Index step = steps.first; step < steps.last; ++step) {
     Index index[kTileRows], offset = lead;
     const T* tile_rows[kTileRows];
@@ -61,11 +62,13 @@ void project(Team& team, const Product (&products)[kCount], Packed<T> x, Index t
     int p = 0;
     while (p + 1 < kCount && panel >= panels[p]) panel -= panels[p++];
     const Index share = quarters[p] * kTileRows;
-    const Range rows{owner * share, smaller((owner + 1) * share, products[p].projection.weight.rows)};
+    const Range rows{owner * share,
+                     smaller((owner + 1) * share, products[p].projection.weight.rows)};
     const Range part{panel * steps, smaller((panel + 1) * steps, ceil_div(rows.size(), kTileRows))};
     project_panel<true>(products[p], rows, part, x, {0, smaller(kPanelTokens, tokens)});
     for (Index token = kPanelTokens; token < tokens; token += kPanelTokens) {
-      project_panel<false>(products[p], rows, part, x, {token, smaller(token + kPanelTokens, tokens)});
+      project_panel<false>(products[p], rows, part, x,
+                           {token, smaller(token + kPanelTokens, tokens)});
     }
   });
 }

@@ -57,7 +57,8 @@ class Team {
   }
 
  private:
-  static constexpr int kMostHelped = 8;  // asking every thread of a large team costs more than it saves
+  static constexpr int kMostHelped =
+      8;  // asking every thread of a large team costs more than it saves
 
   Progress* progress_;
   const int rank_ = omp_get_thread_num();

@@ -12,7 +12,7 @@ from ..spec import QUERY_TILE, KernelSpec
 from . import tiles
 from .cache import Stretch, stretches, visible
 from .pieces import round_like
-from .tensors import Scalar, Tensors, least, most
+from .tensors import Scalar, Tensors, least
 from .tiles import CONTEXT_TILE
 
 _LOWEST = -3.4028234663852886e38
@@ -50,7 +50,10 @@ class Softmax:
         total = pypto.sum(weights, dim=-1, keepdim=True)
         sums = mix(weights)
         if not first:
-            old_peak, old_total, old_sums = (self.rows.of(x, 0, x.shape[1], x.shape[1]) for x in (self.peak, self.total, self.sums))
+            old_peak, old_total, old_sums = (
+                self.rows.of(x, 0, x.shape[1], x.shape[1])
+                for x in (self.peak, self.total, self.sums)
+            )
             joint = pypto.maximum(old_peak, peak)
             old, new = pypto.exp(old_peak - joint), pypto.exp(peak - joint)
             peak, total, sums = joint, old_total * old + total * new, old_sums * old + sums * new
@@ -61,7 +64,9 @@ class Softmax:
         return self.sums / pypto.maximum(self.total, 0.5)
 
 
-def _scaled(t: Tensors, spec: KernelSpec, scores: Tensor, rows: Queries, stretch: Stretch) -> Tensor:
+def _scaled(
+    t: Tensors, spec: KernelSpec, scores: Tensor, rows: Queries, stretch: Stretch
+) -> Tensor:
     if t.mask is None:
         return scores * spec.scale
     return scores * spec.scale + rows.of(t.mask, stretch.position, CONTEXT_TILE, stretch.live)
@@ -71,7 +76,9 @@ def _mix(values: Tensor, weights: Tensor) -> Tensor:
     return pypto.matmul(round_like(weights, values), values, DT_FP32)
 
 
-def _zeros_unless(seen: Scalar, rows: Queries, width: int, corner: list[Scalar], attended: Tensor) -> None:
+def _zeros_unless(
+    seen: Scalar, rows: Queries, width: int, corner: list[Scalar], attended: Tensor
+) -> None:
     """The result for tokens whose loop over the context had no step."""
     for _ in pypto.loop(1 - least(seen, 1), name="nothing_seen", idx_name="nothing_seen"):
         tiles.for_scores(rows.size)
@@ -79,7 +86,14 @@ def _zeros_unless(seen: Scalar, rows: Queries, width: int, corner: list[Scalar],
         pypto.assemble(round_like(zeros, attended), corner, attended)
 
 
-def _by_group(x: Tensor, spec: KernelSpec, product: Callable[[Tensor, int], Tensor], first: Scalar, live: Scalar, width: int) -> Tensor:
+def _by_group(
+    x: Tensor,
+    spec: KernelSpec,
+    product: Callable[[Tensor, int], Tensor],
+    first: Scalar,
+    live: Scalar,
+    width: int,
+) -> Tensor:
     """Stacks `product(rows of x, kv_head)` for each KV head's group of rows, from row `first`."""
     group = spec.heads // spec.kv_heads
     stacked = pypto.tensor([spec.heads, width], DT_FP32, "stacked")
@@ -89,9 +103,11 @@ def _by_group(x: Tensor, spec: KernelSpec, product: Callable[[Tensor, int], Tens
     return stacked
 
 
-def _token_step(t: Tensors, spec: KernelSpec, query: Tensor, token: Scalar, stretch: Stretch, softmax: Softmax) -> None:
+def _token_step(
+    t: Tensors, spec: KernelSpec, query: Tensor, token: Scalar, stretch: Stretch, softmax: Softmax
+) -> None:
     """Every head of one token against one stretch."""
-    first = bool(pypto.cond(pypto.is_loop_begin(stretch.index)))
+    first = bool(pypto.cond(pypto.is_loop_begin(stretch.turn)))
     pypto.set_semantic_label("attention")
     tiles.for_attention(spec.heads // spec.kv_heads)
     tiles.for_scores(spec.heads)
@@ -121,12 +137,14 @@ def _attend_one_token(t: Tensors, spec: KernelSpec, query: Tensor, attended: Ten
         corner = [token * spec.heads, 0]
         for stretch in stretches(t, spec, token, start, stop):
             _token_step(t, spec, query, token, stretch, softmax)
-            if pypto.cond(pypto.is_loop_end(stretch.index)):
+            if pypto.cond(pypto.is_loop_end(stretch.turn)):
                 pypto.assemble(round_like(softmax.result(), attended), corner, attended)
         _zeros_unless(stop, Queries(0, spec.heads, spec.heads), spec.head_dim, corner, attended)
 
 
-def _hide_unseen(t: Tensors, spec: KernelSpec, scores: Tensor, rows: Queries, stretch: Stretch) -> Tensor:
+def _hide_unseen(
+    t: Tensors, spec: KernelSpec, scores: Tensor, rows: Queries, stretch: Stretch
+) -> Tensor:
     """-inf where a token's own length, or the window, ends within the stretch."""
     shape, live = [rows.size, CONTEXT_TILE], [rows.live, stretch.live]
     ahead = pypto.cast(rows.of(t.lengths, 0, 1, 1), DT_FP32)
@@ -139,7 +157,9 @@ def _hide_unseen(t: Tensors, spec: KernelSpec, scores: Tensor, rows: Queries, st
     return scores
 
 
-def _attend_in_tiles(t: Tensors, spec: KernelSpec, plan: Tensor, query: Tensor, attended: Tensor) -> None:
+def _attend_in_tiles(
+    t: Tensors, spec: KernelSpec, plan: Tensor, query: Tensor, attended: Tensor
+) -> None:
     """query, attended: [tokens, heads * head_dim]"""
     width, group = spec.head_dim, spec.heads // spec.kv_heads
     count = plan.shape[0] * spec.heads
@@ -150,15 +170,19 @@ def _attend_in_tiles(t: Tensors, spec: KernelSpec, plan: Tensor, query: Tensor, 
         softmax = Softmax(QUERY_TILE, rows.live, width)
         corner = [rows.first, head * width]
         for stretch in stretches(t, spec, plan[tile, 0], start, stop):
-            first = bool(pypto.cond(pypto.is_loop_begin(stretch.index)))
+            first = bool(pypto.cond(pypto.is_loop_begin(stretch.turn)))
             pypto.set_semantic_label("attention")
             tiles.for_attention(QUERY_TILE)
             tiles.for_scores(QUERY_TILE)
-            keys, values = (stretch.of(cache, head // group) for cache in (t.key_cache, t.value_cache))
+            keys, values = (
+                stretch.of(cache, head // group) for cache in (t.key_cache, t.value_cache)
+            )
             q = rows.of(query, head * width, width, width)
             scores = _scaled(t, spec, pypto.matmul(q, keys, DT_FP32, b_trans=True), rows, stretch)
-            softmax.absorb(_hide_unseen(t, spec, scores, rows, stretch), partial(_mix, values), first)
-            if pypto.cond(pypto.is_loop_end(stretch.index)):
+            softmax.absorb(
+                _hide_unseen(t, spec, scores, rows, stretch), partial(_mix, values), first
+            )
+            if pypto.cond(pypto.is_loop_end(stretch.turn)):
                 pypto.assemble(round_like(softmax.result(), attended), corner, attended)
         _zeros_unless(stop + 1 - least(rows.live, 1), rows, width, corner, attended)
 

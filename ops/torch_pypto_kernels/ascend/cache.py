@@ -23,7 +23,7 @@ class Stretch(NamedTuple):
     """`live` consecutive positions of a sequence, from `position`, that lie in one page."""
 
     spec: KernelSpec
-    index: Scalar  # of the device loop
+    turn: Scalar  # of the device loop
     position: Scalar
     live: Scalar
     row: Scalar
@@ -39,7 +39,9 @@ class Stretch(NamedTuple):
         return pypto.view(cache, [CONTEXT_TILE, width], start, valid_shape=[self.live, width])
 
 
-def visible(t: Tensors, spec: KernelSpec, shortest: Scalar, longest: Scalar) -> tuple[Scalar, Scalar]:
+def visible(
+    t: Tensors, spec: KernelSpec, shortest: Scalar, longest: Scalar
+) -> tuple[Scalar, Scalar]:
     """The first position that tokens of these lengths see, and one past the last."""
     stop = least(most(longest, 0), t.block_table.shape[1] * t.page.shape[0])
     if t.mask is not None:

@@ -8,7 +8,17 @@ from pypto import Tensor
 from ..spec import KernelSpec
 from . import cache, tiles
 from .attention import attend
-from .pieces import Projection, as_rows_of, normed_input, project, rotate, round_like, split_heads, swiglu, widen
+from .pieces import (
+    Projection,
+    as_rows_of,
+    normed_input,
+    project,
+    rotate,
+    round_like,
+    split_heads,
+    swiglu,
+    widen,
+)
 from .tensors import Tensors, chunks
 
 
@@ -41,7 +51,10 @@ def _output_mlp(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
         pypto.set_semantic_label("output")
         pypto.set_vec_tile_shapes(each, attended.shape[1])
         x = rows.times(each).of(attended)
-        (mixed,) = project(pypto.reshape(x, [rows.size, width]) if each > 1 else x, Projection(t.o_weight, t.o_bias))
+        (mixed,) = project(
+            pypto.reshape(x, [rows.size, width]) if each > 1 else x,
+            Projection(t.o_weight, t.o_bias),
+        )
         tiles.for_whole_rows(mixed.shape[1])
         residual = mixed + widen(rows.of(t.hidden))
         pypto.set_semantic_label("gate_up")
@@ -70,7 +83,8 @@ def lm_head(t: Tensors, spec: KernelSpec) -> None:
         pypto.set_semantic_label("lm_head")
         x = rows.of(t.hidden)
         x = x if t.final_norm is None else normed_input(x, t.final_norm, spec.eps)
-        rows.store(*project(x, Projection(t.head_weight, t.head_bias)), t.out)
+        (logits,) = project(x, Projection(t.head_weight, t.head_bias))
+        rows.store(logits, t.out)
 
 
 KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {

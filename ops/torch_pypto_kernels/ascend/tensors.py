@@ -35,7 +35,9 @@ class Tensors(SimpleNamespace):
     slots: Tensor  # rows of the cache: [tokens, 1], or [tokens, kv_heads] head-major
     block_table: Tensor
     lengths: Tensor  # [tokens, 1]
-    query_tiles: Tensor | None = None  # [tiles, 5]: sequence, first token, tokens, min and max length
+    query_tiles: Tensor | None = (
+        None  # [tiles, 5]: sequence, first token, tokens, min and max length
+    )
     positions: Tensor  # fp32 [1, context], counting from 0; given with query_tiles
     mask: Tensor | None = None
     q_norm: Tensor | None = None
