@@ -102,7 +102,7 @@ def _mean_square(tracer: Tracer, e: Element, axis: Axis) -> tuple[Element, float
     if tracer.op(total) not in ("mean", "sum") or eps < 0:
         return None
     named = nodes.arguments(total.node)
-    squares, dims = named["self"], named.get("dim") or ()
+    squares, dims = named["self"], list(named.get("dim") or ())
     if (
         len(dims) != 1
         or nodes.shape(squares)[dims[0]] != axis.size
