@@ -96,7 +96,7 @@ class PagedCache(Cache):
     def pages_in_use(self) -> int:
         """By this cache and its copies. A page counts once, however many layers there are."""
         with self._pool.lock:
-            return self._pool.used
+            return len(self._pool.held())
 
     # What follows is transformers' Cache interface.
 

@@ -1,9 +1,10 @@
-"""Pages of keys and values, counted by how many sequences hold each."""
+"""Pages of keys and values, and which of them are free."""
 
 import threading
-from collections import deque
-from collections.abc import Iterable
-from typing import NamedTuple
+import weakref
+from collections import Counter
+from itertools import chain, filterfalse, islice
+from typing import NamedTuple, Protocol
 
 import torch
 from torch import Tensor
@@ -18,49 +19,49 @@ class Pages(NamedTuple):
     values: Tensor
 
 
+class Holder(Protocol):
+    tables: list[list[int]]
+
+
 class PagePool:
-    """A page id names one page in every layer. Copies of a cache share a pool, under `lock`."""
+    """A page id names one page in every layer. Copies of a cache share a pool, under `lock`.
+
+    A page is in use while a table of a living holder names it. That is counted when asked, and not
+    kept, so that no interrupt or collection can lose a page.
+    """
 
     def __init__(self, page_size: int, max_pages: int | None) -> None:
         self.page_size, self.max_pages = page_size, max_pages
-        self.lock = threading.RLock()
-        self.holders: list[int] = []
+        self.size = 0
         self.layers: dict[int, Pages] = {}
-        self._free: list[int] = []
-        # The garbage collector may run in the middle of any method, so it only leaves a note.
-        self.abandoned: deque[list[list[int]]] = deque()
+        self.__setstate__({})
 
-    @property
-    def used(self) -> int:
-        self.collect()
-        return len(self.holders) - len(self._free)
+    def __getstate__(self) -> dict[str, object]:
+        return {
+            name: value for name, value in vars(self).items() if name not in ("lock", "holders")
+        }
 
-    def hold(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self.holders[page] += 1
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state)
+        self.lock = threading.RLock()
+        self.holders = weakref.WeakSet[Holder]()
 
-    def release(self, pages: Iterable[int]) -> None:
-        for page in pages:
-            self.holders[page] -= 1
-            if not self.holders[page]:
-                self._free.append(page)
+    def held(self) -> Counter[int]:
+        """How many sequences hold each page that is in use."""
+        return Counter(chain.from_iterable(row for each in self.holders for row in each.tables))
 
-    def take(self, count: int) -> list[int]:
-        """All of them or none."""
-        used = self.used
-        if self.max_pages is not None and used + count > self.max_pages:
+    def find(self, count: int, held: Counter[int]) -> list[int]:
+        """That many free pages. They stay free until a table names them."""
+        needed = len(held) + count
+        if self.max_pages is not None and needed > self.max_pages:
             raise CacheFullError(
-                f"this step needs {count} more pages of {self.page_size} tokens, and {used} of "
-                f"max_pages={self.max_pages} are in use: crop or reset the cache, or make it larger"
+                f"this step needs {count} more pages of {self.page_size} tokens, and {len(held)} "
+                f"of max_pages={self.max_pages} are in use: crop or reset the cache, or make it "
+                "larger"
             )
-        if count > len(self._free):
-            size = len(self.holders)
-            grown = self.max_pages or max(used + count, size + size // 2)
-            self._free[:0] = reversed(range(size, grown))
-            self.holders += [0] * (grown - size)
-        pages = [self._free.pop() for _ in range(count)]
-        self.hold(pages)
-        return pages
+        if needed > self.size:
+            self.size = self.max_pages or max(needed, self.size + self.size // 2)
+        return list(islice(filterfalse(held.__contains__, range(self.size)), count))
 
     def copy(self, source: int, target: int) -> None:
         for layer in self.layers:
@@ -70,7 +71,7 @@ class PagePool:
     def pages(self, layer: int) -> Pages:
         """The layer's tensors, first grown to the pool's size: one at a time, for a low peak."""
         pages = self.layers[layer]
-        if len(pages.keys) < max(len(self.holders), 1):
+        if len(pages.keys) < max(self.size, 1):
             pages = self.layers[layer] = Pages(*map(self._grown, pages))
         return pages
 
@@ -85,19 +86,7 @@ class PagePool:
             torch.inference_mode(False),
             torch.no_grad(),
         ):  # it may outlive the mode that it grew in
-            shape = (max(len(self.holders), 1), *tensor.shape[1:])
+            shape = (max(self.size, 1), *tensor.shape[1:])
             grown = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
             grown[: len(tensor)] = tensor
         return grown
-
-    def collect(self) -> None:
-        """Takes back the pages of caches that no longer exist."""
-        while self.abandoned:
-            for pages in self.abandoned.popleft():
-                self.release(pages)
-
-    def __getstate__(self) -> dict[str, object]:
-        return {name: value for name, value in vars(self).items() if name != "lock"}
-
-    def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, lock=threading.RLock())

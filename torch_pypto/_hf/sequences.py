@@ -1,8 +1,7 @@
 """Which pages hold each sequence of a batch, and where a step's tokens go."""
 
-import weakref
-from collections import Counter
 from collections.abc import Sequence
+from itertools import islice
 from typing import NamedTuple
 
 import torch
@@ -34,15 +33,13 @@ class Sequences:
         self.columns = 0
         self.real: Tensor | None = None  # bool [batch, columns], or None if there is no padding
         self.totals: list[int] = []
-        self.tables: list[list[int]] = []  # never rebound: the finaliser holds this list
-        self._return_pages_when_collected()
-
-    def _return_pages_when_collected(self) -> None:
-        weakref.finalize(self, self.pool.abandoned.append, self.tables).atexit = False
+        self.tables: list[list[int]] = []
+        self._may_share = False  # a last page, which must then be copied before it is written
+        pool.holders.add(self)
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state)
-        self._return_pages_when_collected()
+        self.pool.holders.add(self)
 
     def fork(self) -> "Sequences":
         """Another batch of the same pages."""
@@ -54,24 +51,20 @@ class Sequences:
         self._adopt(self, rows)
 
     def _adopt(self, source: "Sequences", rows: Sequence[int]) -> None:
-        tables = [list(source.tables[row]) for row in rows]
-        real = None if source.real is None else source.real[list(rows)]
-        for table in tables:
-            self.pool.hold(table)
-        dropped = self.tables.copy()
-        self.tables[:], self.totals = tables, [source.totals[row] for row in rows]
-        self.columns, self.real = source.columns, real
-        for table in dropped:
-            self.pool.release(table)
+        self._may_share = source._may_share = True
+        self.tables, self.totals, self.columns, self.real = (
+            [list(source.tables[row]) for row in rows],
+            [source.totals[row] for row in rows],
+            source.columns,
+            None if source.real is None else source.real[list(rows)],
+        )
 
     def crop(self, columns: int) -> None:
         if columns == 0:
             self.select([])
-        self.real = None if self.real is None or not columns else self.real[:, :columns]
-        self.totals = (
-            [columns] * len(self.tables) if self.real is None else self.real.sum(1).tolist()
-        )
-        self.columns = columns
+        real = None if self.real is None or not columns else self.real[:, :columns]
+        totals = [columns] * len(self.tables) if real is None else real.sum(1).tolist()
+        self._may_share, self.real, self.totals, self.columns = True, real, totals, columns
         self._trim()
 
     def _pages_for(self, tokens: int) -> int:
@@ -79,40 +72,33 @@ class Sequences:
 
     def _trim(self) -> None:
         for table, total in zip(self.tables, self.totals, strict=True):
-            while len(table) > self._pages_for(total):
-                self.pool.release([table.pop()])
+            del table[self._pages_for(total) :]
 
     def _reserve(self, totals: list[int]) -> None:
         """Gives each sequence pages of its own for its new tokens."""
-        size, holders = self.pool.page_size, self.pool.holders
-        self.pool.collect()
-        shared, leaving = [], Counter[int]()
-        for table, before, after in zip(self.tables, self.totals, totals, strict=True):
-            # The last holder of a page that the others are leaving keeps it.
-            if after > before and before % size and holders[table[-1]] - leaving[table[-1]] > 1:
-                leaving[table[-1]] += 1
-                shared.append(table)
-        missing = [
-            self._pages_for(n) - len(table) for n, table in zip(totals, self.tables, strict=True)
-        ]
-        if not shared and not any(missing):
+        rows = list(zip(self.tables, self.totals, totals, strict=True))
+        missing = [self._pages_for(after) - len(table) for table, _, after in rows]
+        if not self._may_share and not any(missing):
             return
-        fresh = self.pool.take(len(shared) + sum(missing))
-        try:
-            for table in shared:
-                self.pool.copy(table[-1], fresh[-1])
-                old, table[-1] = table[-1], fresh.pop()
-                self.pool.release([old])
-            for table, count in zip(self.tables, missing, strict=True):
-                table.extend(fresh.pop(0) for _ in range(count))
-        finally:
-            self.pool.release(fresh)
+        held, shared = self.pool.held(), []
+        for table, before, after in rows:
+            # The last holder of a page that the others are leaving keeps it.
+            if after > before and before % self.pool.page_size and held[table[-1]] > 1:
+                held[table[-1]] -= 1
+                shared.append(table)
+        fresh = iter(self.pool.find(len(shared) + sum(missing), held))
+        for table, page in zip(shared, fresh, strict=False):
+            self.pool.copy(table[-1], page)
+            table[-1] = page
+        for table, count in zip(self.tables, missing, strict=True):
+            table.extend(islice(fresh, count))
+        self._may_share &= any(after == before for _, before, after in rows)
 
     def place(self, batch: int, each: int, new: Tensor | None) -> Placement:
         """`new` is a bool [batch, each] that is false for padding, or None."""
         self._trim()  # what an interrupted step reserved
         if not self.columns:
-            self.tables[:], self.totals = [[] for _ in range(batch)], [0] * batch
+            self.tables, self.totals = [[] for _ in range(batch)], [0] * batch
         if batch != len(self.tables):
             raise ValueError(
                 f"the cache holds {len(self.tables)} sequences, and the batch has {batch}"
