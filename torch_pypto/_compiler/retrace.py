@@ -22,6 +22,7 @@ from . import nodes
 from .indices import as_size
 
 _OUT_OF_PLACE = ("add", "sub", "mul", "div", "neg", "silu", "rsqrt", "masked_fill")
+_TABLES = ("cos", "sin", "complex", "polar", "index")
 
 
 def _with_constant_floats(module: GraphModule) -> GraphModule:
@@ -57,6 +58,20 @@ def _remove_private_writes(module: GraphModule) -> None:
             if private and unseen and same_type and nodes.value(target).is_contiguous():
                 node.target = getattr(getattr(torch.ops.aten, op[:-1]), node.target._overloadname)
         aliases.append(node)
+
+
+def _merge_tables(module: GraphModule) -> None:
+    """Keeps one of equal RoPE tables, which some models work out apart for queries and keys."""
+    timeline, first = nodes.Timeline(module.graph), dict[Any, Node]()
+    returned = set(map(nodes.storage, timeline.nodes[-1].all_input_nodes))
+    for node in timeline.nodes:
+        if nodes.name(node) not in _TABLES or nodes.storage(node) in returned:
+            continue
+        if not any(map(timeline.writes, (node, *node.all_input_nodes))):
+            known = first.setdefault((node.target, node.args), node)
+            if known is not node:
+                node.replace_all_uses_with(known)
+                module.graph.erase_node(node)
 
 
 def _equate(*sizes: int | torch.SymInt) -> None:
@@ -124,6 +139,7 @@ def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     with mode, preserve_node_meta():
         traced = make_fx(lambda *args: interpreter.run(*args), pre_dispatch=True)(*inputs)
     _remove_private_writes(traced)
+    _merge_tables(traced)
     _equate_sizes(traced)
     _hoist_sizes(traced)
     return traced

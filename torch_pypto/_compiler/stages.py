@@ -143,7 +143,7 @@ def back(tracer: Tracer, node: Node, rows: list[Axis] | None = None) -> Back | N
     out, rows, width = result
     for residual, branch in both_orders(tracer.pair(out, "add")):
         down = linear(tracer, branch, width.at, width.size)
-        if down is not None and tracer.op(down.x) == "mul":
+        if down and tracer.op(down.x) == "mul" and not rms_norm(tracer, down.x, down.depth):
             return _back(tracer, out, rows, width, residual, down)
     return None
 
