@@ -2,6 +2,7 @@
 
 import copy
 
+import tokenizers
 import torch
 import transformers
 from transformers import AutoModelForCausalLM
@@ -25,6 +26,33 @@ _SHAPE = {
     "eos_token_id": None,
     "initializer_range": 0.08,
 }
+YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 4096}
+VARIANTS = {
+    "qwen2": {"family": "qwen2"},
+    "llama_biases": {"family": "llama", "attention_bias": True, "mlp_bias": True},
+    "yarn_tied": {"rope_scaling": YARN | {"rope_theta": 1e4}, "tie_word_embeddings": True},
+    "odd_heads": {"num_attention_heads": 5, "num_key_value_heads": 5, "head_dim": 24},
+    "one_kv_head": {"num_key_value_heads": 1},
+    "sliding": {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1},
+    "bf16": {"dtype": torch.bfloat16},
+    "fp16": {"dtype": torch.float16},
+}
+
+
+def step(executor="cpu", op="decode_layer"):
+    """What one forward pass of a tiny model launches."""
+    return [(op, executor)] * 2 + [("lm_head", executor)]
+
+
+def tokenizer():
+    """Token n is the word "wn"."""
+    words = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"w{n}": n for n in range(VOCAB)}, "w1")
+    )
+    words.pre_tokenizer = tokenizers.pre_tokenizers.WhitespaceSplit()
+    return transformers.PreTrainedTokenizerFast(
+        tokenizer_object=words, pad_token="w0", padding_side="left"
+    )
 
 
 def tiny(family="qwen3", dtype=torch.float32, attention="sdpa", seed=0, **overrides):

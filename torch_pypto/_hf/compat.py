@@ -40,6 +40,11 @@ def is_batching_cache(cache: Any) -> bool:
     return type(cache).__name__ == "PagedAttentionCache"
 
 
+def is_probe_cache(cache: Any) -> bool:
+    """`generate_batch` first calls the model with this, only to see the shapes of the keys."""
+    return type(cache).__name__ == "HookedDummyCache"
+
+
 def batching_allocator(cache: Any, layer: int) -> Any:
     """What holds a layer's pages in `generate_batch`, or None if they cannot be read in place."""
     allocator = getattr(cache, "layer_to_allocator", {}).get(layer)

@@ -41,6 +41,8 @@ class DenseStep(Step):
             return Refusal(Reason.MASK, "the attention mask differs between heads")
         if self.cache is None:
             return None
+        if not hasattr(self.cache, "layers"):
+            return Refusal(Reason.CACHE, f"a {type(self.cache).__name__} is not a known cache")
         layer = self._layer(weights.layer)
         kind = self.cache.layer_class_to_replicate if layer is None else type(layer)
         if kind not in _IN_PLACE or self.cache.offloading:

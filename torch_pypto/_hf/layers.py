@@ -36,6 +36,18 @@ def is_dense_decoder(module: nn.Module) -> bool:
     return f"{type(module).__module__}.{type(module).__name__}" in DENSE_DECODERS
 
 
+def only_moves_inputs(module: nn.Module, forward: Any) -> bool:
+    """Whether `forward` is what a `device_map` puts on a module whose weights are resident."""
+    state = module.__dict__
+    hook, wrapped = state.get("_hf_hook"), state.get("_old_forward")
+    return (
+        type(hook).__name__ == "AlignDevicesHook"
+        and not state["_hf_hook"].offload
+        and getattr(forward, "__wrapped__", None) is wrapped
+        and getattr(wrapped, "__func__", None) is type(module).forward
+    )
+
+
 def _interference(module: nn.Module, expected: type) -> str | None:
     """What would go unnoticed if the module were not called."""
     if type(module) is not expected:
@@ -46,10 +58,8 @@ def _interference(module: nn.Module, expected: type) -> str | None:
         map(compat.is_capturing_hook, module._forward_hooks.values())
     ):
         return "has a hook"
-    if "forward" in module.__dict__:
-        return (
-            "is offloaded or dispatched" if hasattr(module, "_hf_hook") else "has its own forward"
-        )
+    if "forward" in module.__dict__ and not only_moves_inputs(module, module.forward):
+        return "is offloaded" if hasattr(module, "_hf_hook") else "has its own forward"
     return None
 
 

@@ -44,6 +44,8 @@ class Worker:
             "PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path)),
             "TORCH_DEVICE_BACKEND_AUTOLOAD": "0",
             "TILE_FWK_OUTPUT_DIR": str(self.folder / "output"),
+            "PYPTO_HOME": str(self.folder / "home"),
+            "TMPDIR": str(self.folder),
             "ASCEND_PROCESS_LOG_PATH": str(self.folder / "logs"),
         }
         with (self.folder / "log").open("wb") as log:

@@ -1,0 +1,47 @@
+"""Calls an op on made-up inputs, and holds the result to the reference."""
+
+import torch
+
+from torch_pypto import _events, _host, _ops
+from torch_pypto._contracts.operands import Operands
+from torch_pypto._contracts.tolerance import TOLERANCE, error
+
+INSTRUCTION_SETS = [found.name for found in _host.instruction_sets()]
+
+
+def use_instruction_set(monkeypatch, name):
+    monkeypatch.setenv("TORCH_PYPTO_CPU", name)
+    for op in _ops.OPS.values():
+        monkeypatch.setattr(op, "plans", {})
+
+
+def changed(call, **values):
+    return Operands(**vars(call) | values)
+
+
+def launch(contract, call, executor="cpu"):
+    with _events.record() as record:
+        out = contract.op(*contract.positional(vars(call) | {"executor": executor}))
+    assert record.launches == [(contract.name, executor)]
+    return out
+
+
+def bits(tensor):
+    return tensor.cpu().contiguous().view(torch.uint8)
+
+
+def assert_conforms(contract, make, executor):
+    """`make()` gives the same call each time. Cache rows that it does not name keep their bits."""
+    actual, expected = make(), make()
+    if executor == "ascend":
+        actual = changed(actual, **{name: t.to("npu") for name, t in actual.tensors().items()})
+    out, wanted = launch(contract, actual, executor), contract.reference(expected)
+    limit = TOLERANCE[getattr(expected, contract.names[0]).dtype]
+    assert (out.shape, out.dtype) == (wanted.shape, wanted.dtype)
+    assert not wanted.isnan().any()
+    assert error(out, wanted) <= limit
+    for name in contract.written:
+        got, want = (getattr(call, name).cpu().flatten(0, 1) for call in (actual, expected))
+        written = torch.isin(torch.arange(len(want)), expected.slots)
+        assert error(got[written], want[written]) <= limit
+        assert torch.equal(bits(got[~written]), bits(want[~written]))

@@ -1,0 +1,38 @@
+import os
+
+import pytest
+import torch
+
+from torch_pypto import _events
+
+
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:
+        torch.set_num_threads(1)  # tests of threading ask for more
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("npu") and not (hasattr(torch, "npu") and torch.npu.is_available()):
+        pytest.skip("needs an Ascend card")
+
+
+@pytest.fixture(autouse=True)
+def _inference():
+    """No test sees another's compiled graphs, and one that wants gradients says so."""
+    with torch.no_grad():
+        yield
+    torch.compiler.reset()
+
+
+@pytest.fixture
+def ran():
+    """What is launched and refused during the test."""
+    with _events.record() as record:
+        yield record
+
+
+@pytest.fixture
+def threads():
+    before = torch.get_num_threads()
+    yield torch.set_num_threads
+    torch.set_num_threads(before)

@@ -1,0 +1,116 @@
+"""A wrong argument is named, and the cache is left alone."""
+
+import pytest
+import torch
+
+from tests.calls import assert_conforms, bits, changed, launch
+from torch_pypto import FusionWarning
+from torch_pypto._contracts import dense
+from torch_pypto._contracts.samples import Sample
+
+LAYER = dense.PREFILL_LAYER
+SAMPLE = Sample(contexts=(40, 3), new_tokens=(4, 2), page_size=16, biases=True, masked=True)
+TENSORS = list(SAMPLE.operands(LAYER).tensors())
+
+
+def assert_refused(name, value, kind=ValueError, executor="cpu"):
+    call = SAMPLE.operands(LAYER)
+    caches = [(cache, bits(cache).clone()) for cache in (call.key_cache, call.value_cache)]
+    wrong = changed(call, **{name: value(getattr(call, name))})
+    with pytest.raises(kind, match=name):
+        launch(LAYER, wrong, executor)
+    assert all(torch.equal(bits(cache), before) for cache, before in caches)
+
+
+def with_element(index, value):
+    def change(tensor):
+        tensor[index] = value
+        return tensor
+
+    return change
+
+
+@pytest.mark.parametrize("name", TENSORS)
+def test_a_wrong_rank_dtype_or_device(name):
+    assert_refused(name, lambda tensor: tensor[None])
+    assert_refused(name, lambda tensor: tensor.double())
+    assert_refused(name, lambda tensor: tensor.to("meta"))
+
+
+@pytest.mark.parametrize("name", [name for name in TENSORS if name != "block_table"])
+def test_a_wrong_size(name):
+    assert_refused(name, lambda tensor: tensor[1:])
+
+
+@pytest.mark.parametrize("executor", ["cpu", "reference", "sim"])
+@pytest.mark.parametrize(
+    ("name", "index", "value"),
+    [
+        ("slots", 5, 80),
+        ("slots", 0, -2),
+        ("lengths", 0, -1),
+        ("lengths", 5, 49),
+        ("lengths", 5, 41),  # past the mask
+        ("block_table", (0, 2), 5),
+        ("block_table", (1, 0), -1),
+        ("query_starts", 0, 1),
+        ("query_starts", 1, 7),
+        ("query_starts", 2, 5),
+    ],
+)
+def test_an_index_out_of_range(name, index, value, executor):
+    assert_refused(name, with_element(index, value), IndexError, executor)
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [("eps", -1.0), ("qk_eps", float("nan")), ("scale", float("inf")), ("window", -1)],
+)
+def test_a_wrong_number(name, value):
+    assert_refused(name, lambda _: value)
+
+
+def test_an_unknown_executor_lists_the_known_ones():
+    with pytest.raises(ValueError, match=r"executor must be one of auto, ascend, .* and is 'gpu'"):
+        launch(LAYER, SAMPLE.operands(LAYER), "gpu")
+
+
+def test_a_named_executor_that_declines_says_why():
+    call = Sample(dtype=torch.float32).operands(dense.DECODE_LAYER)
+    with pytest.raises(ValueError, match=r"sim executor cannot run decode_layer: .*torch\.float32"):
+        launch(dense.DECODE_LAYER, call, "sim")
+
+
+def test_auto_drops_to_the_reference_with_a_warning(ran):
+    call = SAMPLE.operands(dense.LM_HEAD)
+    call.head_weight = call.head_weight.T.contiguous().T
+    with pytest.warns(FusionWarning, match="last axis of head_weight"):
+        out = dense.LM_HEAD.op(*vars(call).values())
+    assert ran.launches == [("lm_head", "reference")]
+    assert torch.equal(out, dense.LM_HEAD.reference(call))
+
+
+def test_gradients_are_refused_and_not_dropped():
+    with torch.enable_grad():
+        assert_refused("q_weight", torch.Tensor.requires_grad_, RuntimeError)
+
+
+def test_int64_indices_and_strided_activations():
+    def make():
+        call = SAMPLE.operands(LAYER)
+        wide = {n: t.long() for n, t in call.tensors().items() if t.dtype == torch.int32}
+        return changed(call, **wide, hidden=call.hidden.T.contiguous().T)
+
+    assert_conforms(LAYER, make, "cpu")
+
+
+def test_no_tokens():
+    call = SAMPLE.operands(dense.LM_HEAD)
+    assert launch(dense.LM_HEAD, changed(call, hidden=call.hidden[:0])).shape == (0, 400)
+
+
+def test_a_write_bumps_the_caches_version():
+    call = SAMPLE.operands(LAYER)
+    before = call.key_cache._version
+    launch(LAYER, call)
+    assert call.key_cache._version > before
