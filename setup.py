@@ -8,7 +8,13 @@ from setuptools import Extension, setup
 
 AVX2 = ["-mavx2", "-mfma", "-mf16c"]
 AVX512 = [*AVX2, "-mavx512f", "-mavx512bw", "-mavx512dq", "-mavx512vl"]
-X86_FLAGS = {"avx2": AVX2, "avx512": AVX512, "avx512_bf16": [*AVX512, "-mavx512bf16"]}
+VNNI = [*AVX512, "-mavx512vnni"]
+X86_FLAGS = {
+    "avx2": AVX2,
+    "avx512": AVX512,
+    "avx512_vnni": VNNI,
+    "avx512_bf16": [*VNNI, "-mavx512bf16"],
+}
 INSTRUCTION_SETS = {"portable": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
 HOST = Path("csrc/host")
 

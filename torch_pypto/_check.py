@@ -14,7 +14,7 @@ from torch import Tensor
 from ._contracts import dense
 from ._contracts.contract import Contract
 from ._contracts.operands import Operands
-from ._contracts.tolerance import TOLERANCE, error
+from ._contracts.tolerance import error, tolerance
 
 _FORMAT = "torch_pypto.check/1"
 
@@ -35,7 +35,7 @@ class Comparison:
 
     @property
     def tolerance(self) -> float:
-        return TOLERANCE[getattr(self.inputs, self.contract.names[0]).dtype]
+        return tolerance(self.inputs)
 
 
 def _copy_to(call: Operands, device: torch.device | str) -> Operands:

@@ -57,19 +57,24 @@ Call ArgumentReader::call(const py::tuple& args, py::handle out) const {
                                              : Dtype::kFloat32;
   call.tokens = first.shape[0];
   call.hidden = matrix(hidden);
-  call.attn_norm = matrix(attn_norm);
-  call.q_norm = matrix(q_norm);
-  call.k_norm = matrix(k_norm);
-  call.mlp_norm = matrix(mlp_norm);
-  call.final_norm = matrix(final_norm);
-  call.q = {matrix(q_weight), matrix(q_bias)};
-  call.k = {matrix(k_weight), matrix(k_bias)};
-  call.v = {matrix(v_weight), matrix(v_bias)};
-  call.o = {matrix(o_weight), matrix(o_bias)};
-  call.gate = {matrix(gate_weight), matrix(gate_bias)};
-  call.up = {matrix(up_weight), matrix(up_bias)};
-  call.down = {matrix(down_weight), matrix(down_bias)};
-  call.head = {matrix(head_weight), matrix(head_bias)};
+  call.attn_norm = {matrix(attn_norm), matrix(attn_norm_bias)};
+  call.q_norm.weight = matrix(q_norm);
+  call.k_norm.weight = matrix(k_norm);
+  call.mlp_norm = {matrix(mlp_norm), matrix(mlp_norm_bias)};
+  call.final_norm = {matrix(final_norm), matrix(final_norm_bias)};
+  call.q = {matrix(q_weight), matrix(q_bias), matrix(q_weight_scale)};
+  call.k = {matrix(k_weight), matrix(k_bias), matrix(k_weight_scale)};
+  call.v = {matrix(v_weight), matrix(v_bias), matrix(v_weight_scale)};
+  call.o = {matrix(o_weight), matrix(o_bias), matrix(o_weight_scale)};
+  call.gate = {matrix(gate_weight), matrix(gate_bias), matrix(gate_weight_scale)};
+  call.up = {matrix(up_weight), matrix(up_bias), matrix(up_weight_scale)};
+  call.down = {matrix(down_weight), matrix(down_bias), matrix(down_weight_scale)};
+  call.head = {matrix(head_weight), matrix(head_bias), matrix(head_weight_scale)};
+  call.out_is_fp32 = bool(call.head.weight);
+  // A projection on its own is a head without a norm.
+  if (const Matrix weight = matrix(linear_weight)) {
+    call.head = {weight, matrix(linear_bias), matrix(linear_weight_scale)};
+  }
   call.cos = matrix(cos);
   call.sin = matrix(sin);
   call.mask = matrix(mask);

@@ -20,7 +20,10 @@ namespace torch_pypto {
   X(attn_norm) X(q_norm) X(k_norm) X(mlp_norm) X(final_norm)                                      \
   X(q_weight) X(k_weight) X(v_weight) X(o_weight) X(gate_weight) X(up_weight) X(down_weight)      \
   X(q_bias) X(k_bias) X(v_bias) X(o_bias) X(gate_bias) X(up_bias) X(down_bias)                    \
-  X(head_weight) X(head_bias)                                                                     \
+  X(head_weight) X(head_bias) X(linear_weight) X(linear_bias)                                     \
+  X(q_weight_scale) X(k_weight_scale) X(v_weight_scale) X(o_weight_scale) X(gate_weight_scale)    \
+  X(up_weight_scale) X(down_weight_scale) X(head_weight_scale) X(linear_weight_scale)             \
+  X(attn_norm_bias) X(mlp_norm_bias) X(final_norm_bias)                                           \
   X(key_cache) X(value_cache) X(slots) X(block_table) X(lengths) X(query_starts)                  \
   X(eps) X(qk_eps) X(scale) X(window) X(interleaved)
 // clang-format on

@@ -22,6 +22,13 @@ struct Matrix {
 struct Projection {
   Matrix weight;  // [out, in]
   Matrix bias;    // [1, out]
+  Matrix scale;   // fp32 [out, 1]; present if the weight is int8
+};
+
+struct Norm {
+  Matrix weight, bias;
+
+  explicit operator bool() const { return bool(weight); }
 };
 
 // [page, token, kv_head, head_dim], with any strides on the first three axes.
@@ -56,7 +63,7 @@ struct Call {
   bool interleaved = false;
 
   Matrix hidden;
-  Matrix attn_norm, q_norm, k_norm, mlp_norm, final_norm;
+  Norm attn_norm, q_norm, k_norm, mlp_norm, final_norm;
   Projection q, k, v, o, gate, up, down, head;
   Matrix cos, sin;  // fp32 [tokens, head_dim]
   Matrix mask;      // fp32 [tokens, context]
@@ -66,6 +73,7 @@ struct Call {
   // [tokens, heads * head_dim]. Each is an input, an output or scratch, depending on the op.
   Matrix query, attended;
   Matrix out;
+  bool out_is_fp32 = false;
 };
 
 // Scratch memory of the calling thread, aligned to a cache line and valid until its next call.
@@ -75,6 +83,7 @@ void* scratch_memory(Index bytes);
 void run_portable(const Call& call, int threads);
 void run_avx2(const Call& call, int threads);
 void run_avx512(const Call& call, int threads);
+void run_avx512_vnni(const Call& call, int threads);
 void run_avx512_bf16(const Call& call, int threads);
 
 }  // namespace torch_pypto

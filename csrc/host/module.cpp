@@ -24,7 +24,10 @@ std::vector<InstructionSet> instruction_sets() {
 #if defined(__x86_64__)
   if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
       __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", run_avx512_bf16});
+    if (__builtin_cpu_supports("avx512vnni")) {
+      if (__builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", run_avx512_bf16});
+      found.push_back({"avx512_vnni", run_avx512_vnni});
+    }
     found.push_back({"avx512", run_avx512});
   }
   // Every processor with these two has F16C.

@@ -28,7 +28,7 @@ def _insert_flushes(module: GraphModule) -> None:
 
 def queued(module: GraphModule) -> Callable[..., Any]:
     layers = module.graph.find_nodes(op="call_function", target=DECODE_LAYER.op)
-    if not any(node.args[-1] == "cpu" for node in layers):
+    if not any(DECODE_LAYER.bind(node.args).executor == "cpu" for node in layers):
         return module.forward
     _insert_flushes(module)
 

@@ -25,7 +25,10 @@ def _launch(builder: Builder, region: Region, executor: str, refusals: list[Refu
     fakes = torch.fx.map_arg(contract.positional(named), lambda node: node.meta["val"])
     named["executor"], refusal = choose(contract, contract.bind(fakes))
     refusals.extend([refusal] if refusal else [])
-    return builder.call(contract.op, *contract.positional(named))
+    args = list(contract.positional(named))
+    while args[-1] is None:  # each argument costs time at every call
+        args.pop()
+    return builder.call(contract.op, *args)
 
 
 def rewrite(

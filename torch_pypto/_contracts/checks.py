@@ -9,13 +9,14 @@ from .contract import Contract, Sizes
 from .operands import SPECS, Kind, Operands
 
 MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_MOST_INT8_COLUMNS = 2**17  # more could overflow int32
 
 
 class _Axes:
     """Sizes by axis name, each with the argument that fixed it."""
 
     def __init__(self) -> None:
-        self.sizes: dict[str, int] = {}
+        self.sizes: dict[str, int] = {"1": 1}
         self.origins: dict[str, str] = {}
 
     def define(self, axis: str, size: int, origin: str) -> None:
@@ -31,6 +32,7 @@ class _Axes:
             self.define(axis, size, name)
             if size != self.sizes[axis]:
                 problem = f"{axis} is {self.sizes[axis]} in {self.origins[axis]}"
+                problem = "it must be a column" if axis == "1" else problem
             elif axis not in ("tokens", "sequences") and size < 1:
                 problem = f"{axis} is empty"
         if problem:
@@ -49,6 +51,10 @@ def _check_types(tensors: dict[str, Tensor]) -> None:
     }
     for name, tensor in tensors.items():
         dtypes, wanted = allowed[SPECS[name].kind]
+        if f"{name}_scale" in tensors:
+            dtypes, wanted = (torch.int8,), f"torch.int8, since there is a {name}_scale,"
+        elif tensor.dtype == torch.int8 and f"{name}_scale" in SPECS:
+            raise ValueError(f"{name} is torch.int8, and so needs {name}_scale")
         if tensor.dtype not in dtypes:
             raise ValueError(f"{name} must be {wanted} and is {tensor.dtype}")
         if tensor.device != first.device:
@@ -97,6 +103,8 @@ def check(contract: Contract, call: Operands) -> Sizes:
             raise ValueError(f"{name} must be a tensor and is None")
     _check_types(tensors)
     _check_scalars(call)
+    if call.final_norm_bias is not None and call.final_norm is None:
+        raise ValueError("final_norm_bias needs final_norm")
     axes.match(contract.names[0], tensors[contract.names[0]])
     if "key_cache" in tensors:
         axes.match("key_cache", call.key_cache)
@@ -105,6 +113,8 @@ def check(contract: Contract, call: Operands) -> Sizes:
         axes.define("sequences", axes.sizes["tokens"], f"{contract.names[0]}, one token each")
     for name, tensor in tensors.items():
         axes.match(name, tensor)
+        if tensor.dtype == torch.int8 and tensor.shape[1] > _MOST_INT8_COLUMNS:
+            raise ValueError(f"{name} is int8 and has more than {_MOST_INT8_COLUMNS} columns")
         if name == "block_table":
             axes.define("sequences+1", axes.sizes["sequences"] + 1, name)
     if "key_cache" in tensors:

@@ -10,7 +10,12 @@ _WRITE = "cos sin key_cache value_cache slots"
 _QKV_OPTIONS = "q_norm k_norm q_bias k_bias v_bias"
 _MLP_OPTIONS = "o_bias gate_bias up_bias down_bias"
 _LAYER = f"hidden {_QKV} {_MLP} {_WRITE} block_table lengths"
-_LAYER_OPTIONS = f"mask {_QKV_OPTIONS} {_MLP_OPTIONS} eps qk_eps scale window interleaved executor"
+_QKV_INT8 = "q_weight_scale k_weight_scale v_weight_scale attn_norm_bias"
+_MLP_INT8 = "o_weight_scale gate_weight_scale up_weight_scale down_weight_scale mlp_norm_bias"
+_LAYER_OPTIONS = (
+    f"mask {_QKV_OPTIONS} {_MLP_OPTIONS} eps qk_eps scale window interleaved executor "
+    f"{_QKV_INT8} {_MLP_INT8}"
+)
 
 DECODE_LAYER = Contract(
     "decode_layer", _LAYER, _LAYER_OPTIONS, Spec("tokens hidden"), reference.layer
@@ -25,7 +30,7 @@ PREFILL_LAYER = Contract(
 QKV_ROPE_CACHE = Contract(
     "qkv_rope_cache",
     f"hidden {_QKV} {_WRITE}",
-    f"{_QKV_OPTIONS} eps qk_eps interleaved executor",
+    f"{_QKV_OPTIONS} eps qk_eps interleaved executor {_QKV_INT8}",
     Spec("tokens heads head_dim"),
     reference.qkv_rope_cache,
 )
@@ -39,16 +44,24 @@ PAGED_ATTENTION = Contract(
 OUTPUT_MLP = Contract(
     "output_mlp",
     f"hidden attended {_MLP}",
-    f"{_MLP_OPTIONS} eps executor",
+    f"{_MLP_OPTIONS} eps executor {_MLP_INT8}",
     Spec("tokens hidden"),
     lambda call: reference.output_mlp(call, call.attended),
 )
 LM_HEAD = Contract(
     "lm_head",
     "hidden head_weight",
-    "final_norm head_bias eps executor",
+    "final_norm head_bias eps executor head_weight_scale final_norm_bias",
     Spec("tokens vocab", Kind.FLOAT32),
     reference.lm_head,
+)
+# What an int8 projection runs when no larger op has taken it in.
+INT8_LINEAR = Contract(
+    "int8_linear",
+    "hidden linear_weight linear_weight_scale",
+    "linear_bias executor",
+    Spec("tokens outputs"),
+    lambda call: reference.project(call, "linear", call.hidden).to(call.hidden.dtype),
 )
 
 CONTRACTS = {
@@ -60,5 +73,6 @@ CONTRACTS = {
         PAGED_ATTENTION,
         OUTPUT_MLP,
         LM_HEAD,
+        INT8_LINEAR,
     )
 }

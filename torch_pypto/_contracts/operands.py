@@ -42,6 +42,7 @@ class Operands(SimpleNamespace):
     up_weight: Annotated[Tensor, Spec("inner hidden")]
     down_weight: Annotated[Tensor, Spec("hidden inner")]
     head_weight: Annotated[Tensor, Spec("vocab hidden")]
+    linear_weight: Annotated[Tensor, Spec("outputs hidden")]
 
     cos: Annotated[Tensor, Spec("tokens head_dim", Kind.FLOAT32)]
     sin: Annotated[Tensor, Spec("tokens head_dim", Kind.FLOAT32)]
@@ -64,6 +65,21 @@ class Operands(SimpleNamespace):
     up_bias: Annotated[Tensor | None, Spec("inner")] = None
     down_bias: Annotated[Tensor | None, Spec("hidden")] = None
     head_bias: Annotated[Tensor | None, Spec("vocab")] = None
+    linear_bias: Annotated[Tensor | None, Spec("outputs")] = None
+    attn_norm_bias: Annotated[Tensor | None, Spec("hidden")] = None
+    mlp_norm_bias: Annotated[Tensor | None, Spec("hidden")] = None
+    final_norm_bias: Annotated[Tensor | None, Spec("hidden")] = None
+
+    # A weight that has a scale is int8. Scales are columns, as in checkpoints.
+    q_weight_scale: Annotated[Tensor | None, Spec("q_width 1", Kind.FLOAT32)] = None
+    k_weight_scale: Annotated[Tensor | None, Spec("kv_width 1", Kind.FLOAT32)] = None
+    v_weight_scale: Annotated[Tensor | None, Spec("kv_width 1", Kind.FLOAT32)] = None
+    o_weight_scale: Annotated[Tensor | None, Spec("hidden 1", Kind.FLOAT32)] = None
+    gate_weight_scale: Annotated[Tensor | None, Spec("inner 1", Kind.FLOAT32)] = None
+    up_weight_scale: Annotated[Tensor | None, Spec("inner 1", Kind.FLOAT32)] = None
+    down_weight_scale: Annotated[Tensor | None, Spec("hidden 1", Kind.FLOAT32)] = None
+    head_weight_scale: Annotated[Tensor | None, Spec("vocab 1", Kind.FLOAT32)] = None
+    linear_weight_scale: Annotated[Tensor | None, Spec("outputs 1", Kind.FLOAT32)] = None
 
     eps: float = 1e-6
     qk_eps: float | None = None
@@ -75,6 +91,9 @@ class Operands(SimpleNamespace):
     def tensors(self) -> dict[str, Tensor]:
         """The tensor arguments that are present, in the schema's order."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
+
+    def has_int8(self) -> bool:
+        return any(name.endswith("_weight_scale") for name in self.tensors())
 
     def head_eps(self) -> float:
         """The eps of `q_norm` and `k_norm`."""

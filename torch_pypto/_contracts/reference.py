@@ -1,8 +1,8 @@
 """The definition of each op in plain PyTorch.
 
-Arithmetic is in fp32. Values are rounded to the model's dtype where they enter a projection, where
-they are cached and where they are returned. Indices are clamped, because on a device nothing has
-checked them.
+Arithmetic is in fp32. Values are rounded to the weight's dtype where they enter a projection, and
+to the model's where they are cached or returned. Indices are clamped, because on a device nothing
+has checked them.
 """
 
 from itertools import pairwise
@@ -14,14 +14,32 @@ from torch import Tensor
 from .operands import Operands
 
 _QUERY_CHUNK = 256  # bounds the scores of a long prefill
+_LEAST_SCALE = 1e-30  # of an all-zero row
 
 
-def rms_norm(x: Tensor, weight: Tensor | None, eps: float) -> Tensor:
-    return x if weight is None else F.rms_norm(x.float(), weight.shape, weight.float(), eps)
+def rms_norm(x: Tensor, weight: Tensor | None, eps: float, bias: Tensor | None = None) -> Tensor:
+    y = x if weight is None else F.rms_norm(x.float(), weight.shape, weight.float(), eps)
+    return y if bias is None else y + bias
 
 
-def project(x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
-    y = F.linear(x.to(weight.dtype).float(), weight.float())
+def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
+    """[rows, n] -> whole numbers within 127, ties to even, and their [rows, 1] scale. In fp32."""
+    x = x.float()
+    scale = (x.abs().amax(1, keepdim=True) / 127).clamp(min=_LEAST_SCALE)
+    return (x / scale).round(), scale
+
+
+def project(call: Operands, name: str, x: Tensor) -> Tensor:
+    """By the arguments `{name}_weight`, `{name}_weight_scale` and `{name}_bias`."""
+    weight, weight_scale, bias = (
+        getattr(call, f"{name}_{part}") for part in ("weight", "weight_scale", "bias")
+    )
+    if weight_scale is None:
+        y = F.linear(x.to(weight.dtype).float(), weight.float())
+    else:
+        codes, scale = quantize_rows(x)
+        # Not every device multiplies integers. Up to 2^24, these sums are exactly int32's.
+        y = F.linear(codes, weight.float()) * scale * weight_scale.T
     return y if bias is None else y + bias
 
 
@@ -68,16 +86,15 @@ def attend(
 
 
 def qkv_rope_cache(call: Operands) -> Tensor:
-    normed = rms_norm(call.hidden, call.attn_norm, call.eps)
+    normed = rms_norm(call.hidden, call.attn_norm, call.eps, call.attn_norm_bias)
 
-    def heads(weight: Tensor, bias: Tensor | None, norm: Tensor | None) -> Tensor:
-        split = project(normed, weight, bias).unflatten(1, (-1, call.key_cache.shape[-1]))
+    def heads(name: str, norm: Tensor | None) -> Tensor:
+        split = project(call, name, normed).unflatten(1, (-1, call.key_cache.shape[-1]))
         return rms_norm(split, norm, call.head_eps())
 
-    query = rotate(heads(call.q_weight, call.q_bias, call.q_norm), call)
-    key = rotate(heads(call.k_weight, call.k_bias, call.k_norm), call)
-    write_cache(call.key_cache, call.slots, key)
-    write_cache(call.value_cache, call.slots, heads(call.v_weight, call.v_bias, None))
+    query = rotate(heads("q", call.q_norm), call)
+    write_cache(call.key_cache, call.slots, rotate(heads("k", call.k_norm), call))
+    write_cache(call.value_cache, call.slots, heads("v", None))
     return query.to(call.hidden.dtype)
 
 
@@ -97,11 +114,10 @@ def paged_attention(call: Operands, query: Tensor) -> Tensor:
 
 
 def output_mlp(call: Operands, attended: Tensor) -> Tensor:
-    residual = call.hidden + project(attended, call.o_weight, call.o_bias)
-    normed = rms_norm(residual, call.mlp_norm, call.eps)
-    gate = project(normed, call.gate_weight, call.gate_bias)
-    gated = F.silu(gate) * project(normed, call.up_weight, call.up_bias)
-    return (residual + project(gated, call.down_weight, call.down_bias)).to(call.hidden.dtype)
+    residual = call.hidden + project(call, "o", attended)
+    normed = rms_norm(residual, call.mlp_norm, call.eps, call.mlp_norm_bias)
+    gated = F.silu(project(call, "gate", normed)) * project(call, "up", normed)
+    return (residual + project(call, "down", gated)).to(call.hidden.dtype)
 
 
 def layer(call: Operands) -> Tensor:
@@ -109,5 +125,5 @@ def layer(call: Operands) -> Tensor:
 
 
 def lm_head(call: Operands) -> Tensor:
-    normed = rms_norm(call.hidden, call.final_norm, call.eps)
-    return project(normed, call.head_weight, call.head_bias)
+    normed = rms_norm(call.hidden, call.final_norm, call.eps, call.final_norm_bias)
+    return project(call, "head", normed)

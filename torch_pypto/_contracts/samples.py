@@ -9,6 +9,9 @@ from torch import Tensor
 
 from .contract import Contract
 from .operands import SPECS, Kind, Operands
+from .reference import quantize_rows
+
+PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down", "head")
 
 
 @dataclass(frozen=True)
@@ -38,6 +41,8 @@ class Sample:
     masked: bool = False
     window: int = 0
     interleaved: bool = False
+    int8: tuple[str, ...] = ()  # which of PROJECTIONS
+    norm_biases: bool = False
     seed: int = 0
 
     def operands(self, contract: Contract) -> Operands:
@@ -46,6 +51,7 @@ class Sample:
         named |= self._paging(generator, packed="query_starts" in contract.names)
         sizes = vars(self.widths) | {
             "tokens": len(named["slots"]),
+            "outputs": self.widths.inner,
             "q_width": self.widths.heads * self.widths.head_dim,
             "kv_width": self.widths.kv_heads * self.widths.head_dim,
         }
@@ -53,12 +59,16 @@ class Sample:
             if name in SPECS and name not in named and SPECS[name].kind is Kind.MODEL:
                 shape = [sizes[axis] for axis in SPECS[name].axes.split()]
                 named[name] = self._values(name, shape, generator)
+        for name in (f"{projection}_weight" for projection in (*self.int8, "linear")):
+            if name in named:
+                codes, named[f"{name}_scale"] = quantize_rows(named[name])
+                named[name] = codes.to(torch.int8)
         return contract.bind(contract.positional(named))
 
     def _values(self, name: str, shape: list[int], generator: torch.Generator) -> Tensor | None:
-        if name in ("q_norm", "k_norm", "final_norm") and not self.norms:
+        if name in ("q_norm", "k_norm", "final_norm", "final_norm_bias") and not self.norms:
             return None
-        if name.endswith("bias") and not self.biases:
+        if name.endswith("bias") and not (self.norm_biases if "norm" in name else self.biases):
             return None
         values = torch.randn(shape, generator=generator)
         if name.endswith("weight"):

@@ -3,9 +3,21 @@
 import torch
 from torch import Tensor
 
+from .operands import Operands
+
 # Both sides round intermediates to the dtype, and a last-place difference there reaches every
 # output. So errors are measured against the row's RMS, plus the element for its own last place.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}
+# Where activations are computed and then quantised, a last-place difference can change a code by
+# one, which is 1/127 of its row's peak, whatever the dtype.
+INT8_TOLERANCE = 2**-3
+
+
+def tolerance(call: Operands) -> float:
+    tensors = call.tensors()
+    if call.has_int8() and "linear_weight" not in tensors:
+        return INT8_TOLERANCE
+    return TOLERANCE[next(iter(tensors.values())).dtype]
 
 
 def error(actual: Tensor, expected: Tensor) -> float:

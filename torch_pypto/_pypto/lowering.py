@@ -47,6 +47,10 @@ def declines(call: Operands) -> str | None:
     dtype = next(iter(tensors.values())).dtype
     if dtype not in (torch.bfloat16, torch.float16):
         return f"the PyPTO kernels take bfloat16 and float16, not {dtype}"
+    if "linear_weight" not in tensors and any(
+        name.endswith(("_weight_scale", "_norm_bias")) for name in tensors
+    ):
+        return "the fused PyPTO kernels take no int8 weights, and no bias on a norm"
     if "key_cache" in tensors:
         keys, values = call.key_cache, call.value_cache
         head_dim = keys.shape[3]
@@ -126,9 +130,9 @@ def kernel_tensors(call: Operands, out: Tensor) -> dict[str, Tensor]:
             capacity = call.block_table.shape[1] * page_size
             tensors["positions"] = torch.arange(capacity, device=out.device).float()[None]
     for name, tensor in tensors.items():
-        if name.endswith(("_norm", "_bias")):
-            tensor = tensor[None]
-        tensors[name] = (tensor if tensor.is_floating_point() else tensor.int()).contiguous()
+        if name.endswith(("_norm", "_bias", "_scale")):
+            tensor = tensor.reshape(1, -1)
+        tensors[name] = (tensor.int() if tensor.dtype == torch.int64 else tensor).contiguous()
     return tensors
 
 

@@ -31,6 +31,9 @@ class Layer {
     const Index widest =
         larger(call.hidden.cols, larger(call.o.weight.cols, call.down.weight.cols));
     packed_ = arena.take<Block<T>>(chunk_ * Packed<T>::stride_for(widest));
+    codes_ = arena.take<Block<Int8>>(chunk_ * Packed<Int8>::stride_for(widest));
+    headers_ = arena.take<Packed<Int8>::Header>(chunk_);
+    staging_ = arena.matrix<float>(threads, widest);
   }
 
   void run(Team& team) const {
@@ -63,21 +66,30 @@ class Layer {
 
   Range chunk_from(Index first) const { return {first, smaller(first + chunk_, call_.tokens)}; }
 
-  // The input of the next projection: pack(x, i) fills row i, for each token of the chunk.
-  template <class Pack>
-  Packed<T> input(Team& team, Range tokens, Index width, Pack pack) const {
-    const Packed<T> x{packed_, Packed<T>::stride_for(width)};
+  // Runs projections of one input, of which pack(x, i) fills row i, for each token of the chunk.
+  template <int kCount, class Pack>
+  void multiply(Team& team, Range tokens, const Product (&products)[kCount], Pack pack) const {
+    const Index width = products[0].projection.weight.cols;
+    Input<T> x{{nullptr, Packed<T>::stride_for(width)},
+               {nullptr, Packed<Int8>::stride_for(width), headers_},
+               row<float>(staging_, team.rank())};
+    for (const Product& product : products) {
+      if (product.projection.scale) {
+        x.codes.blocks = codes_;
+      } else {
+        x.floats.blocks = packed_;
+      }
+    }
     team.split(tokens.size(), [&](Index i) { pack(x, i); });
-    return x;
+    project(team, products, x, tokens.size());
   }
 
-  Packed<T> normed_hidden(Team& team, Range tokens, const Matrix& norm) const {
-    const Index width = call_.hidden.cols;
-    return input(team, tokens, width, [&](Packed<T> x, Index i) {
+  auto normed_hidden(Range tokens, const Norm& norm) const {
+    return [this, tokens, &norm](const Input<T>& x, Index i) {
       const T* hidden = row<T>(call_.hidden, tokens.first + i);
-      if (!norm) return x.copy(i, hidden, width);
-      x.fill(i, width, rms_norm<T>(hidden, norm, call_.eps));
-    });
+      if (!norm) return x.copy(i, hidden, call_.hidden.cols);
+      x.fill(i, call_.hidden.cols, rms_norm<T>(hidden, norm, call_.eps));
+    };
   }
 
   // One head of a projection, with its bias, in fp32.
@@ -91,7 +103,7 @@ class Layer {
     return x;
   }
 
-  float* norm_and_rotate(float* x, const Matrix& norm, Index token) const {
+  float* norm_and_rotate(float* x, const Norm& norm, Index token) const {
     if (norm) fill(x, call_.head_dim, rms_norm<T>(x, norm, call_.qk_eps));
     const auto rotate = call_.interleaved ? rotate_neighbours : rotate_halves;
     rotate(x, row<float>(call_.cos, token), row<float>(call_.sin, token), call_.head_dim);
@@ -109,7 +121,7 @@ class Layer {
   }
 
   void qkv_rope_cache(Team& team, Range tokens) const {
-    project(team, {q_, k_, v_}, normed_hidden(team, tokens, call_.attn_norm), tokens.size());
+    multiply(team, tokens, {q_, k_, v_}, normed_hidden(tokens, call_.attn_norm));
     const Index group = call_.heads / call_.kv_heads;
     team.split(tokens.size() * call_.kv_heads, [&](Index item) {
       const Index i = item / call_.kv_heads, kv = item % call_.kv_heads, token = tokens.first + i;
@@ -128,26 +140,23 @@ class Layer {
   void output_mlp(Team& team, Range tokens) const {
     const Index width = call_.hidden.cols, heads = call_.o.weight.cols,
                 inner = call_.down.weight.cols;
-    const Packed<T> attended = input(team, tokens, heads, [&](Packed<T> x, Index i) {
+    multiply(team, tokens, {o_}, [&](const Input<T>& x, Index i) {
       x.copy(i, row<T>(attended_, tokens.first + i), heads);
     });
-    project(team, {o_}, attended, tokens.size());
 
-    const Packed<T> normed = input(team, tokens, width, [&](Packed<T> x, Index i) {
+    multiply(team, tokens, {gate_, up_}, [&](const Input<T>& x, Index i) {
       const T* hidden = row<T>(call_.hidden, tokens.first + i);
       float* residual = row<float>(o_.out, i);
       fill(residual, width,
            [&](Index at, Index n) { return result<T>(o_, i, at, n) + load(hidden + at, n); });
       x.fill(i, width, rms_norm<T>(residual, call_.mlp_norm, call_.eps));
     });
-    project(team, {gate_, up_}, normed, tokens.size());
 
-    const Packed<T> gated = input(team, tokens, inner, [&](Packed<T> x, Index i) {
+    multiply(team, tokens, {down_}, [&](const Input<T>& x, Index i) {
       x.fill(i, inner, [&](Index at, Index n) {
         return swiglu(result<T>(gate_, i, at, n), result<T>(up_, i, at, n));
       });
     });
-    project(team, {down_}, gated, tokens.size());
 
     team.split(tokens.size(), [&](Index i) {
       fill(row<T>(call_.out, tokens.first + i), width, [&](Index at, Index n) {
@@ -157,10 +166,14 @@ class Layer {
   }
 
   void lm_head(Team& team, Range tokens) const {
-    project(team, {head_}, normed_hidden(team, tokens, call_.final_norm), tokens.size());
+    multiply(team, tokens, {head_}, normed_hidden(tokens, call_.final_norm));
     team.split(tokens.size(), [&](Index i) {
-      fill(row<float>(call_.out, tokens.first + i), call_.out.cols,
-           [&](Index at, Index n) { return result<T>(head_, i, at, n); });
+      const auto value = [&](Index at, Index n) { return result<T>(head_, i, at, n); };
+      if (call_.out_is_fp32) {
+        fill(row<float>(call_.out, tokens.first + i), call_.out.cols, value);
+      } else {
+        fill(row<T>(call_.out, tokens.first + i), call_.out.cols, value);
+      }
     });
   }
 
@@ -170,6 +183,9 @@ class Layer {
   const Matrix query_, attended_;
   const Attention<T> attention_;
   Block<T>* packed_;
+  Block<Int8>* codes_;
+  Packed<Int8>::Header* headers_;
+  Matrix staging_;
 };
 
 template <class T>

@@ -14,16 +14,19 @@ ALWAYS_INLINE void fill(T* to, Index width, Value value) {
 
 // The normalised row, as a value for `fill`.
 template <class T, class Source>
-ALWAYS_INLINE auto rms_norm(const Source* x, const Matrix& weight, float eps) {
+ALWAYS_INLINE auto rms_norm(const Source* x, const Norm& norm, float eps) {
+  const Index width = norm.weight.cols;
   Vec squares{};
-  for (Index at = 0; at < weight.cols; at += kLanes) {
-    const Vec v = load(x + at, weight.cols - at);
+  for (Index at = 0; at < width; at += kLanes) {
+    const Vec v = load(x + at, width - at);
     squares += v * v;
   }
-  const float scale = 1.0f / __builtin_sqrtf(reduce(squares, kAdd) / weight.cols + eps);
-  const T* gain = row<T>(weight, 0);
-  return
-      [=](Index at, Index count) { return load(x + at, count) * scale * load(gain + at, count); };
+  const float scale = 1.0f / __builtin_sqrtf(reduce(squares, kAdd) / width + eps);
+  const T *gain = row<T>(norm.weight, 0), *bias = row<T>(norm.bias, 0);
+  return [=](Index at, Index count) {
+    const Vec normed = load(x + at, count) * scale * load(gain + at, count);
+    return bias ? normed + load(bias + at, count) : normed;
+  };
 }
 
 // Rotates element i with element i + width / 2, in place.

@@ -1,8 +1,9 @@
 // Projections: a weight matrix streamed once against every token of a chunk.
 #pragma once
 
+#include "int8.h"
+#include "pointwise.h"
 #include "team.h"
-#include "tile.h"
 
 namespace torch_pypto {
 namespace {
@@ -17,11 +18,37 @@ struct Product {
   Matrix out;
 };
 
+// A chunk's activations, in each form that its projections take. The other has no blocks.
+template <class T>
+struct Input {
+  Packed<T> floats;
+  Packed<Int8> codes;
+  float* staging;  // a row of this thread's own: no code is known until the row's peak is
+
+  template <class Value>
+  ALWAYS_INLINE void fill(Index index, Index width, Value value) const {
+    if (floats.blocks) floats.fill(index, width, value);
+    if (codes.blocks) quantize(index, width, value);
+  }
+
+  ALWAYS_INLINE void copy(Index index, const T* from, Index width) const {
+    if (floats.blocks) floats.copy(index, from, width);
+    if (codes.blocks) quantize(index, width, [=](Index at, Index n) { return load(from + at, n); });
+  }
+
+  template <class Value>
+  void quantize(Index index, Index width, Value value) const {
+    torch_pypto::fill(staging, width, value);
+    codes.quantize(index, staging, width);
+  }
+};
+
 // A tile takes one row from each quarter of `rows`. Four long streams keep more requests in flight
 // than one, and far more than four neighbouring rows do. `steps` counts along a quarter.
 template <bool kFromMemory, class T>
 void project_panel(const Product& product, Range rows, Range steps, Packed<T> x, Range tokens) {
-  constexpr Index kBlockBytes = kBlock * sizeof(T);
+  constexpr Index kBlockBytes = Block<T>::kSize * sizeof(T);
+  constexpr bool kIsInt8 = sizeof(T) == 1;
   const Matrix weight = product.projection.weight, out = product.out;
   const Index quarter = ceil_div(rows.size(), kTileRows);
   // While the tokens pass over one row, the next is requested at an even pace.
@@ -31,9 +58,11 @@ void project_panel(const Product& product, Range rows, Range steps, Packed<T> x,
   for (Index step = steps.first; step < steps.last; ++step) {
     Index index[kTileRows], offset = lead;
     const T* tile_rows[kTileRows];
+    Quad scales{};
     for (int r = 0; r < kTileRows; ++r) {
       index[r] = smaller(rows.first + r * quarter + step, rows.last - 1);
       tile_rows[r] = row<T>(weight, index[r]);
+      if constexpr (kIsInt8) scales[r] = *row<float>(product.projection.scale, index[r]);
     }
     const auto ahead = [&]() __attribute__((always_inline)) {
       if constexpr (kFromMemory) {
@@ -42,15 +71,26 @@ void project_panel(const Product& product, Range rows, Range steps, Packed<T> x,
       }
     };
     tiles(tile_rows, weight.cols, x, tokens.first, tokens.last, ahead, [&](Index token, Quad sums) {
+      if constexpr (kIsInt8) sums = sums * x.headers[token].scale * scales;
       for (int r = 0; r < kTileRows; ++r) row<float>(out, token)[index[r]] = sums[r];
     });
   }
 }
 
+template <class T>
+void project_all_tokens(const Product& product, Range rows, Range steps, Packed<T> x,
+                        Index tokens) {
+  project_panel<true>(product, rows, steps, x, {0, smaller(kPanelTokens, tokens)});
+  for (Index token = kPanelTokens; token < tokens; token += kPanelTokens) {
+    project_panel<false>(product, rows, steps, x, {token, smaller(token + kPanelTokens, tokens)});
+  }
+}
+
 // Runs projections of one input as a single job. Biases are added by whoever reads the result.
 template <class T, int kCount>
-void project(Team& team, const Product (&products)[kCount], Packed<T> x, Index tokens) {
-  const Index tile_bytes = kTileRows * products[0].projection.weight.cols * sizeof(T);
+void project(Team& team, const Product (&products)[kCount], const Input<T>& x, Index tokens) {
+  const Index element = x.floats.blocks ? sizeof(T) : sizeof(Int8);
+  const Index tile_bytes = kTileRows * products[0].projection.weight.cols * element;
   // A panel stays in L2 while all the tokens pass over it.
   const Index steps = ceil_div(kPanelBytes * (tokens > kPanelTokens ? 4 : 1), tile_bytes);
   Index quarters[kCount], panels[kCount], total = 0;
@@ -65,10 +105,10 @@ void project(Team& team, const Product (&products)[kCount], Packed<T> x, Index t
     const Range rows{owner * share,
                      smaller((owner + 1) * share, products[p].projection.weight.rows)};
     const Range part{panel * steps, smaller((panel + 1) * steps, ceil_div(rows.size(), kTileRows))};
-    project_panel<true>(products[p], rows, part, x, {0, smaller(kPanelTokens, tokens)});
-    for (Index token = kPanelTokens; token < tokens; token += kPanelTokens) {
-      project_panel<false>(products[p], rows, part, x,
-                           {token, smaller(token + kPanelTokens, tokens)});
+    if (products[p].projection.scale) {
+      project_all_tokens(products[p], rows, part, x.codes, tokens);
+    } else {
+      project_all_tokens(products[p], rows, part, x.floats, tokens);
     }
   });
 }

@@ -41,6 +41,9 @@ ALWAYS_INLINE void narrow(BFloat16* to, Pair pair) {
 // kBlock elements, ready to multiply.
 template <class T>
 struct Block {
+  using Sum = Vec;
+  static constexpr int kSize = kBlock;
+
   Pair pair;
 
   static ALWAYS_INLINE Block from(const T* elements) { return {widen(elements)}; }
@@ -52,6 +55,9 @@ struct Block {
 #if defined(__AVX512BF16__)
 template <>
 struct Block<BFloat16> {
+  using Sum = Vec;
+  static constexpr int kSize = kBlock;
+
   Bits bits;
 
   static ALWAYS_INLINE Block from(const BFloat16* elements) { return {read<Bits>(elements)}; }
@@ -64,7 +70,7 @@ struct Block<BFloat16> {
 // The last elements of a row that does not fill its last block, then zeros.
 template <class T>
 struct Tail {
-  T elements[kBlock] = {};
+  T elements[Block<T>::kSize] = {};
 
   Tail(const T* from, Index count) { __builtin_memcpy(elements, from, count * sizeof(T)); }
 };
@@ -78,6 +84,9 @@ struct Packed {
   // An odd stride keeps the rows of a tile out of each other's cache sets.
   static Index stride_for(Index width) { return ceil_div(width, kBlock) | 1; }
   Packed from_row(Index index) const { return {blocks + index * stride, stride}; }
+
+  // What a row's sums start from.
+  ALWAYS_INLINE Vec start(Index) const { return Vec{}; }
 
   // Fills a row with `value(start, count)`, rounded to T as eager's activations are.
   template <class Value>
@@ -113,8 +122,13 @@ ALWAYS_INLINE void request(std::uintptr_t address, Index bytes) {
 template <int kTokens, class T, class Ahead, class Emit>
 ALWAYS_INLINE void tile(const T* const (&rows)[kTileRows], Index width, Packed<T> x, Index first,
                         Ahead ahead, Emit emit) {
-  Vec sums[kTokens][kTileRows] = {};
-  const Block<T>* blocks = x.from_row(first).blocks;
+  constexpr int kSize = Block<T>::kSize;
+  typename Block<T>::Sum sums[kTokens][kTileRows];
+#pragma GCC unroll 16
+  for (int i = 0; i < kTokens * kTileRows; ++i) {
+    sums[i / kTileRows][i % kTileRows] = x.start(first + i / kTileRows);
+  }
+  const Block<T>* blocks = x.blocks + first * x.stride;
   const auto step = [&](auto block_of) __attribute__((always_inline)) {
 #pragma GCC unroll 4
     for (int r = 0; r < kTileRows; ++r) {
@@ -126,7 +140,7 @@ ALWAYS_INLINE void tile(const T* const (&rows)[kTileRows], Index width, Packed<T
     }
   };
   Index at = 0;
-  for (; at + kBlock <= width; at += kBlock, ++blocks) {
+  for (; at + kSize <= width; at += kSize, ++blocks) {
     ahead();
     step([&](const T* from) { return Block<T>::from(from + at); });
   }
@@ -135,7 +149,8 @@ ALWAYS_INLINE void tile(const T* const (&rows)[kTileRows], Index width, Packed<T
   }
 #pragma GCC unroll 8
   for (int t = 0; t < kTokens; ++t) {
-    emit(first + t, sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]));
+    const auto sum = [&](int r) { return __builtin_convertvector(sums[t][r], Vec); };
+    emit(first + t, sum_each(sum(0), sum(1), sum(2), sum(3)));
   }
 }
 

@@ -8,6 +8,7 @@ from pypto import Tensor
 from ..spec import KernelSpec
 from . import cache, tiles
 from .attention import attend
+from .int8 import int8_linear
 from .pieces import (
     Projection,
     as_rows_of,
@@ -94,4 +95,5 @@ KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {
     "paged_attention": lambda t, spec: attend(t, spec, t.query, t.out),
     "output_mlp": lambda t, spec: _output_mlp(t, spec, t.attended),
     "lm_head": lm_head,
+    "int8_linear": int8_linear,
 }

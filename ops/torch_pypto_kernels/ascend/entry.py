@@ -11,7 +11,13 @@ from . import tiles
 from .dense import KERNELS
 from .tensors import Tensors
 
-_DTYPES = {"bfloat16": "DT_BF16", "float16": "DT_FP16", "float32": "DT_FP32", "int32": "DT_INT32"}
+_DTYPES = {
+    "bfloat16": "DT_BF16",
+    "float16": "DT_FP16",
+    "float32": "DT_FP32",
+    "int32": "DT_INT32",
+    "int8": "DT_INT8",
+}
 
 
 def _declare(parameter: Parameter) -> str:

@@ -27,6 +27,8 @@ class Tensors(SimpleNamespace):
     up_weight: Tensor
     down_weight: Tensor
     head_weight: Tensor
+    linear_weight: Tensor
+    linear_weight_scale: Tensor  # [1, out]
     cos: Tensor  # [tokens, 1, head_dim]
     sin: Tensor
     key_cache: Tensor  # [slots, kv_heads * head_dim], or [slots * kv_heads, head_dim] head-major
@@ -51,6 +53,7 @@ class Tensors(SimpleNamespace):
     up_bias: Tensor | None = None
     down_bias: Tensor | None = None
     head_bias: Tensor | None = None
+    linear_bias: Tensor | None = None
 
 
 def least(a: Scalar, b: Scalar) -> Scalar:
