@@ -1,6 +1,7 @@
 """Stream a reply from a model."""
 
 import argparse
+import io
 import json
 import sys
 import time
@@ -32,12 +33,17 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--strict", action="store_true", help="fail if anything does not fuse")
 
 
-def _encode(tokenizer: Any, options: argparse.Namespace) -> Any:
-    prompt = (
-        sys.stdin.buffer.read().decode("utf-8-sig") if options.prompt == "-" else options.prompt
-    )
+def _prompt(given: str) -> str:
+    try:
+        prompt = io.TextIOWrapper(sys.stdin.buffer, "utf-8-sig").read() if given == "-" else given
+    except UnicodeDecodeError:
+        raise ValueError("standard input is not UTF-8") from None
     if not prompt.strip():
         raise ValueError("the prompt is empty")
+    return prompt
+
+
+def _encode(tokenizer: Any, prompt: str, options: argparse.Namespace) -> Any:
     if options.raw or tokenizer.chat_template is None:
         if options.system:
             raise ValueError("--system needs a chat template, and none is in use")
@@ -98,16 +104,23 @@ class _Clock:
 def run(options: argparse.Namespace) -> int:
     if not 0 <= options.temperature < float("inf"):
         raise ValueError(f"--temperature must not be negative, and is {options.temperature}")
+    prompt = _prompt(options.prompt)
     transformers = loading.import_transformers(options.model)
     model = loading.load_model(options)
     tokenizer = transformers.AutoTokenizer.from_pretrained(
         options.model, trust_remote_code=options.trust_remote_code
     )
-    encoded = _encode(tokenizer, options)
+    encoded = _encode(tokenizer, prompt, options)
     inputs = {name: encoded[name].to(model.device) for name in ("input_ids", "attention_mask")}
     prompt_tokens = inputs["input_ids"].shape[1]
     if not prompt_tokens:
         raise ValueError(f"the prompt became no tokens: does {options.model} have a tokenizer?")
+    needed = prompt_tokens + options.max_new_tokens
+    if needed > (limit := getattr(model.config, "max_position_embeddings", needed)):
+        raise ValueError(
+            f"the prompt and --max-new-tokens need {needed:,} positions, "
+            f"and the model has {limit:,}"
+        )
     sampling = (
         {"do_sample": True, "temperature": options.temperature}
         if options.temperature

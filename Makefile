@@ -1,0 +1,69 @@
+# Each target creates the environment that it needs, in .venv.
+PYTHON ?= python3
+MODEL ?= HuggingFaceTB/SmolLM2-135M-Instruct
+JOBS ?= 2
+
+BIN := .venv/bin
+PINS := torch==2.13.0 transformers==5.27.1
+INSTALL := $(BIN)/pip install --disable-pip-version-check
+NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
+HOST := setup.py $(filter csrc/host/%,$(NATIVE))
+
+# torch_npu breaks `import torch` where there is no CANN, so only its own tests see it.
+TORCH_NPU := .venv/apart/torch-npu-2.13.0
+# Threads that spin while they wait would starve the other workers.
+PYTEST := OMP_WAIT_POLICY=passive TORCH_PYPTO_TEST_TORCH_NPU=$(abspath $(TORCH_NPU)) $(BIN)/python -m pytest -q
+OLDER := transformers-4.57 transformers-5.17 torch-2.11
+
+.PHONY: demo test quick lint sanitize compat
+
+demo: .venv/.built
+	$(BIN)/torch-pypto generate $(MODEL) --compile --strict --max-new-tokens 96
+
+test: .venv/.dev $(TORCH_NPU)
+	$(PYTEST) -n $(JOBS) --dist worksteal
+
+quick: .venv/.dev
+	$(PYTEST) -n $(JOBS) --dist worksteal -m "not slow"
+
+lint: .venv/.dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
+
+sanitize: .venv/.dev
+	rm -rf build/sanitize
+	CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O1" \
+	    $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
+	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 OMP_WAIT_POLICY=passive \
+	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
+	    ../../../$(BIN)/python -m pytest -q -s -o pythonpath="$$PWD $(CURDIR)" -m "not slow" \
+	    $(CURDIR)/tests/host $(CURDIR)/tests/ops
+
+compat: $(OLDER:%=compat-%)
+
+.PRECIOUS: .venv/older/%
+compat-%: .venv/.dev .venv/older/%
+	PYTHONPATH=.venv/older/$* $(PYTEST) -n $(JOBS) -m compat
+
+.venv/.created:
+	$(PYTHON) -m venv .venv
+	$(INSTALL) $(PINS) "setuptools>=77" "pybind11>=3.0"
+	touch $@
+
+.venv/.built: .venv/.created pyproject.toml $(HOST)
+	$(INSTALL) --no-build-isolation -e .
+	touch $@
+
+# Reads the extras from pyproject.toml, since installing ".[dev]" would build the kernels again.
+.venv/.dev: .venv/.built
+	$(BIN)/python -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; print(*extras["dev"], *extras["pypto"], sep="\n")' > $@.txt
+	$(INSTALL) $(PINS) -r $@.txt
+	touch $@
+
+$(TORCH_NPU): | .venv/.created
+	$(INSTALL) --no-deps --target $@ torch-npu==2.13.0
+
+.venv/older/%: | .venv/.created
+	$(INSTALL) --target $@ "$(subst -,==,$*).*"

@@ -1,0 +1,50 @@
+// Runs a made-up prefill layer in each dtype on the portable kernels, and prints the results.
+#include <cmath>
+#include <cstdio>
+#include <deque>
+#include <vector>
+
+#include "../../csrc/host/kernels/layer.h"
+
+using namespace torch_pypto;
+
+template <class T>
+Matrix wave(Index rows, Index cols, float size) {
+  static std::deque<std::vector<T>> kept;
+  std::vector<T>& values = kept.emplace_back(rows * cols);
+  for (Index i = 0; i < rows * cols; ++i) {
+    store(&values[i], splat(size * std::sin(double(i) * i + kept.size())), 1);
+  }
+  return {values.data(), rows, cols, cols};
+}
+
+template <class T>
+void print_layer(Dtype dtype) {
+  constexpr Index kTokens = 7, kHidden = 50, kHeads = 6, kHeadDim = 22, kInner = 77, kPage = 40;
+  const Index slots[] = {33, 34, 35, 36, 37, 38, 39}, lengths[] = {34, 35, 36, 37, 38, 39, 40};
+  const Index zeros[kTokens] = {};
+  Call call{dtype, kTokens, kHeads, 2, kHeadDim, 1e-6f, 1e-6f, 0.2f};
+  for (Matrix* rows : {&call.hidden, &call.out}) *rows = wave<T>(kTokens, kHidden, 1);
+  for (Norm* norm : {&call.attn_norm, &call.mlp_norm}) norm->weight = wave<T>(1, kHidden, 1);
+  for (Matrix* table : {&call.cos, &call.sin}) *table = wave<float>(kTokens, kHeadDim, 1);
+  for (Projection* p : {&call.k, &call.v}) p->weight = wave<T>(2 * kHeadDim, kHidden, 0.3f);
+  for (Projection* p : {&call.gate, &call.up}) p->weight = wave<T>(kInner, kHidden, 0.3f);
+  call.q.weight = wave<T>(kHeads * kHeadDim, kHidden, 0.3f);
+  call.o.weight = wave<T>(kHidden, kHeads * kHeadDim, 0.3f);
+  call.down.weight = wave<T>(kHidden, kInner, 0.3f);
+  for (Cache* cache : {&call.keys, &call.values}) {
+    *cache = {wave<T>(kPage, 2 * kHeadDim, 1).data, 0, 2 * kHeadDim, kHeadDim};
+  }
+  call.paging = {slots, lengths, zeros, zeros, 1, kPage, 0};
+  run(call, 2);
+  for (Index i = 0; i < kTokens * kHidden; ++i) {
+    std::printf("%.9g ", load(row<T>(call.out, 0) + i, 1)[0]);
+  }
+  std::printf("\n");
+}
+
+int main() {
+  print_layer<float>(Dtype::kFloat32);
+  print_layer<BFloat16>(Dtype::kBFloat16);
+  print_layer<Float16>(Dtype::kFloat16);
+}
