@@ -14,6 +14,7 @@ from .._contracts.tolerance import TOLERANCE, error
 from .._executors import cpu
 from .._executors.choice import preferred
 from .._explain import table
+from .._npu import card
 from .._pypto import calculator, package
 from . import loading
 
@@ -64,10 +65,10 @@ def _ascend() -> Status:
             False,
             "torch_npu finds no card" if _version("torch-npu") else "torch_npu is not installed",
         )
-    from .._executors import ascend
-
-    problem = ascend.machine_problem(torch.device("npu", 0))
-    return Status(problem is None, problem or "run `torch-pypto check MODEL` before relying on it")
+    device = torch.device("npu", torch.get_device_module("npu").current_device())
+    if (problem := card.problem(device)) is not None:
+        return Status(False, problem)
+    return Status(True, f"{card.chip(device)}; run `torch-pypto check MODEL` before relying on it")
 
 
 def run(options: argparse.Namespace) -> int:

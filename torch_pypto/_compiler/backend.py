@@ -8,15 +8,14 @@ import torch
 from torch._guards import TracingContext
 from torch.fx import GraphModule
 
+from .. import _replay
 from .._errors import Reason, Refusal, announce
 from .._executors.choice import check_name
-from . import nodes
+from . import nodes, replaying
 from .matching import Matcher
 from .queueing import queued
 from .retrace import retrace
 from .rewrite import rewrite
-
-MODES = ("default", "reduce-overhead", "max-autotune", "max-autotune-no-cudagraphs")
 
 
 @dataclass(frozen=True)
@@ -59,7 +58,8 @@ def fuse(
     matcher = Matcher(timeline)
     matcher.run()
     if not matcher.regions:
-        return module, matcher.refusals
+        # A patched model's graph calls the ops already.
+        return module if replaying.device_of(traced) is None else traced, matcher.refusals
     fake_mode = TracingContext.get().fake_mode
     assert fake_mode is not None
     with fake_mode, torch.no_grad():
@@ -74,9 +74,15 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    if mode is not None and mode not in MODES:
-        raise ValueError(f"unknown mode {mode!r}: the modes are {', '.join(MODES)}")
+    replays = _replay.is_asked_by(mode)
     parsed = Options.parse(options or {})
     fused, refusals = fuse(module, example_inputs, parsed)
+    if fused is module:
+        run = module.forward
+    elif (device := replaying.device_of(fused)) is None:
+        run = queued(fused)
+    else:
+        run, unreplayed = replaying.on_device(fused, device, example_inputs, replays)
+        refusals += unreplayed
     announce(refusals, parsed.strict)
-    return fused.forward if fused is module else queued(fused)
+    return run

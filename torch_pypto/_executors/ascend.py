@@ -1,8 +1,17 @@
-"""The `ascend` executor: the PyPTO kernels, on torch_npu's current stream."""
+"""The `ascend` executor: the PyPTO kernels, on torch_npu's current stream.
 
+PyPTO launches from the calling thread, after torch_npu's task queue has handed all earlier work to
+the runtime. That keeps the order and does not wait for the card. The launch cannot itself be put
+in that queue: it needs the GIL, which torch_npu holds while it waits for the queue.
+"""
+
+import atexit
+import os
+import shutil
+import tempfile
 import threading
 from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -10,41 +19,88 @@ from torch_pypto_kernels.spec import KernelSpec
 
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import Operands
+from .._npu import card
 from .._pypto import lowering, package
+from .._sharing import STEP_TENSORS, once
 from .choice import Runner
+
+_OUTPUT_VARIABLE = "TILE_FWK_OUTPUT_DIR"
 
 # PyPTO's recorder and each kernel's argument buffer are shared by all threads.
 _launching = threading.Lock()
 
 
+class _Target(NamedTuple):
+    """What a compiled kernel depends on beyond its KernelSpec."""
+
+    device: torch.device
+    chip: str
+    pypto: str
+
+
 @cache
-def _kernel(spec: KernelSpec, device: torch.device) -> Any:
+def _kernel(spec: KernelSpec, target: _Target) -> Any:
+    if not os.environ.get(_OUTPUT_VARIABLE):  # PyPTO would build in ./output, and leave it there
+        os.environ[_OUTPUT_VARIABLE] = folder = tempfile.mkdtemp(prefix="torch_pypto-")
+        atexit.register(shutil.rmtree, folder, ignore_errors=True)
     pypto = package.load()
     from torch_pypto_kernels.ascend.entry import jit
 
     return jit(spec, pypto.RunMode.NPU)
 
 
-def machine_problem(device: torch.device) -> str | None:
-    """Why no kernel can run on this device, if none can."""
-    return package.problem()
+def _lowered(call: Operands, out: Tensor) -> dict[str, Tensor]:
+    """The kernel's arguments. Those that a step's layers share are lowered for the first only."""
+    if call.query_starts is not None and "o_weight" not in vars(call):
+        return lowering.kernel_tensors(call, out)  # `query_starts` decides the query's view too
+    cache = vars(call).get("key_cache")
+    form = tuple(call.tensors()), call.window, cache is None or (cache.shape, cache.stride())
+    first: dict[str, Tensor] = once(form, [vars(call).get(name) for name in STEP_TENSORS], dict)
+    if not first:
+        first.update(lowering.kernel_tensors(call, out))
+        return first
+    own = {name: value for name, value in vars(call).items() if name not in STEP_TENSORS}
+    return first | lowering.kernel_tensors(Operands(**own), out)
+
+
+def _with_padding(hidden: Tensor, previous: Tensor | None) -> Tensor:
+    """The previous layer's whole result, if `hidden` is its real rows. That saves a copy."""
+    if previous is None or not hidden.is_contiguous() or hidden.data_ptr() != previous.data_ptr():
+        return hidden
+    fits = lowering.padded_shape([*hidden.shape]) == [*previous.shape]
+    return previous if fits and hidden.dtype == previous.dtype else hidden
 
 
 def declines(contract: Contract, call: Operands) -> str | None:
     device = getattr(call, contract.names[0]).device
-    return lowering.declines(call) if device.type == "npu" else f"the tensors are on {device}"
+    if device.type != "npu":
+        return f"the tensors are on {device}"
+    return card.problem(device) or lowering.declines(call) or card.claim(device)
 
 
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     shape, dtype = contract.result_type(call, sizes)
     padded, device = lowering.padded_shape(shape), getattr(call, contract.names[0]).device
+    npu, target = card.torch_npu().npu, _Target(device, card.chip(device), package.VERSION)
+    kernel = None
 
     def run(args: Arguments) -> Tensor:
+        nonlocal kernel
         call = contract.bind(args)
-        out = torch.empty(padded, dtype=dtype, device=device)
-        tensors = lowering.kernel_tensors(call, out)
-        with _launching:
-            _kernel(lowering.kernel_spec(contract, call, sizes, tensors), device)(*tensors.values())
+        card.check_formats(call.tensors())
+        latest: dict[str, Tensor] = once("latest", (), dict)
+        if "hidden" in vars(call):
+            call.hidden = _with_padding(call.hidden, latest.get("hidden"))
+        # PyPTO takes its stream and its workspace from the current card, wherever the tensors are.
+        with npu.device(device):
+            out = torch.empty(padded, dtype=dtype, device=device)
+            tensors = _lowered(call, out)
+            with _launching:
+                if kernel is None:
+                    kernel = _kernel(lowering.kernel_spec(contract, call, sizes, tensors), target)
+                kernel(*tensors.values())
+        if "down_weight" in tensors:
+            latest["hidden"] = out
         return out[: shape[0]]
 
     return run

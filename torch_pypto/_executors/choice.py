@@ -13,8 +13,9 @@ from .._errors import Reason, Refusal
 
 Runner = Callable[[Arguments], Tensor]
 
-NAMES = ("auto", "ascend", "sim", "cpu", "reference")
+NAMES = ("auto", "ascend", "ascend-cann", "sim", "cpu", "reference")
 _AUTO = {"cpu": "cpu", "npu": "ascend"}
+_FALLBACKS = {"ascend-cann": "ascend"}
 
 
 class Executor(Protocol):
@@ -28,7 +29,7 @@ class Executor(Protocol):
 
 
 class Choice(NamedTuple):
-    """`refusal` says why the executor is `reference` when that was not asked for."""
+    """`refusal` says why the executor is not the one that was asked for."""
 
     name: str
     refusal: Refusal | None = None
@@ -40,7 +41,7 @@ def check_name(name: str) -> None:
 
 
 def load(name: str) -> Executor:
-    return import_module(f".{name}", __package__)
+    return import_module(f".{name.replace('-', '_')}", __package__)
 
 
 def preferred(executor: str, device: torch.device) -> str:
@@ -48,11 +49,16 @@ def preferred(executor: str, device: torch.device) -> str:
     return _AUTO.get(device.type, "cpu") if executor == "auto" else executor
 
 
+def fallback(name: str) -> str:
+    """What is tried where an executor declines."""
+    return _FALLBACKS.get(name, "reference")
+
+
 def choose(contract: Contract, call: Operands) -> Choice:
-    """Resolves `call.executor`, dropping to `reference` where that executor declines."""
+    """Resolves `call.executor`, dropping to its `fallback` where that executor declines."""
     check_name(call.executor)
-    name = preferred(call.executor, getattr(call, contract.names[0]).device)
-    if (why := load(name).declines(contract, call)) is None:
-        return Choice(name)
-    detail = f"the {name} executor cannot run {contract.name}: {why}"
-    return Choice("reference", Refusal(Reason.EXECUTOR, detail))
+    name, refusal = preferred(call.executor, getattr(call, contract.names[0]).device), None
+    while (why := load(name).declines(contract, call)) is not None:
+        refusal = Refusal(Reason.EXECUTOR, f"the {name} executor cannot run {contract.name}: {why}")
+        name = fallback(name)
+    return Choice(name, refusal)

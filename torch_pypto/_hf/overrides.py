@@ -2,15 +2,18 @@
 
 import inspect
 import weakref
+from contextlib import nullcontext
 from typing import Any, ClassVar
 
 import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
+from .. import _replay
 from .._contracts.checks import MODEL_DTYPES
 from .._errors import Reason, Refusal
 from .._executors.host_queue import deferred
+from .._sharing import one_step
 from . import compat
 from .batching_step import BatchingStep
 from .cache import PagedCache
@@ -18,6 +21,7 @@ from .compiled_step import CompiledStep
 from .dense_step import DenseStep
 from .layers import LayerReader, Weights
 from .paged_step import PagedStep
+from .replayed_step import ReplayedStep
 from .settings import Settings
 from .step import Step
 
@@ -78,6 +82,7 @@ class DecoderForward(Override):
         super().__init__(module, settings, displaced)
         self.reader = LayerReader(type(module))
         self.names = list(inspect.signature(type(module).forward).parameters)[1:]
+        self.replayers: dict[torch.device, _replay.Replayer] = {}
 
     def read_layers(self, like: Tensor) -> dict[int, Weights | Refusal]:
         found: dict[int, Weights | Refusal] = {}
@@ -127,7 +132,8 @@ class DecoderForward(Override):
     def _step(self, batch: int, each: int, kwargs: dict[str, Any]) -> Step:
         cache, mask = compat.given_cache(kwargs), kwargs.get("attention_mask")
         if isinstance(cache, PagedCache):
-            kind = CompiledStep if torch.compiler.is_compiling() else PagedStep
+            eager = ReplayedStep if self.settings.replays else PagedStep
+            kind = CompiledStep if torch.compiler.is_compiling() else eager
             return kind(self.settings, batch, each, cache, mask)
         if compat.is_batching_cache(cache):
             return BatchingStep(self.settings, each, cache, kwargs)
@@ -136,6 +142,20 @@ class DecoderForward(Override):
             kwargs.pop(compat.OLD_CACHE, None)
             cache = kwargs[compat.CACHE] = DynamicCache(config=config)
         return DenseStep(self.settings, batch, each, cache, config, mask)
+
+    def _ask_for_replay(self, step: Step, layers: list[Weights], device: torch.device) -> None:
+        if isinstance(step, CompiledStep):
+            self.settings.refuse([_replay.refusal(_replay.PAGED_AND_COMPILED)])
+        elif torch.compiler.is_compiling():
+            return  # the mode of torch.compile decides
+        elif not isinstance(step, ReplayedStep):
+            self.settings.refuse([_replay.refusal("the cache is not a PagedCache")])
+        elif not layers or not self._only_chains_layers():
+            self.settings.refuse([_replay.refusal("a layer is not fused, or has a hook")])
+        else:
+            if device not in self.replayers:
+                self.replayers[device] = _replay.Replayer(device)
+            step.chain(layers, self.replayers[device])
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
         kwargs.update(zip(self.names, args, strict=False))
@@ -173,7 +193,10 @@ class DecoderForward(Override):
                 with step.lock, deferred():
                     out = self.plain(**kwargs, pypto_step=(step, fused))
             else:
-                out = self.plain(**kwargs, pypto_step=(step, fused))
+                if self.settings.replays and step.each == 1 and not like.is_cpu:
+                    self._ask_for_replay(step, [] if refusals else [*fused.values()], like.device)
+                with nullcontext() if torch.compiler.is_compiling() else one_step():
+                    out = self.plain(**kwargs, pypto_step=(step, fused))
             completed = True
         finally:
             step.end(completed)

@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _dense_cache
+from .. import _dense_cache, _sharing
 from .._errors import Reason, Refusal
 from .cache import PagedCache
 from .layers import Weights
@@ -62,14 +62,20 @@ class PagedStep(Step):
     def run(
         self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None
     ) -> Tensor:
-        paging, pool = self._by_window.get(weights.window), self.cache._pool
+        paging = self._by_window.get(weights.window)
         if paging is None:
             paging = self._by_window[weights.window] = self._paging(weights.window, hidden.device)
-        with pool.lock:
-            if weights.layer not in pool.layers:
-                heads = weights.kv_heads, weights.head_dim
-                pool.open(weights.layer, heads, heads, hidden)
-            return launch(self.settings, hidden, weights, rope, pool.pages(weights.layer), paging)
+        with self.lock:
+            return launch(
+                self.settings, hidden, weights, rope, self._pages(weights, hidden), paging
+            )
+
+    def _pages(self, weights: Weights, like: Tensor) -> tuple[Tensor, Tensor]:
+        pool = self.cache._pool
+        if weights.layer not in pool.layers:
+            heads = weights.kv_heads, weights.head_dim
+            pool.open(weights.layer, heads, heads, like)
+        return pool.pages(weights.layer)
 
     def _paging(self, window: int, device: torch.device) -> Paging:
         placed, real = self._placement, self._placement.real
@@ -78,11 +84,13 @@ class PagedStep(Step):
         mask = None
         if self._shown is not None or by_column:
             mask = self._mask(window if by_column else 0, device)
-        starts = (
-            None if self.each == 1 else _dense_cache.query_starts(self.batch, self.each, device)
-        )
+            _sharing.tell(mask, _sharing.Fact.ONLY_HIDES, True)
+        starts = None
+        if self.each > 1:
+            on_host = _dense_cache.query_starts(self.batch, self.each, placed.slots.device)
+            starts = _sharing.upload(on_host, device)
         slots, table, lengths = (
-            each.to(device, non_blocking=True)
+            _sharing.upload(each, device)
             for each in (placed.slots, placed.block_table, placed.lengths)
         )
         return Paging(slots, table, lengths, starts, mask, 0 if by_column else window)
@@ -93,11 +101,8 @@ class PagedStep(Step):
         if real is None:
             columns = torch.arange(past + self.each, device=device).expand(self.batch, -1)
         else:
-            columns = (
-                real.int()
-                .argsort(dim=1, descending=True, stable=True)
-                .to(device, non_blocking=True)
-            )
+            order = real.int().argsort(dim=1, descending=True, stable=True)
+            columns = _sharing.upload(order, device)
         if self._shown is None:
             shown = torch.ones_like(columns, dtype=torch.bool)[:, None]
         else:

@@ -5,6 +5,7 @@ from typing import TypeVar
 from torch import nn
 from transformers import GenerationMixin
 
+from .. import _replay
 from .._errors import Reason, Refusal
 from .._executors.choice import check_name
 from .layers import DENSE_DECODERS, is_dense_decoder
@@ -26,15 +27,18 @@ def _install(kind: type[Override], module: nn.Module, settings: Settings) -> Non
     vars(module)[kind.method] = kind(module, settings, vars(module).get(kind.method))
 
 
-def patch(model: Model, executor: str = "auto", strict: bool = False) -> Model:
+def patch(
+    model: Model, executor: str = "auto", strict: bool = False, mode: str | None = None
+) -> Model:
     """Makes this model's decoder layers run as fused ops, in place, and returns it.
 
-    The weights stay where they are. Patching again changes the settings.
+    The weights stay where they are. Patching again changes the settings. `mode` is as in
+    `torch.compile`: with "reduce-overhead", decode steps on a device are replayed from a graph.
     """
     if not isinstance(model, nn.Module):
         raise TypeError(f"patch takes a torch.nn.Module and was given a {type(model).__name__}")
     check_name(executor)
-    settings = Settings(executor, strict)
+    settings = Settings(executor, strict, _replay.is_asked_by(mode))
     decoders = list(filter(is_dense_decoder, model.modules()))
     if not decoders:
         known = ", ".join(name.rpartition(".")[2] for name in DENSE_DECODERS)

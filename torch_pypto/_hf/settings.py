@@ -9,13 +9,14 @@ from torch import Tensor
 
 from .. import _events
 from .._errors import ExecutorError, Reason, Refusal, announce
-from .._executors.choice import preferred
+from .._executors.choice import fallback, preferred
 
 
 @dataclass
 class Settings:
     executor: str = "auto"
     strict: bool = False
+    replays: bool = False
     told: set[Refusal] = field(default_factory=set)
 
     def refuse(self, refusals: list[Refusal]) -> None:
@@ -33,11 +34,14 @@ class Settings:
         """Calls an op with all its arguments but the executor."""
         if torch.compiler.is_compiling() and not self.strict:
             return op(*args, self.executor)
-        try:
-            return op(*args, preferred(self.executor, args[0].device))
-        except ExecutorError as error:  # raised before anything is written
-            self.refuse([error.refusal])
-        return op(*args, "reference")
+        executor = preferred(self.executor, args[0].device)
+        while executor != "reference":
+            try:
+                return op(*args, executor)
+            except ExecutorError as error:  # raised before anything is written
+                self.refuse([error.refusal])
+            executor = fallback(executor)
+        return op(*args, executor)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -1,0 +1,56 @@
+"""The `ascend-cann` executor: `ascend`, with CANN's operator as the attention stage."""
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from .._contracts.checks import check
+from .._contracts.contract import Arguments, Contract, Sizes
+from .._contracts.dense import OUTPUT_MLP, QKV_ROPE_CACHE
+from .._contracts.operands import Operands
+from .._npu import card, fused_attention
+from . import ascend
+from .choice import Runner
+
+
+def _stage(contract: Contract) -> Callable[[dict[str, Any]], Tensor]:
+    """Runs a part of a layer on `ascend`, from the layer's named arguments."""
+    runner = None
+
+    def run(named: dict[str, Any]) -> Tensor:
+        nonlocal runner
+        args = contract.positional(named)
+        if runner is None:
+            call = contract.bind(args)
+            runner = ascend.prepare(contract, call, check(contract, call))
+        return runner(args)
+
+    return run
+
+
+def declines(contract: Contract, call: Operands) -> str | None:
+    if (why := ascend.declines(contract, call)) or "block_table" not in contract.names:
+        return why
+    sizes = check(contract, call)
+    return fused_attention.declines(call, sizes["tokens"], sizes["heads"])
+
+
+def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
+    if "block_table" not in contract.names:
+        return ascend.prepare(contract, call, sizes)
+    before, after = _stage(QKV_ROPE_CACHE), _stage(OUTPUT_MLP)
+    npu, device = card.torch_npu().npu, call.key_cache.device
+
+    def run(args: Arguments) -> Tensor:
+        call = contract.bind(args)
+        with npu.device(device):
+            # Both may refuse, which they must do before the cache is written.
+            card.check_formats(call.tensors())
+            paging = fused_attention.plan(call)
+            if "query" in contract.names:
+                return fused_attention.attend(call, call.query, paging)
+            attended = fused_attention.attend(call, before(vars(call)), paging)
+            return after(vars(call) | {"attended": attended})
+
+    return run
