@@ -23,6 +23,7 @@ class KernelSpec:
     kv_heads: int = 0
     head_dim: int = 0
     head_major: bool = False  # the cache is [page, kv_head, token, head_dim] in memory
+    whole_tiles: bool = False  # a page holds a whole number of context tiles
     eps: float = 0.0
     qk_eps: float = 0.0
     scale: float = 0.0
@@ -32,3 +33,5 @@ class KernelSpec:
 
 # Tokens of one sequence that share a pass over its cache in a prefill.
 QUERY_TILE = 64
+# Positions of a sequence that one load from the cache brings.
+CONTEXT_TILE = 128

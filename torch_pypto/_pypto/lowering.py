@@ -3,7 +3,7 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_pypto_kernels.spec import QUERY_TILE, KernelSpec, Parameter
+from torch_pypto_kernels.spec import CONTEXT_TILE, QUERY_TILE, KernelSpec, Parameter
 
 from .._contracts.contract import Contract, Sizes
 from .._contracts.operands import Operands
@@ -149,6 +149,7 @@ def kernel_spec(
         return Parameter(name, str(tensor.dtype).removeprefix("torch."), shape)
 
     paged = "key_cache" in tensors
+    head_major = paged and _is_head_major(call.key_cache)
     return KernelSpec(
         op=contract.name,
         parameters=tuple(parameter(name, tensor) for name, tensor in tensors.items()),
@@ -156,7 +157,8 @@ def kernel_spec(
         heads=sizes.get("heads", 0),
         kv_heads=sizes.get("kv_heads", 0),
         head_dim=sizes.get("head_dim", 0),
-        head_major=paged and _is_head_major(call.key_cache),
+        head_major=head_major,
+        whole_tiles=paged and not head_major and sizes["page_size"] % CONTEXT_TILE == 0,
         eps=call.eps,
         qk_eps=call.head_eps(),
         scale=call.score_scale() if paged else 0.0,

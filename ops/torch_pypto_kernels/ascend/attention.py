@@ -8,12 +8,11 @@ from typing import NamedTuple
 import pypto
 from pypto import DT_FP32, Tensor
 
-from ..spec import QUERY_TILE, KernelSpec
+from ..spec import CONTEXT_TILE, QUERY_TILE, KernelSpec
 from . import tiles
 from .cache import Stretch, stretches, visible
 from .pieces import round_like
-from .tensors import Scalar, Tensors, least
-from .tiles import CONTEXT_TILE
+from .tensors import Scalar, Tensors, chunks, least
 
 _LOWEST = -3.4028234663852886e38
 
@@ -64,12 +63,20 @@ class Softmax:
         return self.sums / pypto.maximum(self.total, 0.5)
 
 
+class Bundle(NamedTuple):
+    """Neighbouring KV heads from `kv_head`, whose keys lie side by side and are loaded as one."""
+
+    kv_head: int
+    q: Tensor  # [their heads, their KV heads * head_dim], as `_spread` makes it
+    softmax: Softmax
+
+
 def _scaled(
     t: Tensors, spec: KernelSpec, scores: Tensor, rows: Queries, stretch: Stretch
 ) -> Tensor:
     if t.mask is None:
         return scores * spec.scale
-    return scores * spec.scale + rows.of(t.mask, stretch.position, CONTEXT_TILE, stretch.live)
+    return scores * spec.scale + rows.of(t.mask, stretch.position, stretch.size, stretch.live)
 
 
 def _mix(values: Tensor, weights: Tensor) -> Tensor:
@@ -81,64 +88,95 @@ def _zeros_unless(
 ) -> None:
     """The result for tokens whose loop over the context had no step."""
     for _ in pypto.loop(1 - least(seen, 1), name="nothing_seen", idx_name="nothing_seen"):
-        tiles.for_scores(rows.size)
+        tiles.for_scores(rows.size, width)
         zeros = pypto.full([rows.size, width], 0.0, DT_FP32, valid_shape=[rows.live, width])
         pypto.assemble(round_like(zeros, attended), corner, attended)
 
 
-def _by_group(
-    x: Tensor,
-    spec: KernelSpec,
-    product: Callable[[Tensor, int], Tensor],
-    first: Scalar,
-    live: Scalar,
-    width: int,
-) -> Tensor:
-    """Stacks `product(rows of x, kv_head)` for each KV head's group of rows, from row `first`."""
-    group = spec.heads // spec.kv_heads
-    stacked = pypto.tensor([spec.heads, width], DT_FP32, "stacked")
-    for head in range(spec.kv_heads):
-        rows = Queries(first + head * group, group, group).of(x, 0, x.shape[1], live)
-        pypto.assemble(product(rows, head), [head * group, 0], stacked)
-    return stacked
+def _spread(spec: KernelSpec, query: Tensor, bundle: int) -> Tensor:
+    """[rows, head_dim] -> [rows, bundle * head_dim], zero except under the row's own KV head.
+
+    One product with the keys of a whole bundle then gives every row its own scores.
+    """
+    group, width = spec.heads // spec.kv_heads, spec.head_dim
+    tokens = query.shape[0] // spec.heads
+    spread = pypto.tensor([tokens, spec.heads, bundle * width], query.dtype, "spread")
+    zero = pypto.Element(query.dtype, 0.0)
+    for _ in pypto.loop(1, name="by_head", idx_name="by_head"):
+        by_head = pypto.reshape(query, [tokens, spec.heads, width], inplace=True)
+    for rows in chunks(tokens, spec.rows, "spread"):
+        pypto.set_semantic_label("attention")
+        pypto.set_vec_tile_shapes(min(rows.size, 16), group, (bundle - 1) * width)
+        for kv_head in range(spec.kv_heads):
+            corner, own = [rows.first, kv_head * group], kv_head % bundle * width
+            q = pypto.view(by_head, [rows.size, group, width], [*corner, 0])
+            pypto.assemble(q, [*corner, own], spread)
+            for start, stop in ((0, own), (own + width, bundle * width)):
+                if start < stop:
+                    zeros = pypto.full([rows.size, group, stop - start], zero, query.dtype)
+                    pypto.assemble(zeros, [*corner, start], spread)
+    for _ in pypto.loop(1, name="by_row", idx_name="by_row"):
+        flat = pypto.reshape(spread, [query.shape[0], bundle * width], inplace=True)
+    return flat
 
 
-def _token_step(
-    t: Tensors, spec: KernelSpec, query: Tensor, token: Scalar, stretch: Stretch, softmax: Softmax
+def _store_own_columns(x: Tensor, spec: KernelSpec, first: Scalar, attended: Tensor) -> None:
+    """Of each row of x: [rows, bundle * head_dim], stores the part under its own KV head."""
+    group, width = spec.heads // spec.kv_heads, spec.head_dim
+    for head in range(x.shape[1] // width):
+        own = pypto.view(x, [group, width], [head * group, head * width])
+        pypto.assemble(round_like(own, attended), [first + head * group, 0], attended)
+
+
+def _stretch_step(
+    t: Tensors, spec: KernelSpec, bundle: Bundle, token: Scalar, stretch: Stretch, first: bool
 ) -> None:
-    """Every head of one token against one stretch."""
-    first = bool(pypto.cond(pypto.is_loop_begin(stretch.turn)))
-    pypto.set_semantic_label("attention")
-    tiles.for_attention(spec.heads // spec.kv_heads)
-    tiles.for_scores(spec.heads)
-
-    def score(rows: Tensor, head: int) -> Tensor:
-        return pypto.matmul(rows, stretch.of(t.key_cache, head), DT_FP32, b_trans=True)
-
-    def weigh(rows: Tensor, head: int) -> Tensor:
-        return pypto.matmul(rows, stretch.of(t.value_cache, head), DT_FP32)
+    """One token's rows for a bundle, against one stretch."""
+    rows, width = bundle.q.shape
+    pypto.set_vec_tile_shapes(stretch.piece, width)
+    keys, values = (
+        stretch.of(cache, bundle.kv_head, width // spec.head_dim)
+        for cache in (t.key_cache, t.value_cache)
+    )
 
     def mix(weights: Tensor) -> Tensor:
-        return _by_group(round_like(weights, query), spec, weigh, 0, stretch.live, spec.head_dim)
+        weights = round_like(weights, values)
+        pypto.set_pass_options(sg_set_scope=-1)
+        tiles.for_values(spec, rows, stretch.size, stretch.piece, width)
+        return pypto.matmul(weights, values, DT_FP32)
 
-    scores = _by_group(query, spec, score, token * spec.heads, spec.head_dim, CONTEXT_TILE)
-    scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[spec.heads, stretch.live])
-    softmax.absorb(_scaled(t, spec, scores, Queries(token, 1, 1), stretch), mix, first)
+    tiles.for_keys(spec, rows, stretch.piece, width)
+    scores = pypto.matmul(bundle.q, keys, DT_FP32, b_trans=True)
+    tiles.for_scores(rows, stretch.size)
+    # From here to the weights is a task of its own. PyPTO would otherwise join it to the update of
+    # the running softmax, and each stretch's product would wait for the one before.
+    pypto.set_pass_options(sg_set_scope=1)
+    scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[rows, stretch.live])
+    bundle.softmax.absorb(_scaled(t, spec, scores, Queries(token, 1, 1), stretch), mix, first)
 
 
 def _attend_one_token(t: Tensors, spec: KernelSpec, query: Tensor, attended: Tensor) -> None:
     """query, attended: [tokens * heads, head_dim]"""
+    bundle, size = tiles.bundle_for(spec), tiles.stretch_for(spec)
+    rows = bundle * spec.heads // spec.kv_heads
+    query = _spread(spec, query, bundle) if bundle > 1 else query
     tokens = t.lengths.shape[0]
-    wait = not isinstance(query.shape[0], int)
-    for token in pypto.loop(tokens, name="attention", idx_name="token", submit_before_loop=wait):
+    # One barrier is cheaper than an edge from each write of the cache to each task that reads it.
+    for token in pypto.loop(tokens, name="attention", idx_name="token", submit_before_loop=True):
         length = t.lengths[token, 0]
         start, stop = visible(t, spec, length, length)
-        softmax = Softmax(spec.heads, spec.heads, spec.head_dim)
+        softmaxes = [Softmax(rows, rows, query.shape[1]) for _ in range(spec.heads // rows)]
+        for stretch in stretches(t, spec, token, start, stop, size):
+            first = bool(pypto.cond(pypto.is_loop_begin(stretch.turn)))
+            last = bool(pypto.cond(pypto.is_loop_end(stretch.turn)))
+            pypto.set_semantic_label("attention")
+            for index, softmax in enumerate(softmaxes):
+                corner = [token * spec.heads + index * rows, 0]
+                q = pypto.view(query, [rows, query.shape[1]], corner)
+                _stretch_step(t, spec, Bundle(index * bundle, q, softmax), token, stretch, first)
+                if last:
+                    _store_own_columns(softmax.result(), spec, corner[0], attended)
         corner = [token * spec.heads, 0]
-        for stretch in stretches(t, spec, token, start, stop):
-            _token_step(t, spec, query, token, stretch, softmax)
-            if pypto.cond(pypto.is_loop_end(stretch.turn)):
-                pypto.assemble(round_like(softmax.result(), attended), corner, attended)
         _zeros_unless(stop, Queries(0, spec.heads, spec.heads), spec.head_dim, corner, attended)
 
 
@@ -169,11 +207,11 @@ def _attend_in_tiles(
         start, stop = visible(t, spec, plan[tile, 3], plan[tile, 4] * least(rows.live, 1))
         softmax = Softmax(QUERY_TILE, rows.live, width)
         corner = [rows.first, head * width]
-        for stretch in stretches(t, spec, plan[tile, 0], start, stop):
+        for stretch in stretches(t, spec, plan[tile, 0], start, stop, CONTEXT_TILE):
             first = bool(pypto.cond(pypto.is_loop_begin(stretch.turn)))
             pypto.set_semantic_label("attention")
             tiles.for_attention(QUERY_TILE)
-            tiles.for_scores(QUERY_TILE)
+            tiles.for_scores(QUERY_TILE, CONTEXT_TILE)
             keys, values = (
                 stretch.of(cache, head // group) for cache in (t.key_cache, t.value_cache)
             )

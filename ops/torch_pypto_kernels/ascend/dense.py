@@ -80,12 +80,25 @@ def layer(t: Tensors, spec: KernelSpec) -> None:
 
 
 def lm_head(t: Tensors, spec: KernelSpec) -> None:
-    for rows in chunks(t.hidden.shape[0], spec.rows, "head"):
-        pypto.set_semantic_label("lm_head")
-        x = rows.of(t.hidden)
-        x = x if t.final_norm is None else normed_input(x, t.final_norm, spec.eps)
-        (logits,) = project(x, Projection(t.head_weight, t.head_bias))
-        rows.store(logits, t.out)
+    """A device loop walks the vocabulary: unrolled, a real one takes many minutes to compile."""
+    tokens, vocab = t.hidden.shape[0], t.head_weight.shape[0]
+    head, x = Projection(t.head_weight, t.head_bias), t.hidden
+    if t.final_norm is not None:
+        x = pypto.tensor(t.hidden.shape, t.hidden.dtype, "normed")
+        for rows in chunks(tokens, spec.rows, "norm"):
+            pypto.set_semantic_label("lm_head")
+            rows.store(normed_input(rows.of(t.hidden), t.final_norm, spec.eps), x)
+    waves, rest = divmod(vocab, tiles.WAVE)
+    for name, start, count, turns in (
+        ("waves", 0, tiles.WAVE, waves),
+        ("rest", vocab - rest, rest, 1),
+    ):
+        for rows in chunks(tokens, spec.rows, name) if count * turns else ():
+            for turn in pypto.loop(turns, name=f"{name}_columns", idx_name=f"{name}_columns"):
+                pypto.set_semantic_label("lm_head")
+                first = turn * count + start
+                (logits,) = project(rows.of(x), head.part(first, count))
+                pypto.assemble(logits, [rows.first, first], t.out)
 
 
 KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {

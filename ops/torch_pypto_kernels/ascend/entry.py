@@ -44,5 +44,5 @@ def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) ->
     # The file lasts as long as the kernel, which PyPTO parses at its first call.
     scope: dict[str, Any] = {"pypto": pypto, "kernel": SimpleNamespace(record=record, file=file)}
     exec(compile(source, file.name, "exec"), scope)
-    runtime_options = {"run_mode": run_mode, **tiles.RUNTIME_OPTIONS}
+    runtime_options = {"run_mode": run_mode, **tiles.runtime_options(spec)}
     return pypto.frontend.jit(runtime_options=runtime_options, **options)(scope[spec.op])

@@ -7,11 +7,18 @@ import pypto
 from pypto import DT_FP32, Tensor
 
 from . import tiles
+from .tensors import Scalar
 
 
 class Projection(NamedTuple):
     weight: Tensor  # [out, in]
     bias: Tensor | None  # [1, out]
+
+    def part(self, first: Scalar, count: int) -> "Projection":
+        """The projection onto `count` outputs from `first`."""
+        weight = pypto.view(self.weight, [count, self.weight.shape[1]], [first, 0])
+        rest = (None if x is None else pypto.view(x, [1, count], [0, first]) for x in self[1:])
+        return Projection(weight, *rest)
 
 
 def widen(x: Tensor) -> Tensor:

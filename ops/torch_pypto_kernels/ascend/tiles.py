@@ -2,14 +2,19 @@
 
 import pypto
 
+from ..spec import CONTEXT_TILE, KernelSpec
+
 CUBE_CORES = 24
 _L0_ELEMENTS = 16 << 10  # half of L0A or L0B in 16-bit elements, so that loads are double-buffered
-_L1_ELEMENTS = 120 << 10  # likewise for L1
+_L1_INPUTS, _L1_WEIGHTS = 32 << 10, 96 << 10  # together, likewise half of L1
 _VECTOR_ELEMENTS = 8 << 10  # in fp32; a piece holds a few such tiles in its 192 KiB
 
-CONTEXT_TILE = 128
+WAVE = CUBE_CORES * 256  # columns that fill every core once
 
-RUNTIME_OPTIONS = {"stitch_function_max_num": 1024}
+
+def runtime_options(spec: KernelSpec) -> dict[str, int]:
+    """PyPTO reserves the largest loop body's temporaries once for each turn that it may queue."""
+    return {"stitch_function_max_num": min(128, 4096 // spec.rows)}
 
 
 def _ceil(a: int, b: int) -> int:
@@ -30,14 +35,29 @@ def columns_for(rows: int, widths: list[int]) -> int:
         tasks = sum(_ceil(width, columns) for width in widths)
         return _ceil(tasks, CUBE_CORES) * (columns + max(rows, 8))
 
-    return min(range(512 if rows <= 32 else 256, 0, -16), key=cost)
+    choices = range(512 if rows <= 32 else 256, 0, -16)
+    best = min(map(cost, choices))
+    # Compiling takes as long as there are tiles in L0, so a fuller tile is worth a few percent.
+    close = [columns for columns in choices if cost(columns) <= 1.06 * best]
+    return max(close, key=lambda columns: (columns * _near(rows, columns), -cost(columns)))
+
+
+def _near(rows: int, columns: int) -> int:
+    """The depth of a tile in L0."""
+    return min(_power_of_two_within(_L0_ELEMENTS // max(rows, columns)), 256)
 
 
 def for_projection(rows: int, depth: int, columns: int) -> None:
+    """Each load costs a trip to memory, so the few rows of input come in deeper tiles."""
     rows = _ceil(rows, 16) * 16
-    near = min(_power_of_two_within(_L0_ELEMENTS // max(rows, columns)), 128)
-    far = min(_power_of_two_within(_L1_ELEMENTS // (rows + columns)), _ceil(depth, near) * near)
-    pypto.set_cube_tile_shapes([rows, rows], [near, far], [columns, columns])
+    near = _near(rows, columns)
+    inputs, weights = (
+        max(min(_power_of_two_within(room // height), _ceil(depth, near) * near), near)
+        for room, height in ((_L1_INPUTS, rows), (_L1_WEIGHTS, columns))
+    )
+    # Left to itself PyPTO pairs tasks that share their input, and half of the cores then idle.
+    pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
+    pypto.set_cube_tile_shapes([rows, rows], [near, inputs, weights], [columns, columns])
 
 
 def for_attention(rows: int) -> None:
@@ -59,5 +79,33 @@ def for_heads(heads: int, head_dim: int) -> None:
     pypto.set_vec_tile_shapes(1, min(heads, _VECTOR_ELEMENTS // 2 // head_dim), head_dim)
 
 
-def for_scores(rows: int) -> None:
-    pypto.set_vec_tile_shapes(min(rows, _VECTOR_ELEMENTS // CONTEXT_TILE), CONTEXT_TILE)
+def for_scores(rows: int, positions: int) -> None:
+    pypto.set_vec_tile_shapes(min(rows, 2 * _VECTOR_ELEMENTS // positions), positions)
+
+
+def bundle_for(spec: KernelSpec) -> int:
+    """The KV heads that a decode step reads in one load. Head-major pages keep them apart."""
+    group = spec.heads // spec.kv_heads
+    most = 1 if spec.head_major else max(min(512 // spec.head_dim, 32 // group), 1)
+    return max(n for n in range(1, most + 1) if spec.kv_heads % n == 0)
+
+
+def stretch_for(spec: KernelSpec) -> int:
+    """The positions that a decode step takes in one turn of its loop."""
+    return 4 * CONTEXT_TILE if spec.whole_tiles or spec.head_major else CONTEXT_TILE
+
+
+def for_keys(spec: KernelSpec, rows: int, piece: int, width: int) -> None:
+    """One token is spread over many cores. A batch has work enough, and shares its loads."""
+    rows = _ceil(rows, 16) * 16
+    pypto.set_pass_options(cube_l1_reuse_setting={-1: 1 if spec.rows == 1 else 4})
+    near = 64 if width % 128 or piece > 128 else 128
+    columns = min(piece, 256)
+    pypto.set_cube_tile_shapes([rows, rows], [near, width], [columns, columns])
+
+
+def for_values(spec: KernelSpec, rows: int, size: int, piece: int, width: int) -> None:
+    rows = _ceil(rows, 16) * 16
+    columns = spec.head_dim if spec.rows == 1 else width
+    near = min(_near(rows, columns), CONTEXT_TILE)
+    pypto.set_cube_tile_shapes([rows, rows], [near, size, piece], [columns, columns])
