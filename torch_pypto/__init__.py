@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from . import _ops  # noqa: F401 (registers torch.ops.pypto)
 from ._errors import CacheFullError, FusionError, FusionWarning
 from ._explain import explain
+from ._profile import profile
 
 if TYPE_CHECKING:
     from ._hf.cache import PagedCache
@@ -18,6 +19,7 @@ __all__ = [
     "PagedCache",
     "explain",
     "patch",
+    "profile",
     "unpatch",
 ]
 

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Sequence
 
 from .._errors import FusionWarning
-from . import check, doctor, explain, generate
+from . import check, doctor, explain, generate, simulate
 
-_COMMANDS = (generate, explain, check, doctor)
+_COMMANDS = (generate, explain, check, simulate, doctor)
 
 
 def _parser() -> argparse.ArgumentParser:

@@ -1,19 +1,83 @@
-"""Prices a kernel with PyPTO's A2/A3 cost model. For use inside a Worker."""
+"""Prices a kernel with PyPTO's A2/A3 cost model."""
 
+import shutil
 from pathlib import Path
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 from torch_pypto_kernels.spec import KernelSpec
 
-from . import package
+from .._contracts.checks import check
+from .._contracts.contract import Contract
+from .._contracts.operands import Operands
+from .._swimlane.timeline import Level, Timeline
+from . import lowering, package, reports
+from .worker import Worker
+
+CAVEAT = "modelled for an Ascend A2, not measured"
 
 
-def price(spec: KernelSpec, tensors: dict[str, Tensor]) -> Path:
-    """Returns the folder of reports. Only indices are read, so the rest may be on `meta`."""
+class Kernel(NamedTuple):
+    """A kernel and its arguments. Only indices steer it, so the rest are on `meta`."""
+
+    spec: KernelSpec
+    tensors: dict[str, Tensor]
+
+
+class Keep(NamedTuple):
+    """Where PyPTO's own files go, and whether the graph after each pass is among them."""
+
+    folder: Path
+    passes: bool = False
+
+
+class Price(NamedTuple):
+    cycles: int
+    timeline: Timeline
+
+
+def kernel_for(contract: Contract, call: Operands) -> Kernel:
+    """The kernel that `ascend` would launch for this call."""
+    sizes = check(contract, call)
+    if reason := lowering.declines(call):
+        raise ValueError(reason)
+    shape, dtype = contract.result_type(call, sizes)
+    out = torch.empty(lowering.padded_shape(shape), dtype=dtype, device="meta")
+    tensors = lowering.kernel_tensors(call, out)
+    steering = {
+        name: tensor.clone() if tensor.dtype == torch.int32 else tensor.detach().to("meta")
+        for name, tensor in tensors.items()
+    }
+    return Kernel(lowering.kernel_spec(contract, call, sizes, tensors), steering)
+
+
+def _run(kernel: Kernel, dump_passes: bool) -> Path:
+    """Inside a Worker. Returns the folder of reports."""
     pypto = package.load()
     from torch_pypto_kernels.ascend.entry import jit
 
-    real = [torch.empty_like(t, device="cpu") if t.is_meta else t for t in tensors.values()]
-    jit(spec, pypto.RunMode.SIM)(*real)
+    # A short run would otherwise shell out to `python3` for plots of its own.
+    arguments = [*pypto.get_global_config("simulation.args"), "Model.drawPngThresholdCycle=0"]
+    pypto.set_global_config("simulation.args", arguments)
+    pypto.set_global_config("simulation.draw_function_graph", False)
+    pypto.set_global_config("platform.dump_source_location", dump_passes)
+    tensors = [
+        torch.empty_like(t, device="cpu") if t.is_meta else t for t in kernel.tensors.values()
+    ]
+    debug_options = {"compile_debug_mode": int(dump_passes)}
+    jit(kernel.spec, pypto.RunMode.SIM, debug_options=debug_options)(*tensors)
     return Path(pypto.pypto_impl.LogTopFolder())
+
+
+def price(kernel: Kernel, level: Level = Level.OFF, keep: Keep | None = None) -> Price:
+    """Compiles the kernel and runs the model, which at a real model's size takes minutes."""
+    with Worker() as worker:
+        folder = worker.call(_run, kernel, keep is not None and keep.passes)
+        worker.finish()
+        title = f"{kernel.spec.op}: {CAVEAT}"
+        found = Price(reports.total_cycles(folder), reports.timeline(folder, title, level))
+        if keep is not None:
+            keep.folder.mkdir(exist_ok=True)
+            shutil.move(folder, keep.folder / kernel.spec.op)
+        return found

@@ -1,0 +1,111 @@
+"""Price one layer's decode step with PyPTO's cost model of the Ascend A2 and A3."""
+
+import argparse
+import json
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from threading import Event, Thread
+
+from .._explain import table
+from .._pypto.cost_model import Keep
+from .._simulate.families import PRESETS, shape_of
+from .._simulate.pricing import Simulation, simulate
+from .._simulate.workload import Shape, Step
+from .._swimlane import files
+from .._swimlane.timeline import Level
+from . import loading
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", help=f"a folder, a name on the Hugging Face Hub, or one of {', '.join(PRESETS)}"
+    )
+    parser.add_argument("--batch", type=loading.positive, default=1)
+    parser.add_argument("--context", type=loading.positive, default=1024, help="tokens a sequence")
+    parser.add_argument("--int8", action="store_true", help="with the layer's projections in A8W8")
+    parser.add_argument("--unfused", action="store_true", help="launch the stages one by one")
+    parser.add_argument(
+        "--swimlane",
+        nargs="?",
+        type=int,
+        choices=[level.value for level in Level],
+        const=4,
+        default=0,
+        metavar="LEVEL",
+        help="write a Perfetto trace and a picture. 0: off; 1: core timing; 2: + dispatch and "
+        "fan-out; 3: + scheduler phases; 4, or no number: + orchestration phases",
+    )
+    parser.add_argument(
+        "--keep",
+        choices=("kernels", "passes"),
+        help="keep what PyPTO generates, and with `passes` its graph after each pass too",
+    )
+    parser.add_argument(
+        "--output", type=Path, default=Path("simulation"), help="the folder for those files"
+    )
+
+
+def _shape(name: str) -> Shape:
+    if name.lower() in PRESETS and not Path(name).is_dir():
+        return PRESETS[name.lower()]
+    transformers = loading.import_transformers(name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except OSError as error:
+        raise OSError(f"{error}\nThe presets are {', '.join(PRESETS)}.") from None
+    return shape_of(config)
+
+
+@contextmanager
+def _progress() -> Iterator[None]:
+    """PyPTO reports none, so the time that has passed stands in for it."""
+    done, started = Event(), time.monotonic()
+
+    def tick() -> None:
+        while not done.wait(30):
+            loading.note(f"  still at work after {time.monotonic() - started:.0f} s")
+
+    loading.note("Compiling the layer and running the cost model. A large one takes minutes.")
+    Thread(target=tick, daemon=True).start()
+    try:
+        yield
+    finally:
+        done.set()
+
+
+def _show(result: Simulation) -> None:
+    rows: list[list[object]] = [["stage", "cycles", "floor", "ratio"]]
+    for name, cycles, floor in (*result.stages, ("layer", result.cycles, result.floor_cycles)):
+        rows.append([name, f"{cycles:>9,}", f"{floor:>9,}", f"{cycles / floor:5.2f}"])
+    print(result.timeline.title, "", *table(rows), "", sep="\n")
+    print(
+        "The model does not cap memory bandwidth. With no stage under its floor: "
+        f"{result.capped_cycles:,} cycles, {result.capped_cycles / result.floor_cycles:.2f} x.\n"
+        f"Modelled time per token: {result.ms_per_token:.1f} ms "
+        f"({result.workload.layers} such layers, and the LM head at its floor)."
+    )
+
+
+def run(options: argparse.Namespace) -> int:
+    step = Step(options.batch, options.context, options.int8, options.unfused)
+    workload, level = _shape(options.model).workload(step), Level(options.swimlane)
+    keep = Keep(options.output / "pypto", options.keep == "passes") if options.keep else None
+    if keep is not None and keep.folder.exists():
+        raise FileExistsError(f"{keep.folder} is there already: remove it or give another --output")
+    if level or keep:
+        options.output.mkdir(parents=True, exist_ok=True)
+    with _progress():
+        result = simulate(workload, f"A layer of {options.model}, {step}", level, keep)
+    written = files.save(result.timeline, level, options.output, "swimlane") if level else []
+    written += [keep.folder] if keep else []
+    notes = result.timeline.at(level).notes()
+    if options.json:
+        figures = {"model": options.model, **vars(step), **result.figures()}
+        print(json.dumps(figures | {"files": list(map(str, written)), "notes": notes}))
+    else:
+        _show(result)
+        for line in (*(f"Wrote {path}" for path in written), *notes):
+            print(line)
+    return 0

@@ -1,0 +1,1 @@
+"""A layer's decode step, priced from a model's shape alone."""

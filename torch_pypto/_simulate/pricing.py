@@ -1,0 +1,81 @@
+"""A workload's modelled cycles beside its streaming floor."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from .._pypto import cost_model
+from .._pypto.reports import CYCLES_PER_MICROSECOND
+from .._swimlane.timeline import Level, Timeline
+from .workload import Workload
+
+BYTES_PER_CYCLE = 768  # 32 for each of 24 cube cores, or 1.38 TB/s
+
+
+class Stage(NamedTuple):
+    """`cycles` run from the end of the stage before to the end of this one's last task."""
+
+    name: str
+    cycles: int
+    floor_cycles: int
+
+
+@dataclass(frozen=True)
+class Simulation:
+    workload: Workload
+    stages: list[Stage]
+    timeline: Timeline
+
+    @property
+    def cycles(self) -> int:
+        return sum(stage.cycles for stage in self.stages)
+
+    @property
+    def floor_cycles(self) -> int:
+        return sum(stage.floor_cycles for stage in self.stages)
+
+    @property
+    def capped_cycles(self) -> int:
+        """The model does not limit the memory's bandwidth. Here no stage beats its own floor."""
+        return sum(max(stage.cycles, stage.floor_cycles) for stage in self.stages)
+
+    @property
+    def ms_per_token(self) -> float:
+        """Every layer at `capped_cycles`, and the LM head at its floor."""
+        layers = self.workload.layers * self.capped_cycles
+        return (layers + self.workload.head_bytes / BYTES_PER_CYCLE) / CYCLES_PER_MICROSECOND / 1000
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "modelled": True,
+            "cycles": self.cycles,
+            "floor_cycles": self.floor_cycles,
+            "ratio": self.cycles / self.floor_cycles,
+            "capped_cycles": self.capped_cycles,
+            "stages": [stage._asdict() for stage in self.stages],
+            "layers": self.workload.layers,
+            "ms_per_token": self.ms_per_token,
+        }
+
+
+def _stages(workload: Workload, timeline: Timeline, cycles: int) -> list[Stage]:
+    stages: list[Stage] = []
+    reached = 0
+    for name, size in workload.stage_bytes.items():
+        last = max(span.end for span in timeline.spans if span.name == name)
+        end = max(round(last * CYCLES_PER_MICROSECOND), reached)
+        end = cycles if len(stages) + 1 == len(workload.stage_bytes) else end
+        stages.append(Stage(name, end - reached, -(-size // BYTES_PER_CYCLE)))
+        reached = end
+    return stages
+
+
+def simulate(
+    workload: Workload, title: str, level: Level = Level.OFF, keep: cost_model.Keep | None = None
+) -> Simulation:
+    """A kernel starts in the cycle in which the one before ends: a launch itself is not priced."""
+    timeline, cycles = Timeline(f"{title}: {cost_model.CAVEAT}"), 0
+    for kernel in workload.kernels:
+        price = cost_model.price(kernel, level, keep)
+        timeline.extend(price.timeline, cycles / CYCLES_PER_MICROSECOND)
+        cycles += price.cycles
+    return Simulation(workload, _stages(workload, timeline, cycles), timeline)

@@ -1,0 +1,1 @@
+"""Timelines of cores and schedulers, as a Perfetto trace and as a picture."""
