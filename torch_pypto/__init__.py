@@ -10,7 +10,9 @@ from ._profile import profile
 
 if TYPE_CHECKING:
     from ._hf.cache import PagedCache
+    from ._hf.checkpoints.loading import from_pretrained
     from ._hf.patching import patch, unpatch
+    from ._hf.quantizing import quantize
 
 __all__ = [
     "CacheFullError",
@@ -18,12 +20,20 @@ __all__ = [
     "FusionWarning",
     "PagedCache",
     "explain",
+    "from_pretrained",
     "patch",
     "profile",
+    "quantize",
     "unpatch",
 ]
 
-_NEED_TRANSFORMERS = {"PagedCache": "cache", "patch": "patching", "unpatch": "patching"}
+_NEED_TRANSFORMERS = {
+    "PagedCache": "cache",
+    "patch": "patching",
+    "unpatch": "patching",
+    "from_pretrained": "checkpoints.loading",
+    "quantize": "quantizing",
+}
 
 
 def __getattr__(name: str) -> Any:

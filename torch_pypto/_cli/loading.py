@@ -20,18 +20,22 @@ def positive(text: str) -> int:
     return int(text)
 
 
-def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
+def add_checkpoint_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
     parser.add_argument(
         "model", nargs=None if required else "?", help="a folder, or a name on the Hugging Face Hub"
     )
-    parser.add_argument("--executor", choices=NAMES, default="auto")
-    parser.add_argument("--device", help="default: npu if there is one, else cpu")
     parser.add_argument(
         "--dtype", choices=("auto", "bfloat16", "float16", "float32"), default="auto"
     )
     parser.add_argument(
         "--trust-remote-code", action="store_true", help="run the checkpoint's own code"
     )
+
+
+def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
+    add_checkpoint_arguments(parser, required)
+    parser.add_argument("--executor", choices=NAMES, default="auto")
+    parser.add_argument("--device", help="default: npu if there is one, else cpu")
 
 
 def note(text: str) -> None:
@@ -68,21 +72,11 @@ def import_transformers(name: str) -> Any:
 
 
 def load_model(options: argparse.Namespace) -> Any:
-    transformers = import_transformers(options.model)
-    from safetensors import SafetensorError
+    import_transformers(options.model)
+    from .._hf.checkpoints.loading import load
 
     prepare_executor(options.executor)
-    try:
-        model = transformers.AutoModelForCausalLM.from_pretrained(
-            options.model,
-            dtype=options.dtype,
-            use_safetensors=True,
-            trust_remote_code=options.trust_remote_code,
-        )
-    except SafetensorError as error:
-        raise ValueError(
-            f"a weights file of {options.model} is damaged or cut short: {error}"
-        ) from None
+    model = load(options.model, dtype=options.dtype, trust_remote_code=options.trust_remote_code)
     return model.to(device_for(options))
 
 

@@ -6,9 +6,9 @@ import warnings
 from collections.abc import Sequence
 
 from .._errors import FusionWarning
-from . import check, doctor, explain, generate, simulate
+from . import check, doctor, explain, generate, quantize, simulate
 
-_COMMANDS = (generate, explain, check, simulate, doctor)
+_COMMANDS = (generate, explain, check, simulate, quantize, doctor)
 
 
 def _parser() -> argparse.ArgumentParser:

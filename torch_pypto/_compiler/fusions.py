@@ -54,13 +54,20 @@ def _matrix(b: Builder, e: Element, rows: list[Axis], width: Axis, dtype: torch.
 def _projections(b: Builder, dtype: torch.dtype, **projections: Linear) -> Named:
     named = {}
     for name, projection in projections.items():
-        named[f"{name}_weight"] = b.parameter(projection.weight, dtype)
+        named[f"{name}_weight"] = b.parameter(
+            projection.weight, torch.int8 if projection.scale else dtype
+        )
+        named[f"{name}_weight_scale"] = b.parameter(projection.scale, torch.float32)
         named[f"{name}_bias"] = b.parameter(projection.bias, dtype)
     return named
 
 
 def _gain(b: Builder, norm: Norm | None, dtype: torch.dtype) -> Node | None:
     return b.parameter(norm and norm.weight, dtype)
+
+
+def _float_weights(*projections: Linear) -> list[Node]:
+    return [projection.weight.node for projection in projections if projection.scale is None]
 
 
 def _check_dtypes(dtype: torch.dtype, *tensors: Node | None) -> None:
@@ -129,6 +136,7 @@ def _front_arguments(b: Builder, front: Front, axes: Axes, like: Tensor) -> Name
     return {
         "hidden": _matrix(b, front.norm.x, axes.rows, front.v.depth, dtype),
         "attn_norm": _gain(b, front.norm, dtype),
+        "attn_norm_bias": b.parameter(front.norm.bias, dtype),
         **_projections(b, dtype, q=front.q.projection, k=front.k.projection, v=front.v),
         "q_norm": _gain(b, front.q.norm, dtype),
         "k_norm": _gain(b, front.k.norm, dtype),
@@ -163,7 +171,11 @@ def _attention_arguments(
 
 def _back_arguments(b: Builder, back: Back, dtype: torch.dtype) -> Named:
     projections = _projections(b, dtype, o=back.o, gate=back.gate, up=back.up, down=back.down)
-    return projections | {"mlp_norm": _gain(b, back.norm, dtype), "eps": back.norm.eps}
+    return projections | {
+        "mlp_norm": _gain(b, back.norm, dtype),
+        "mlp_norm_bias": b.parameter(back.norm.bias, dtype),
+        "eps": back.norm.eps,
+    }
 
 
 def _front_operands(front: Front, dtype: torch.dtype) -> list[Node]:
@@ -171,16 +183,14 @@ def _front_operands(front: Front, dtype: torch.dtype) -> list[Node]:
         (front.q.projection, front.k.projection, front.v),
         (front.keys, front.values),
     )
-    _check_dtypes(dtype, *(p.weight.node for p in projections), *(w.writer for w in writes))
+    _check_dtypes(dtype, *_float_weights(*projections), *(w.writer for w in writes))
     _check_dtypes(dtype, *(w.target for w in writes if w.start != 0))
     tables = [table.element.node for table in (*front.q.rope.cos, *front.q.rope.sin)]
     return [*tables, *filter(None, (front.keys.positions, front.keys.target, front.values.target))]
 
 
 def _check_back(back: Back, dtype: torch.dtype) -> None:
-    _check_dtypes(
-        dtype, back.out, *(p.weight.node for p in (back.o, back.gate, back.up, back.down))
-    )
+    _check_dtypes(dtype, back.out, *_float_weights(back.o, back.gate, back.up, back.down))
 
 
 def _shaped_like(out: Node) -> Callable[[Builder, Node], Node]:
@@ -279,12 +289,13 @@ def output_mlp(back: Back) -> Fusion:
 
 def lm_head(head: Head) -> Fusion:
     dtype = nodes.value(head.out).dtype
-    _check_dtypes(dtype, head.projection.weight.node)
+    _check_dtypes(dtype, *_float_weights(head.projection))
 
     def arguments(b: Builder) -> Named:
         return _projections(b, dtype, head=head.projection) | {
             "hidden": _matrix(b, head.norm.x, head.rows, head.projection.depth, dtype),
             "final_norm": _gain(b, head.norm, dtype),
+            "final_norm_bias": b.parameter(head.norm.bias, dtype),
             "eps": head.norm.eps,
         }
 

@@ -14,7 +14,7 @@ from .elements import Tracer
 from .primitives import is_projection
 from .region import Region, enclose
 
-_HEAVY = ("linear", "addmm", "_grouped_mm")
+_HEAVY = ("linear", "int8_linear", "addmm", "_grouped_mm")
 
 
 class Matcher:
@@ -93,11 +93,16 @@ class Matcher:
         return fusions.whole_layer(front, found, mask, back)
 
     def _head(self, node: Node) -> None:
-        head = stages.head(self._tracer(node), node)
+        # An int8 projection takes a matrix. Only the view after it has the norm's axes.
+        views = [user for user in node.users if nodes.name(user) == "view"]
+        out = views[0] if nodes.name(node) == "int8_linear" and views else node
+        head = stages.head(self._tracer(out), out)
         if head is None:
             return
         # A norm that feeds several projections is the start of a block that did not fuse.
-        siblings = sum(map(is_projection, node.all_input_nodes[0].users))
+        projections = filter(is_projection, self.timeline.nodes)
+        inputs = [behind_moves(each.all_input_nodes[0]) for each in projections]
+        siblings = inputs.count(behind_moves(node.all_input_nodes[0]))
         with suppress(DeclinedError) if siblings > 1 else self._attempt(node):
             self._take(fusions.lm_head(head))
 

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
+from .._contracts.dense import INT8_LINEAR
 from .indices import Size, as_size
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
@@ -33,9 +34,11 @@ def integer(arg: Node | int) -> Size:
 
 
 def name(node: Node) -> str:
-    """The ATen op without its overload, such as "add"; empty for anything else."""
+    """The ATen op without its overload, such as "add", or "int8_linear"; otherwise empty."""
     if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten":
         return node.target.overloadpacket.__name__
+    if node.target is INT8_LINEAR.op:
+        return INT8_LINEAR.name
     return "getitem" if node.target is operator.getitem else ""
 
 

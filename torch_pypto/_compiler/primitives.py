@@ -7,7 +7,7 @@ from torch.fx import Node
 
 from . import nodes
 from .elements import Element, Tracer
-from .indices import Axis, Index, Size
+from .indices import ZERO, Axis, Index, Size
 
 
 class Rows(NamedTuple):
@@ -23,12 +23,14 @@ class Linear(NamedTuple):
     depth: Axis
     weight: Rows
     bias: Rows | None
+    scale: Rows | None = None  # of an int8 weight
 
 
 class Norm(NamedTuple):
     x: Element
     weight: Rows
     eps: float
+    bias: Rows | None = None
 
 
 def parameter(tracer: Tracer, e: Element, feature: Index, count: Size, *rest: Index) -> Rows | None:
@@ -45,7 +47,7 @@ def parameter(tracer: Tracer, e: Element, feature: Index, count: Size, *rest: In
 def is_projection(node: Node) -> bool:
     if nodes.name(node) in ("matmul", "mm"):
         return len(nodes.shape(node.all_input_nodes[-1])) == 2
-    return nodes.name(node) == "linear"
+    return nodes.name(node) in ("linear", "int8_linear")
 
 
 def linear(tracer: Tracer, e: Element, feature: Index, count: Size) -> Linear | None:
@@ -58,8 +60,15 @@ def linear(tracer: Tracer, e: Element, feature: Index, count: Size) -> Linear | 
     if not tracer.op(e) or not is_projection(e.node):
         return None
     x, matrix, *added_to = nodes.arguments(e.node).values()
+    scale = None
+    if tracer.op(e) == "int8_linear":
+        column, *added_to, _ = added_to
+        if not (
+            scale := parameter(tracer, Element(column, (e.at[-1], ZERO)), feature, count, ZERO)
+        ):
+            return None
     depth = Axis("depth", nodes.shape(x)[-1])
-    at = (e.at[-1], depth.at) if tracer.op(e) == "linear" else (depth.at, e.at[-1])
+    at = (e.at[-1], depth.at) if tracer.op(e).endswith("linear") else (depth.at, e.at[-1])
     if len(nodes.shape(matrix)) != 2:
         return None
     weight = parameter(tracer, Element(matrix, at), feature, count, depth.at)
@@ -68,7 +77,7 @@ def linear(tracer: Tracer, e: Element, feature: Index, count: Size) -> Linear | 
     bias = None
     if any(added_to) and not (bias := parameter(tracer, e.operand(added_to[0]), feature, count)):
         return None
-    return Linear(tracer.source(e.moved(x, -1, depth.at)), depth, weight, bias)
+    return Linear(tracer.source(e.moved(x, -1, depth.at)), depth, weight, bias, scale)
 
 
 def both_orders(pair: tuple[Element, Element] | None) -> list[tuple[Element, Element]]:
@@ -173,6 +182,15 @@ def rms_norm(tracer: Tracer, e: Element, axis: Axis, feature: Index | None = Non
         if found := _normalised(tracer, [*_factors(tracer, *split), kept], axis, feature):
             return found
     return None
+
+
+def biased_rms_norm(tracer: Tracer, e: Element, axis: Axis) -> Norm | None:
+    """Like `rms_norm`, where a bias may follow."""
+    for normed, added in both_orders(tracer.pair(tracer.source(e), "add")):
+        bias = parameter(tracer, added, axis.at, axis.size)
+        if bias and (found := rms_norm(tracer, normed, axis)):
+            return found._replace(bias=bias)
+    return rms_norm(tracer, e, axis)
 
 
 def swiglu(tracer: Tracer, e: Element) -> tuple[Element, Element] | None:

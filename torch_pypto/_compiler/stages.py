@@ -11,7 +11,7 @@ from .attention import Attention
 from .cache import CacheWrite, cache_write
 from .elements import Element, Tracer
 from .indices import Axis, Index, flatten, unflatten
-from .primitives import Linear, Norm, both_orders, linear, rms_norm, swiglu
+from .primitives import Linear, Norm, biased_rms_norm, both_orders, linear, rms_norm, swiglu
 from .rope import Rope, rotations
 
 
@@ -111,7 +111,7 @@ def front(tracer: Tracer, attention: Attention) -> Front:
         raise _decline("the norms of queries and keys differ in eps", q.norm.x)
     if not q.projection.x == k.projection.x == v.x or v.x.depends_on(axes.kv_head, axes.d):
         raise _decline("queries, keys and values are projections of different inputs", v.x)
-    norm = rms_norm(tracer, v.x, v.depth)
+    norm = biased_rms_norm(tracer, v.x, v.depth)
     if norm is None:
         raise _decline("attention's input is not a plain RMSNorm", v.x)
     return Front(norm, q, k, v, keys, values, query_scale)
@@ -153,7 +153,7 @@ def _back(
 ) -> Back:
     if (gated := swiglu(tracer, down.x)) is None:
         sides = tracer.pair(down.x, "mul") or (down.x,)
-        culprit = next((e for e in sides if tracer.op(e) != "linear"), down.x)
+        culprit = next((e for e in sides if not tracer.op(e).endswith("linear")), down.x)
         raise _decline(
             f"the MLP is not SwiGLU: it has {tracer.op(culprit) or 'another gate'}", culprit
         )
@@ -164,7 +164,7 @@ def _back(
     )
     if gate is None or up is None or gate.x != up.x or gate.x.depends_on(inner, width):
         raise _decline("the MLP's gate and up are not projections of one input by weights", down.x)
-    norm = rms_norm(tracer, gate.x, gate.depth)
+    norm = biased_rms_norm(tracer, gate.x, gate.depth)
     if norm is None:
         raise _decline("the MLP's input is not a plain RMSNorm", gate.x)
     if (
@@ -183,7 +183,7 @@ def head(tracer: Tracer, node: Node) -> Head | None:
         return None
     out, rows, width = result
     projection = linear(tracer, out, width.at, width.size)
-    norm = projection and rms_norm(tracer, projection.x, projection.depth)
+    norm = projection and biased_rms_norm(tracer, projection.x, projection.depth)
     return Head(node, rows, norm, projection) if projection and norm else None
 
 

@@ -7,8 +7,9 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from .._contracts.tolerance import TOLERANCE, error
+from .._contracts.tolerance import INT8_TOLERANCE, TOLERANCE, error
 from .._errors import FusionError
+from .._executors.host_queue import flush
 from . import nodes
 from .builder import Builder
 from .region import Region
@@ -25,6 +26,8 @@ def _extract(region: Region) -> tuple[GraphModule, list[Node]]:
     copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
     for node in region.members:
         copies[node] = graph.node_copy(node, copies.__getitem__)
+        if nodes.name(node) == "int8_linear":
+            graph.call_function(flush)  # a decode step queues its ops
     grown = [write.writer for write in region.fusion.writes if write.writer and write.grows]
     graph.output([copies[node] for node in (region.fusion.out, *grown)])
     return GraphModule(torch.nn.Module(), graph), inputs
@@ -33,6 +36,7 @@ def _extract(region: Region) -> tuple[GraphModule, list[Node]]:
 class _Comparison:
     def __init__(self, original: GraphModule, what: str) -> None:
         self.original, self.what, self.passed = original, what, False
+        self.has_int8 = any(nodes.name(node) == "int8_linear" for node in original.graph.nodes)
 
     def expect(self, inputs: Sequence[Any], caches: Sequence[Tensor]) -> list[Tensor] | None:
         """Leaves the caches as they were."""
@@ -47,6 +51,7 @@ class _Comparison:
     def compare(self, expected: list[Tensor] | None, actual: Sequence[Tensor]) -> None:
         for want, got in zip(expected or (), actual, strict=False):
             limit = _ALLOWANCE * max(TOLERANCE.get(each.dtype, 0) for each in actual)
+            limit = max(limit, 2 * INT8_TOLERANCE) if self.has_int8 else limit
             if (found := error(got, want)) > limit:
                 raise FusionError(
                     f"verify: {self.what} differs from the nodes that it replaced by {found:.3g}, "

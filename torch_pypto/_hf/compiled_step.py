@@ -31,12 +31,13 @@ def _layer(
     sin: Tensor,
     required: list[Tensor],
     optional: list[Tensor | None],
+    int8: list[Tensor | None],
     eps: float,
     qk_eps: float,
     scale: float,
     sizes: list[int],
 ) -> Tensor:
-    weights = Weights(required, optional, eps, qk_eps, scale, *sizes)
+    weights = Weights(required, optional, int8, eps, qk_eps, scale, *sizes)
     return from_handle(handle)._step.run(weights, hidden, (cos, sin), None)
 
 
@@ -78,5 +79,5 @@ class CompiledStep(PagedStep):
         self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None
     ) -> Tensor:
         return torch.ops._torch_pypto.paged_layer(
-            self.cache._handle, hidden, *rope, *weights[:5], list(weights[5:])
+            self.cache._handle, hidden, *rope, *weights[:6], list(weights[6:])
         )

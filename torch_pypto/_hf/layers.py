@@ -3,11 +3,13 @@
 import sys
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from transformers.activations import ACT2CLS
 
 from .._errors import Reason, Refusal
 from . import compat
+from .int8 import BiasedRMSNorm, Int8Linear
 
 # Decoders whose layers are pre-norm attention with RoPE, then a SwiGLU MLP.
 DENSE_DECODERS = (
@@ -16,6 +18,12 @@ DENSE_DECODERS = (
     "transformers.models.qwen3.modeling_qwen3.Qwen3Model",
 )
 _PLAIN_TENSORS = (nn.Parameter, Tensor)
+# What an int8 model may have in place of transformers' own modules.
+_INT8_TWINS: dict[str, type] = {
+    **{f"{name}_proj": Int8Linear for name in ("q", "k", "v", "o", "gate", "up", "down")},
+    "input_layernorm": BiasedRMSNorm,
+    "post_attention_layernorm": BiasedRMSNorm,
+}
 
 
 class Weights(NamedTuple):
@@ -23,6 +31,7 @@ class Weights(NamedTuple):
 
     required: list[Tensor]
     optional: list[Tensor | None]
+    int8: list[Tensor | None]  # the arguments after `executor`; empty for a float layer
     eps: float
     qk_eps: float
     scale: float
@@ -84,7 +93,7 @@ class LayerReader:
         if type(layer) is not self.layer or layer._forward_pre_hooks:
             return Refusal(Reason.MODULE, f"a decoder layer {_interference(layer, self.layer)}")
         parts = layer._modules
-        attention, mlp = parts.get("self_attn"), parts.get("mlp")
+        attention, mlp, has_twins = parts.get("self_attn"), parts.get("mlp"), False
         for owner, kinds in (
             (layer, self.in_layer),
             (attention, self.in_attention),
@@ -93,7 +102,12 @@ class LayerReader:
             children = owner._modules
             for name, kind in kinds.items():
                 child = children.get(name)
-                state = child.__dict__ if type(child) is kind else None
+                if type(child) is kind:
+                    state = child.__dict__
+                elif type(child) is _INT8_TWINS.get(name):
+                    state, kind, has_twins = child.__dict__, type(child), True
+                else:
+                    state = None
                 # Nearly always there is nothing to ask about, and this runs 400 times a step.
                 if state and not (
                     state["_forward_hooks"] or state["_forward_pre_hooks"] or "forward" in state
@@ -115,10 +129,20 @@ class LayerReader:
         optional = [m and m._parameters.get("weight") for m in (q_norm, k_norm)]
         optional += [m._parameters.get("bias") for m in (q, k, v, o, gate, up, down)]
         dtype, device = like.dtype, like.device
+        int8: list[Tensor | None] = []
+        if has_twins:
+            int8 = [
+                *[m._parameters.get("weight_scale") for m in (q, k, v)],
+                first._parameters.get("bias"),
+                *[m._parameters.get("weight_scale") for m in (o, gate, up, down)],
+                second._parameters.get("bias"),
+            ]
         for tensor in required + [each for each in optional if each is not None]:
             if type(tensor) not in _PLAIN_TENSORS:
                 return Refusal(Reason.MODULE, f"a weight is a {type(tensor).__name__}")
-            if tensor.dtype is not dtype or tensor.device != device:
+            if (
+                tensor.dtype is not dtype and not (has_twins and tensor.dtype is torch.int8)
+            ) or tensor.device != device:
                 detail = f"a weight is {tensor.dtype} on {tensor.device}, not {dtype} on {device}"
                 return Refusal(Reason.DTYPE, detail)
         eps = first.variance_epsilon
@@ -132,6 +156,7 @@ class LayerReader:
         return Weights(
             required,
             optional,
+            int8,
             eps,
             qk_eps,
             attention.scaling,

@@ -206,12 +206,13 @@ class DecoderForward(Override):
 class HeadForward(Override):
     def __call__(self, input: Tensor) -> Tensor:
         module = self.module()
-        weight = module.weight
+        weight, scale = module.weight, module._parameters.get("weight_scale")
         if (
             self.displaced is not None
             or torch.is_grad_enabled()
             or type(weight) is not nn.Parameter
-            or (input.dtype, input.device) != (weight.dtype, weight.device)
+            or input.device != weight.device
+            or (scale is None and input.dtype != weight.dtype)
             or input.dtype not in MODEL_DTYPES
             or input.is_meta
             or torch.is_autocast_enabled(input.device.type)
@@ -220,7 +221,7 @@ class HeadForward(Override):
             return self.plain(input)
         rows = input.reshape(-1, input.shape[-1])
         logits = self.settings.call(
-            torch.ops.pypto.lm_head.default, rows, weight, None, module.bias, 0.0
+            torch.ops.pypto.lm_head.default, rows, weight, None, module.bias, 0.0, after=(scale,)
         )
         return logits.to(input.dtype).view(*input.shape[:-1], weight.shape[0])
 

@@ -1,6 +1,6 @@
 """`patch` and `unpatch`."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from transformers import GenerationMixin
@@ -8,6 +8,7 @@ from transformers import GenerationMixin
 from .. import _replay
 from .._errors import Reason, Refusal
 from .._executors.choice import check_name
+from .int8 import Int8Linear, check_no_codes_as_floats
 from .layers import DENSE_DECODERS, is_dense_decoder
 from .overrides import DecoderForward, HeadForward, LayerForward, Override, PrepareCache
 from .settings import Settings
@@ -39,6 +40,11 @@ def patch(
         raise TypeError(f"patch takes a torch.nn.Module and was given a {type(model).__name__}")
     check_name(executor)
     settings = Settings(executor, strict, _replay.is_asked_by(mode))
+    check_no_codes_as_floats(model)
+    if any(hasattr(module, "quantization_scheme") for module in model.modules()):
+        detail = "compressed-tensors runs this model: load W8A8 with torch_pypto.from_pretrained"
+        settings.refuse([Refusal(Reason.MODULE, detail)])
+        return model
     decoders = list(filter(is_dense_decoder, model.modules()))
     if not decoders:
         known = ", ".join(name.rpartition(".")[2] for name in DENSE_DECODERS)
@@ -53,7 +59,8 @@ def patch(
             child in decoders for child in module.children()
         ):
             _install(PrepareCache, module, settings)
-            if type(head := getattr(module, "lm_head", None)) is nn.Linear:
+            head: Any = getattr(module, "lm_head", None)
+            if type(head) in (nn.Linear, Int8Linear):
                 _install(HeadForward, head, settings)
     return model
 

@@ -56,7 +56,7 @@ class ReplayedStep(PagedStep):
         for paging in pagings.values():
             held += paging.mask is None, paging.window
         for weights, cache in zip(layers, pages, strict=True):
-            held += (*weights.required, *weights.optional, *weights[2:], *cache)
+            held += (*weights.required, *weights.optional, *weights.int8, *weights[3:], *cache)
 
         def run(hidden: Tensor, cos: Tensor, sin: Tensor, *indices: Tensor) -> list[Tensor]:
             given, results = iter(indices), []

@@ -1,6 +1,6 @@
 """What `patch` was asked for, and what the user has been told since."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -30,18 +30,18 @@ class Settings:
         self.told.update(new)
         announce(new, self.strict)
 
-    def call(self, op: Callable[..., Tensor], *args: Any) -> Tensor:
-        """Calls an op with all its arguments but the executor."""
+    def call(self, op: Callable[..., Tensor], *args: Any, after: Sequence[Any] = ()) -> Tensor:
+        """Calls an op with the arguments before the executor, and those `after` it."""
         if torch.compiler.is_compiling() and not self.strict:
-            return op(*args, self.executor)
+            return op(*args, self.executor, *after)
         executor = preferred(self.executor, args[0].device)
         while executor != "reference":
             try:
-                return op(*args, executor)
+                return op(*args, executor, *after)
             except ExecutorError as error:  # raised before anything is written
                 self.refuse([error.refusal])
             executor = fallback(executor)
-        return op(*args, executor)
+        return op(*args, executor, *after)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -45,8 +45,9 @@ def launch(
         False,
     )
     if paging.query_starts is None:
-        return settings.call(torch.ops.pypto.decode_layer.default, *head, *tail)
-    return settings.call(torch.ops.pypto.prefill_layer.default, *head, paging.query_starts, *tail)
+        return settings.call(torch.ops.pypto.decode_layer.default, *head, *tail, after=weights.int8)
+    prefill = torch.ops.pypto.prefill_layer.default
+    return settings.call(prefill, *head, paging.query_starts, *tail, after=weights.int8)
 
 
 class Step(ABC):

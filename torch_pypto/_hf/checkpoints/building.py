@@ -1,0 +1,100 @@
+"""Has transformers build a model around int8 tensors, so that the float model never exists."""
+
+from typing import Any
+
+import torch
+from torch import nn
+from transformers import AutoModelForCausalLM
+from transformers.quantizers.auto import register_quantization_config, register_quantizer
+from transformers.quantizers.base import HfQuantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ..int8 import BiasedRMSNorm, Int8Linear, frozen
+from .files import State
+from .projections import int8_projections
+
+_METHOD = "torch_pypto"
+
+
+@register_quantization_config(_METHOD)
+class _Changes(QuantizationConfigMixin):
+    """The modules that are int8, and those with a bias that the architecture lacks."""
+
+    def __init__(self, int8: list[str], biased: list[str], **_: Any) -> None:
+        self.quant_method: Any = _METHOD
+        self.int8, self.biased = int8, biased
+
+
+@register_quantizer(_METHOD)
+class _Quantizer(HfQuantizer):
+    is_trainable = False
+
+    def is_serializable(self, *_: Any, **__: Any) -> bool:
+        return True
+
+    def _process_model_before_weight_loading(self, model: Any, **_: Any) -> None:
+        changes: Any = self.quantization_config
+        for name in changes.biased:
+            module = model.get_submodule(name)
+            if type(module) is nn.Linear:
+                module.bias = frozen(module.weight.new_empty(module.out_features))
+            else:
+                model.set_submodule(name, BiasedRMSNorm(module))
+        for linear in map(model.get_submodule, changes.int8):
+            scale = linear.weight.new_empty(linear.out_features, 1, dtype=torch.float32)
+            Int8Linear.convert(linear, linear.weight.to(torch.int8), scale)
+
+    def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
+        self.remove_quantization_config(model)  # as `quantize` leaves a model
+        return model
+
+
+def _added_biases(skeleton: nn.Module, state: State) -> list[str]:
+    """Removes those that are zero: msModelSlim gives one to every norm."""
+    found = []
+    for name, module in skeleton.named_modules():
+        takes_one = type(module) is nn.Linear or hasattr(module, "variance_epsilon")
+        if takes_one and getattr(module, "bias", None) is None and f"{name}.bias" in state:
+            if state[f"{name}.bias"].any():
+                found.append(name)
+            else:
+                del state[f"{name}.bias"]
+    return found
+
+
+def _check_shapes(skeleton: nn.Module, state: State, int8: list[str]) -> None:
+    modules = dict(skeleton.named_modules())
+    for name in int8:
+        if type(modules.get(name)) is not nn.Linear:
+            raise ValueError(f"{name}.weight is int8, and is not the weight of a torch.nn.Linear")
+    for name, wanted in skeleton.state_dict().items():
+        if name in state and state[name].shape != wanted.shape:
+            shapes = list(state[name].shape), list(wanted.shape)
+            raise ValueError("{} is {}, and config.json makes it {}".format(name, *shapes))
+
+
+def _untie_if_stored_apart(config: Any, skeleton: Any, state: State) -> None:
+    names = {module: f"{name}.weight" for name, module in skeleton.named_modules()}
+    ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
+    embedding, head = (state.get(names.get(module, "")) for module in ends)
+    if config.tie_word_embeddings and embedding is not None and head is not None:
+        config.tie_word_embeddings = head.dtype == embedding.dtype and head.equal(embedding)
+
+
+def build(config: Any, state: State, trust_remote_code: bool, **arguments: Any) -> Any:
+    """`arguments` are those of transformers' `from_pretrained`."""
+    config.quantization_config = None
+    with torch.device("meta"):
+        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+    int8 = int8_projections(state)
+    _check_shapes(skeleton, state, int8)
+    _untie_if_stored_apart(config, skeleton, state)
+    config.quantization_config = _Changes(int8, _added_biases(skeleton, state)).to_dict()
+    model, report = type(skeleton).from_pretrained(
+        None, config=config, state_dict=state, output_loading_info=True, **arguments
+    )
+    if missing := report["missing_keys"]:
+        raise ValueError(f"the checkpoint has no {min(missing)}")
+    if unexpected := report["unexpected_keys"]:
+        raise ValueError(f"the checkpoint has {min(unexpected)}, which is no part of a W8A8 model")
+    return model.requires_grad_(False)
