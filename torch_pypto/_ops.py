@@ -10,7 +10,7 @@ from torch import Tensor
 from . import _events, _host
 from ._contracts.checks import check, check_gradients
 from ._contracts.contract import Arguments, Contract
-from ._contracts.dense import CONTRACTS
+from ._contracts.registry import CONTRACTS
 from ._errors import ExecutorError, announce
 from ._executors.choice import Runner, check_name, choose, load
 from ._executors.host_queue import flush
@@ -54,7 +54,9 @@ class Op:
             out = self._at_once(_events.Launch(self.contract, executor, args), runner)
         for record in _events.records:
             record.launches.append((self.contract.name, executor))
-        torch._C._increment_version([args[i] for i in self.written])
+        torch._C._increment_version(
+            [args[i] for i in self.written if i < len(args) and args[i] is not None]
+        )
         return out
 
     def fake(self, *args: Any) -> Tensor:

@@ -5,7 +5,8 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from .._contracts.dense import CONTRACTS, DECODE_LAYER
+from .._contracts.dense import DECODE_LAYER
+from .._contracts.registry import CONTRACTS
 from .._executors.host_queue import deferred, flush
 from . import nodes
 

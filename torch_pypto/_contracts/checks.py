@@ -47,6 +47,7 @@ def _check_types(tensors: dict[str, Tensor]) -> None:
     allowed = {
         Kind.MODEL: ((first.dtype,), f"{first.dtype}, as {first_name} is,"),
         Kind.FLOAT32: ((torch.float32,), Kind.FLOAT32.value),
+        Kind.EITHER: ((first.dtype, torch.float32), f"{first.dtype} or torch.float32"),
         Kind.INDEX: ((torch.int32, torch.int64), Kind.INDEX.value),
     }
     for name, tensor in tensors.items():
@@ -62,12 +63,13 @@ def _check_types(tensors: dict[str, Tensor]) -> None:
 
 
 def _check_scalars(call: Operands) -> None:
-    for name in ("eps", "qk_eps", "window"):
+    for name in ("eps", "qk_eps", "index_eps", "mix_eps", "swiglu_limit", "window"):
         value = getattr(call, name)
         if value is not None and not 0 <= value < math.inf:
             raise ValueError(f"{name} must be finite and not negative, and is {value}")
-    if call.scale is not None and not math.isfinite(call.scale):
-        raise ValueError(f"scale must be finite and is {call.scale}")
+    for name in ("scale", "routed_scale"):
+        if (value := getattr(call, name)) is not None and not math.isfinite(value):
+            raise ValueError(f"{name} must be finite and is {value}")
 
 
 def _check_heads(call: Operands, axes: _Axes) -> None:
@@ -99,24 +101,50 @@ def check(contract: Contract, call: Operands) -> Sizes:
     """Returns the size of every axis, or raises a ValueError that names the argument."""
     tensors, axes = call.tensors(), _Axes()
     for name in contract.required.split():
-        if name not in tensors:
+        if name in SPECS and name not in tensors:
             raise ValueError(f"{name} must be a tensor and is None")
     _check_types(tensors)
     _check_scalars(call)
+    _check_dependents(tensors)
     if call.final_norm_bias is not None and call.final_norm is None:
         raise ValueError("final_norm_bias needs final_norm")
     axes.match(contract.names[0], tensors[contract.names[0]])
     if "key_cache" in tensors:
         axes.match("key_cache", call.key_cache)
         axes.define("kv_width", axes.sizes["kv_heads"] * axes.sizes["head_dim"], "key_cache")
+        axes.define("rope_dim", axes.sizes["head_dim"], "key_cache")
     if call.query_starts is None:
         axes.define("sequences", axes.sizes["tokens"], f"{contract.names[0]}, one token each")
     for name, tensor in tensors.items():
         axes.match(name, tensor)
-        if tensor.dtype == torch.int8 and tensor.shape[1] > _MOST_INT8_COLUMNS:
+        if tensor.dtype == torch.int8 and tensor.shape[-1] > _MOST_INT8_COLUMNS:
             raise ValueError(f"{name} is int8 and has more than {_MOST_INT8_COLUMNS} columns")
         if name == "block_table":
             axes.define("sequences+1", axes.sizes["sequences"] + 1, name)
     if "key_cache" in tensors:
         _check_heads(call, axes)
+    for relate in contract.relations:
+        relate(call, axes.sizes)
     return axes.sizes
+
+
+def require(holds: bool, problem: str) -> None:
+    if not holds:
+        raise ValueError(problem)
+
+
+def given_together(call: Operands, names: str) -> bool:
+    """Whether these tensors are all given. Raises if only some are."""
+    missing = [name for name in names.split() if getattr(call, name, None) is None]
+    given = [name for name in names.split() if name not in missing]
+    if given and missing:
+        raise ValueError(f"{given[0]} is given, and so {missing[0]} must be too")
+    return not missing
+
+
+def _check_dependents(tensors: dict[str, Tensor]) -> None:
+    """A bias or a scale of an optional weight means nothing without that weight."""
+    for name in tensors:
+        weight = name.removesuffix("_scale").replace("_bias", "_weight")
+        if weight.endswith("_weight") and weight in SPECS and weight not in tensors:
+            raise ValueError(f"{name} is given, and so {weight} must be too")

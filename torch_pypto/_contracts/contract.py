@@ -25,6 +25,8 @@ class Contract:
     optional: str
     result: Spec
     reference: Callable[[Operands], Tensor]
+    # Raise where sizes and scalars do not fit together, and add the sizes that follow from them.
+    relations: tuple[Callable[[Operands, dict[str, int]], None], ...] = ()
 
     @cached_property
     def names(self) -> tuple[str, ...]:
@@ -36,7 +38,7 @@ class Contract:
 
     @cached_property
     def written(self) -> tuple[str, ...]:
-        """The arguments that the op writes in place."""
+        """The arguments that the op writes in place, if they are given."""
         caches = [name for name in self.names if name in SPECS and SPECS[name].alias]
         return tuple(caches) if "slots" in self.names else ()
 
@@ -58,12 +60,14 @@ class Contract:
 
     def result_type(self, call: Operands, sizes: Sizes) -> tuple[list[int], torch.dtype]:
         like: Tensor = getattr(call, self.names[0])
-        dtype = torch.float32 if self.result.kind is Kind.FLOAT32 else like.dtype
+        dtypes = {Kind.FLOAT32: torch.float32, Kind.INDEX: torch.int32}
+        dtype = dtypes.get(self.result.kind, like.dtype)
         return [sizes[axis] for axis in self.result.axes.split()], dtype
 
     def _declare(self, name: str) -> str:
-        if name in self.written:
-            return f"Tensor({SPECS[name].alias}!) {name}"
+        is_required = name in self.required.split()
         if name in SPECS:
-            return f"Tensor {name}" if name in self.required.split() else f"Tensor? {name}=None"
-        return f"{_SCALARS[TYPES[name]]} {name}={getattr(Operands, name)!r}"
+            kind = f"Tensor({SPECS[name].alias}!)" if name in self.written else "Tensor"
+            return f"{kind} {name}" if is_required else f"{kind}? {name}=None"
+        declared = f"{_SCALARS[TYPES[name]]} {name}"
+        return declared if is_required else f"{declared}={getattr(Operands, name)!r}"

@@ -63,6 +63,23 @@ INT8_LINEAR = Contract(
     Spec("tokens outputs"),
     lambda call: reference.project(call, "linear", call.hidden).to(call.hidden.dtype),
 )
+# The two halves of a layer that is split over ranks. Their results are summed in fp32.
+ATTENTION_BLOCK = Contract(
+    "attention_block",
+    f"hidden {_QKV} o_weight {_WRITE} block_table lengths",
+    f"query_starts mask {_QKV_OPTIONS} o_bias eps qk_eps scale window interleaved residual "
+    f"executor {_QKV_INT8} o_weight_scale",
+    Spec("tokens hidden", Kind.FLOAT32),
+    reference.attention_block,
+)
+MLP_BLOCK = Contract(
+    "mlp_block",
+    "hidden mlp_norm gate_weight up_weight down_weight",
+    "gate_bias up_bias down_bias eps residual executor "
+    "gate_weight_scale up_weight_scale down_weight_scale mlp_norm_bias",
+    Spec("tokens hidden", Kind.FLOAT32),
+    reference.mlp_block,
+)
 
 CONTRACTS = {
     contract.name: contract

@@ -1,4 +1,4 @@
-"""The definition of each op in plain PyTorch.
+"""The definition of the dense ops in plain PyTorch, and the pieces that all ops share.
 
 Arithmetic is in fp32. Values are rounded to the weight's dtype where they enter a projection, and
 to the model's where they are cached or returned. Indices are clamped, because on a device nothing
@@ -29,32 +29,55 @@ def quantize_rows(x: Tensor) -> tuple[Tensor, Tensor]:
     return (x / scale).round(), scale
 
 
+def multiply(x: Tensor, weight: Tensor, weight_scale: Tensor | None, like: torch.dtype) -> Tensor:
+    """x @ weight.T, with `x` first rounded to `like`, or to int8 if the weight is."""
+    if weight_scale is None:
+        return F.linear(x.to(like).float(), weight.float())
+    codes, scale = quantize_rows(x)
+    # Not every device multiplies integers. Up to 2^24, these sums are exactly int32's.
+    return F.linear(codes, weight.float()) * scale * weight_scale.T
+
+
 def project(call: Operands, name: str, x: Tensor) -> Tensor:
     """By the arguments `{name}_weight`, `{name}_weight_scale` and `{name}_bias`."""
-    weight, weight_scale, bias = (
-        getattr(call, f"{name}_{part}") for part in ("weight", "weight_scale", "bias")
+    weight_scale, bias = (
+        getattr(call, f"{name}_{part}", None) for part in ("weight_scale", "bias")
     )
-    if weight_scale is None:
-        y = F.linear(x.to(weight.dtype).float(), weight.float())
-    else:
-        codes, scale = quantize_rows(x)
-        # Not every device multiplies integers. Up to 2^24, these sums are exactly int32's.
-        y = F.linear(codes, weight.float()) * scale * weight_scale.T
+    y = multiply(x, getattr(call, f"{name}_weight"), weight_scale, call.dtype())
     return y if bias is None else y + bias
 
 
-def rotate(x: Tensor, call: Operands) -> Tensor:
-    """x: [tokens, heads, head_dim]"""
-    if call.interleaved:
+def swiglu(gate: Tensor, up: Tensor, limit: float | None = None) -> Tensor:
+    if limit is not None:
+        gate, up = gate.clamp(max=limit), up.clamp(-limit, limit)
+    return F.silu(gate) * up
+
+
+def mlp(call: Operands, normed: Tensor) -> Tensor:
+    gate, up = project(call, "gate", normed), project(call, "up", normed)
+    return project(call, "down", swiglu(gate, up, call.swiglu_limit))
+
+
+def with_residual(call: Operands, branch: Tensor) -> Tensor:
+    return call.hidden + branch if call.residual else branch
+
+
+def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
+    """RoPE. x: [tokens, heads, rope_dim]"""
+    if interleaved:
         turned = torch.stack([-x[..., 1::2], x[..., 0::2]], -1).flatten(-2)
     else:
         low, high = x.chunk(2, -1)
         turned = torch.cat([-high, low], -1)
-    return x * call.cos[:, None] + turned * call.sin[:, None]
+    return x * cos[:, None] + turned * sin[:, None]
+
+
+def rotate(x: Tensor, call: Operands) -> Tensor:
+    return turn(x, call.cos, call.sin, call.interleaved)
 
 
 def write_cache(cache: Tensor, slots: Tensor, rows: Tensor) -> None:
-    """cache: [pages, page_size, kv_heads, head_dim]; rows: [tokens, kv_heads, head_dim]"""
+    """cache: [pages, page_size, ...]; rows: [tokens, ...]"""
     pages, page_size = cache.shape[:2]
     real = (slots >= 0) & (slots < pages * page_size)
     # Dropping rows would need a sync, so a padding row repeats the first real row's write.
@@ -116,8 +139,16 @@ def paged_attention(call: Operands, query: Tensor) -> Tensor:
 def output_mlp(call: Operands, attended: Tensor) -> Tensor:
     residual = call.hidden + project(call, "o", attended)
     normed = rms_norm(residual, call.mlp_norm, call.eps, call.mlp_norm_bias)
-    gated = F.silu(project(call, "gate", normed)) * project(call, "up", normed)
-    return (residual + project(call, "down", gated)).to(call.hidden.dtype)
+    return (residual + mlp(call, normed)).to(call.hidden.dtype)
+
+
+def attention_block(call: Operands) -> Tensor:
+    return with_residual(call, project(call, "o", paged_attention(call, qkv_rope_cache(call))))
+
+
+def mlp_block(call: Operands) -> Tensor:
+    normed = rms_norm(call.hidden, call.mlp_norm, call.eps, call.mlp_norm_bias)
+    return with_residual(call, mlp(call, normed))
 
 
 def layer(call: Operands) -> Tensor:

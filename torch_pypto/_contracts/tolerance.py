@@ -24,10 +24,18 @@ def error(actual: Tensor, expected: Tensor) -> float:
     """The largest of |actual - expected| / (|expected| + its row's RMS). A stray NaN is inf."""
     if not expected.numel():
         return 0.0
+    if not expected.is_floating_point():  # a selection, in any order
+        same = torch.equal(actual.cpu().sort().values, expected.cpu().sort().values)
+        return 0.0 if same else torch.inf
     actual, expected = (
         x.detach().cpu().float().reshape(-1, x.shape[-1]) for x in (actual, expected)
     )
     rms = expected.nan_to_num(0, 0, 0).square().mean(-1, keepdim=True).sqrt()
     relative = (actual - expected).abs() / (expected.abs() + rms)
-    same = (actual == expected) | (actual.isnan() & expected.isnan())
-    return relative.masked_fill(same, 0).nan_to_num(torch.inf, torch.inf).max().item()
+    equal = (actual == expected) | (actual.isnan() & expected.isnan())
+    return relative.masked_fill(equal, 0).nan_to_num(torch.inf, torch.inf).max().item()
+
+
+def least_margin(call: Operands) -> float:
+    """Below this gap between two scores, relative to their spread, rounding may swap them."""
+    return tolerance(call) / 8
