@@ -47,10 +47,6 @@ def declines(call: Operands) -> str | None:
     dtype = next(iter(tensors.values())).dtype
     if dtype not in (torch.bfloat16, torch.float16):
         return f"the PyPTO kernels take bfloat16 and float16, not {dtype}"
-    if "linear_weight" not in tensors and any(
-        name.endswith(("_weight_scale", "_norm_bias")) for name in tensors
-    ):
-        return "the fused PyPTO kernels take no int8 weights, and no bias on a norm"
     if "key_cache" in tensors:
         keys, values = call.key_cache, call.value_cache
         head_dim = keys.shape[3]

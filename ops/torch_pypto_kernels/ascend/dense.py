@@ -8,7 +8,6 @@ from pypto import Tensor
 from ..spec import KernelSpec
 from . import cache, tiles
 from .attention import attend
-from .int8 import int8_linear
 from .pieces import (
     Projection,
     as_rows_of,
@@ -29,10 +28,8 @@ def _qkv_rope_cache(t: Tensors, spec: KernelSpec, query: Tensor) -> None:
     for rows in chunks(t.hidden.shape[0], spec.rows, "qkv"):
         pypto.set_semantic_label("qkv")
         q, k, v = project(
-            normed_input(rows.of(t.hidden), t.attn_norm, spec.eps),
-            Projection(t.q_weight, t.q_bias),
-            Projection(t.k_weight, t.k_bias),
-            Projection(t.v_weight, t.v_bias),
+            normed_input(rows.of(t.hidden), t.attn_norm, spec.eps, t.attn_norm_bias),
+            *(Projection.named(t, name) for name in ("q", "k", "v")),
         )
         rope = rows.of(t.cos), rows.of(t.sin), spec.interleaved
         q = as_rows_of(rotate(split_heads(q, spec.head_dim, t.q_norm, spec.qk_eps), *rope), query)
@@ -54,19 +51,18 @@ def _output_mlp(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
         x = rows.times(each).of(attended)
         (mixed,) = project(
             pypto.reshape(x, [rows.size, width]) if each > 1 else x,
-            Projection(t.o_weight, t.o_bias),
+            Projection.named(t, "o"),
         )
         tiles.for_whole_rows(mixed.shape[1])
         residual = mixed + widen(rows.of(t.hidden))
         pypto.set_semantic_label("gate_up")
         gate, up = project(
-            normed_input(residual, t.mlp_norm, spec.eps),
-            Projection(t.gate_weight, t.gate_bias),
-            Projection(t.up_weight, t.up_bias),
+            normed_input(residual, t.mlp_norm, spec.eps, t.mlp_norm_bias),
+            *(Projection.named(t, name) for name in ("gate", "up")),
         )
-        gated = round_like(swiglu(gate, up), t.down_weight)
+        gated = swiglu(gate, up)
         pypto.set_semantic_label("down")
-        (down,) = project(gated, Projection(t.down_weight, t.down_bias))
+        (down,) = project(gated, Projection.named(t, "down"))
         rows.store(round_like(down + residual, t.out), t.out)
 
 
@@ -81,13 +77,14 @@ def layer(t: Tensors, spec: KernelSpec) -> None:
 
 def lm_head(t: Tensors, spec: KernelSpec) -> None:
     """A device loop walks the vocabulary: unrolled, a real one takes many minutes to compile."""
-    tokens, vocab = t.hidden.shape[0], t.head_weight.shape[0]
-    head, x = Projection(t.head_weight, t.head_bias), t.hidden
+    head, x = Projection.named(t, "head"), t.hidden
+    tokens, vocab = x.shape[0], head.weight.shape[0]
     if t.final_norm is not None:
-        x = pypto.tensor(t.hidden.shape, t.hidden.dtype, "normed")
+        x = pypto.tensor(x.shape, x.dtype if head.scale is None else pypto.DT_FP32, "normed")
         for rows in chunks(tokens, spec.rows, "norm"):
             pypto.set_semantic_label("lm_head")
-            rows.store(normed_input(rows.of(t.hidden), t.final_norm, spec.eps), x)
+            normed = normed_input(rows.of(t.hidden), t.final_norm, spec.eps, t.final_norm_bias)
+            rows.store(round_like(normed, x), x)
     waves, rest = divmod(vocab, tiles.WAVE)
     for name, start, count, turns in (
         ("waves", 0, tiles.WAVE, waves),
@@ -99,6 +96,13 @@ def lm_head(t: Tensors, spec: KernelSpec) -> None:
                 first = turn * count + start
                 (logits,) = project(rows.of(x), head.part(first, count))
                 pypto.assemble(logits, [rows.first, first], t.out)
+
+
+def int8_linear(t: Tensors, spec: KernelSpec) -> None:
+    for rows in chunks(t.hidden.shape[0], spec.rows, "linear"):
+        pypto.set_semantic_label("linear")
+        (y,) = project(rows.of(t.hidden), Projection.named(t, "linear"))
+        rows.store(round_like(y, t.out), t.out)
 
 
 KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {

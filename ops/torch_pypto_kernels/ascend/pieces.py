@@ -6,13 +6,19 @@ from typing import NamedTuple
 import pypto
 from pypto import DT_FP32, Tensor
 
-from . import tiles
-from .tensors import Scalar
+from . import int8, tiles
+from .tensors import Scalar, Tensors
 
 
 class Projection(NamedTuple):
     weight: Tensor  # [out, in]
-    bias: Tensor | None  # [1, out]
+    bias: Tensor | None = None  # [1, out]
+    scale: Tensor | None = None  # [1, out], of an int8 weight
+
+    @classmethod
+    def named(cls, t: Tensors, name: str) -> "Projection":
+        """By the arguments `{name}_weight`, `{name}_bias` and `{name}_weight_scale`."""
+        return cls(*(vars(t).get(f"{name}_{part}") for part in ("weight", "bias", "weight_scale")))
 
     def part(self, first: Scalar, count: int) -> "Projection":
         """The projection onto `count` outputs from `first`."""
@@ -27,7 +33,7 @@ def widen(x: Tensor) -> Tensor:
 
 
 def round_like(x: Tensor, other: Tensor) -> Tensor:
-    return pypto.cast(x, other.dtype, pypto.CastMode.CAST_RINT)
+    return x if x.dtype == other.dtype else pypto.cast(x, other.dtype, pypto.CastMode.CAST_RINT)
 
 
 def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
@@ -38,22 +44,40 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
     return x / pypto.sqrt(mean_square + eps) * widen(weight)
 
 
-def normed_input(x: Tensor, weight: Tensor, eps: float) -> Tensor:
-    """[rows, hidden], ready for a projection."""
+def normed_input(x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
+    """[rows, hidden] -> fp32"""
     tiles.for_whole_rows(x.shape[1])
-    return round_like(rms_norm(x, weight, eps), weight)
+    return _plus(rms_norm(x, weight, eps), bias)
+
+
+def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
+    return x if bias is None else x + widen(bias)
 
 
 def project(x: Tensor, *projections: Projection) -> list[Tensor]:
-    """x: [rows, in] -> [rows, out] for each projection. Leaves the vector tile cut to match."""
+    """x: [rows, in] -> fp32 [rows, out] for each projection.
+
+    `x` is rounded in the vector tile that made it, or quantised, once for all of them. The vector
+    tile is left cut to match the results.
+    """
     rows, depth = x.shape
-    columns = tiles.columns_for(rows, [each.weight.shape[0] for each in projections])
-    tiles.for_projection(rows, depth, columns)
+    floats = [each.weight for each in projections if each.scale is None]
+    any_int8 = len(floats) < len(projections)
+    if floats:
+        rounded = round_like(x, floats[0])
+    if any_int8:
+        tiles.for_whole_rows(depth)
+        quantized = int8.quantize(widen(x))
+    columns = tiles.columns_for(rows, [each.weight.shape[0] for each in projections], any_int8)
     tiles.for_columns(rows, columns)
     results = []
-    for weight, bias in projections:
-        y = pypto.matmul(x, weight, DT_FP32, b_trans=True)
-        results.append(y if bias is None else y + widen(bias))
+    for weight, bias, scale in projections:
+        tiles.for_projection(rows, depth, columns, scale is not None)
+        if scale is None:
+            y = pypto.matmul(rounded, weight, DT_FP32, b_trans=True)
+        else:
+            y = int8.multiply(quantized, weight, scale)
+        results.append(_plus(y, bias))
     return results
 
 

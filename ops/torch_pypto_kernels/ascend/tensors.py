@@ -11,7 +11,10 @@ Scalar: TypeAlias = int | pypto.SymbolicScalar
 
 
 class Tensors(SimpleNamespace):
-    """Named as in the ops. Vectors are [1, n]; what differs otherwise is noted."""
+    """Named as in the ops. Vectors are [1, n]; what differs otherwise is noted.
+
+    `Projection.named` reads the weights, with their biases and scales.
+    """
 
     hidden: Tensor
     query: Tensor
@@ -19,16 +22,8 @@ class Tensors(SimpleNamespace):
     out: Tensor
     attn_norm: Tensor
     q_weight: Tensor
-    k_weight: Tensor
-    v_weight: Tensor
     o_weight: Tensor
     mlp_norm: Tensor
-    gate_weight: Tensor
-    up_weight: Tensor
-    down_weight: Tensor
-    head_weight: Tensor
-    linear_weight: Tensor
-    linear_weight_scale: Tensor  # [1, out]
     cos: Tensor  # [tokens, 1, head_dim]
     sin: Tensor
     key_cache: Tensor  # [slots, kv_heads * head_dim], or [slots * kv_heads, head_dim] head-major
@@ -45,15 +40,9 @@ class Tensors(SimpleNamespace):
     q_norm: Tensor | None = None
     k_norm: Tensor | None = None
     final_norm: Tensor | None = None
-    q_bias: Tensor | None = None
-    k_bias: Tensor | None = None
-    v_bias: Tensor | None = None
-    o_bias: Tensor | None = None
-    gate_bias: Tensor | None = None
-    up_bias: Tensor | None = None
-    down_bias: Tensor | None = None
-    head_bias: Tensor | None = None
-    linear_bias: Tensor | None = None
+    attn_norm_bias: Tensor | None = None
+    mlp_norm_bias: Tensor | None = None
+    final_norm_bias: Tensor | None = None
 
 
 def least(a: Scalar, b: Scalar) -> Scalar:

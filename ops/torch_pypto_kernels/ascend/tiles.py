@@ -25,7 +25,7 @@ def _power_of_two_within(limit: int) -> int:
     return 1 << (limit.bit_length() - 1)
 
 
-def columns_for(rows: int, widths: list[int]) -> int:
+def columns_for(rows: int, widths: list[int], int8: bool = False) -> int:
     """The output columns of one task, for projections of one input that run side by side.
 
     A task streams its columns' weights and all the rows, and the slowest core sets the time.
@@ -35,7 +35,7 @@ def columns_for(rows: int, widths: list[int]) -> int:
         tasks = sum(_ceil(width, columns) for width in widths)
         return _ceil(tasks, CUBE_CORES) * (columns + max(rows, 8))
 
-    choices = range(512 if rows <= 32 else 256, 0, -16)
+    choices = range(512 if rows <= 32 else 256, 0, -32 if int8 else -16)  # 32 bytes
     best = min(map(cost, choices))
     # Compiling takes as long as there are tiles in L0, so a fuller tile is worth a few percent.
     close = [columns for columns in choices if cost(columns) <= 1.06 * best]
@@ -47,13 +47,14 @@ def _near(rows: int, columns: int) -> int:
     return min(_power_of_two_within(_L0_ELEMENTS // max(rows, columns)), 256)
 
 
-def for_projection(rows: int, depth: int, columns: int) -> None:
+def for_projection(rows: int, depth: int, columns: int, int8: bool = False) -> None:
     """Each load costs a trip to memory, so the few rows of input come in deeper tiles."""
-    rows = _ceil(rows, 16) * 16
-    near = _near(rows, columns)
+    rows, packing = _ceil(rows, 16) * 16, 2 if int8 else 1
+    room_rows = _ceil(rows, 16 * packing) * 16 * packing
+    near = _near(room_rows, columns) * packing
     inputs, weights = (
         max(min(_power_of_two_within(room // height), _ceil(depth, near) * near), near)
-        for room, height in ((_L1_INPUTS, rows), (_L1_WEIGHTS, columns))
+        for room, height in ((_L1_INPUTS * packing, room_rows), (_L1_WEIGHTS * packing, columns))
     )
     # Left to itself PyPTO pairs tasks that share their input, and half of the cores then idle.
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
