@@ -31,6 +31,7 @@ class Dense:
             "1": 1,
             "tokens": step.batch,
             "outputs": widths.inner,
+            "rope_dim": widths.head_dim,
             "q_width": widths.heads * widths.head_dim,
             "kv_width": widths.kv_heads * widths.head_dim,
             "pages": step.pages,
