@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .. import _host
+from .._contracts import dense
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import SPECS, Kind, Operands
 from .choice import Runner
@@ -39,6 +40,8 @@ def _has_gaps(name: str, tensor: Tensor) -> bool:
 
 
 def declines(contract: Contract, call: Operands) -> str | None:
+    if contract.name not in dense.CONTRACTS:
+        return "it has no kernel for this op"
     for name, tensor in call.tensors().items():
         if tensor.device.type != "cpu":
             return f"{name} is on {tensor.device}"
