@@ -13,9 +13,12 @@ HOST := setup.py $(filter csrc/host/%,$(NATIVE))
 TORCH_NPU := .venv/apart/torch-npu-2.13.0
 # Threads that spin while they wait would starve the other workers.
 PYTEST := OMP_WAIT_POLICY=passive TORCH_PYPTO_TEST_TORCH_NPU=$(abspath $(TORCH_NPU)) $(BIN)/python -m pytest -q
+# Both are imported as `triton`, so each has a folder of its own.
+TRITON := .venv/apart/triton-3.7.1
+TRITON_ASCEND := .venv/apart/triton-ascend-3.2.0
 OLDER := transformers-4.57 transformers-5.17 torch-2.11
 
-.PHONY: demo test quick lint sanitize compat
+.PHONY: demo test quick lint sanitize compat triton
 
 demo: .venv/.built
 	$(BIN)/torch-pypto generate $(MODEL) --compile --strict --max-new-tokens 96
@@ -41,6 +44,11 @@ sanitize: .venv/.dev
 	    ../../../$(BIN)/python -m pytest -q -s -o pythonpath="$$PWD $(CURDIR)" -m "not slow" \
 	    $(CURDIR)/tests/host $(CURDIR)/tests/ops
 
+triton: .venv/.dev $(TRITON) $(TRITON_ASCEND)
+	PYTHONPATH=$(abspath $(TRITON)) TRITON_INTERPRET=1 $(PYTEST) -n $(JOBS) --dist worksteal -m triton
+	TORCH_PYPTO_TEST_TRITON=$(abspath $(TRITON)) TORCH_PYPTO_TEST_TRITON_ASCEND=$(abspath $(TRITON_ASCEND)) \
+	    $(PYTEST) -n $(JOBS) tests/triton/test_compile.py
+
 compat: $(OLDER:%=compat-%)
 
 .PRECIOUS: .venv/older/%
@@ -64,6 +72,12 @@ compat-%: .venv/.dev .venv/older/%
 
 $(TORCH_NPU): | .venv/.created
 	$(INSTALL) --no-deps --target $@ torch-npu==2.13.0
+
+$(TRITON): | .venv/.created
+	$(INSTALL) --no-deps --no-compile --target $@ triton==3.7.1
+
+$(TRITON_ASCEND): | .venv/.created
+	$(INSTALL) --no-deps --no-compile --target $@ triton-ascend==3.2.0 ascendnpu-ir==1.2.0
 
 .venv/older/%: | .venv/.created
 	$(INSTALL) --target $@ "$(subst -,==,$*).*"

@@ -1,12 +1,17 @@
 """Calls an op on made-up inputs, and holds the result to the reference."""
 
+import pytest
 import torch
 
 from torch_pypto import _events, _host, _ops
 from torch_pypto._contracts.operands import Operands
-from torch_pypto._contracts.tolerance import TOLERANCE, error
+from torch_pypto._contracts.tolerance import error, tolerance
+from torch_pypto._triton import machine
 
 INSTRUCTION_SETS = [found.name for found in _host.instruction_sets()]
+TRITON_DEVICE = machine.default_device()
+# The same tests run in Triton's interpreter and on a card.
+ON_TRITON = [pytest.mark.triton, pytest.mark.cuda]
 
 
 def use_instruction_set(monkeypatch, name):
@@ -17,6 +22,12 @@ def use_instruction_set(monkeypatch, name):
 
 def changed(call, **values):
     return Operands(**vars(call) | values)
+
+
+def placed(call, executor):
+    """On the device whose tensors the executor takes."""
+    device = {"ascend": "npu", "triton": TRITON_DEVICE}.get(executor, "cpu")
+    return changed(call, **{name: t.to(device) for name, t in call.tensors().items()})
 
 
 def launch(contract, call, executor="cpu"):
@@ -32,11 +43,9 @@ def bits(tensor):
 
 def assert_conforms(contract, make, executor):
     """`make()` gives the same call each time. Cache rows that it does not name keep their bits."""
-    actual, expected = make(), make()
-    if executor == "ascend":
-        actual = changed(actual, **{name: t.to("npu") for name, t in actual.tensors().items()})
+    actual, expected = placed(make(), executor), make()
     out, wanted = launch(contract, actual, executor), contract.reference(expected)
-    limit = TOLERANCE[getattr(expected, contract.names[0]).dtype]
+    limit = tolerance(expected)
     assert (out.shape, out.dtype) == (wanted.shape, wanted.dtype)
     assert not wanted.isnan().any()
     assert error(out, wanted) <= limit

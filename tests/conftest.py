@@ -3,7 +3,9 @@ import os
 import pytest
 import torch
 
+from tests.calls import TRITON_DEVICE
 from torch_pypto import _events
+from torch_pypto._triton import machine
 
 
 def pytest_configure():
@@ -14,6 +16,11 @@ def pytest_configure():
 def pytest_runtest_setup(item):
     if item.get_closest_marker("npu") and not (hasattr(torch, "npu") and torch.npu.is_available()):
         pytest.skip("needs an Ascend card")
+    if item.get_closest_marker("triton"):
+        if problem := machine.problem(TRITON_DEVICE):
+            pytest.skip(f"needs Triton on a card, or its interpreter: {problem}")
+    elif item.get_closest_marker("cuda") and TRITON_DEVICE.type != "cuda":
+        pytest.skip("needs a GPU")
 
 
 @pytest.fixture(autouse=True)

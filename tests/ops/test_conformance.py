@@ -7,6 +7,7 @@ import torch
 
 from tests.calls import (
     INSTRUCTION_SETS,
+    ON_TRITON,
     assert_conforms,
     bits,
     changed,
@@ -35,6 +36,7 @@ each_op = pytest.mark.parametrize("contract", dense.CONTRACTS.values(), ids=dens
         *INSTRUCTION_SETS,
         pytest.param("sim", marks=pytest.mark.slow),
         pytest.param("ascend", marks=pytest.mark.npu),
+        pytest.param("triton", marks=ON_TRITON),
     ]
 )
 def executor(request, monkeypatch):

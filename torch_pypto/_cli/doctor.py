@@ -12,13 +12,22 @@ from .._contracts.dense import DECODE_LAYER
 from .._contracts.samples import Sample
 from .._contracts.tolerance import TOLERANCE, error
 from .._executors import cpu
-from .._executors.choice import preferred
+from .._executors.choice import AUTO
 from .._explain import table
 from .._npu import card
 from .._pypto import calculator, package
+from .._triton import machine
 from . import loading
 
-_PACKAGES = ("torch-pypto", "torch", "transformers", "pypto", "torch-npu")
+_PACKAGES = (
+    "torch-pypto",
+    "torch",
+    "transformers",
+    "pypto",
+    "torch-npu",
+    "triton",
+    "triton-ascend",
+)
 
 
 class Status(NamedTuple):
@@ -37,16 +46,36 @@ def _version(name: str) -> str | None:
         return None
 
 
-def _cpu() -> Status:
+def _try_a_layer(executor: str, device: torch.device, kernels: str) -> Status:
     sample = Sample()
-    actual = DECODE_LAYER.op(*vars(sample.operands(DECODE_LAYER)).values())
+    call = sample.operands(DECODE_LAYER)
+    moved = {name: tensor.to(device) for name, tensor in call.tensors().items()}
+    actual = DECODE_LAYER.op(*DECODE_LAYER.positional(vars(call) | moved | {"executor": executor}))
     right = (
         error(actual, DECODE_LAYER.reference(sample.operands(DECODE_LAYER)))
         <= TOLERANCE[sample.dtype]
     )
     verdict = "matches" if right else "DOES NOT match"
-    kernels = f"{cpu.instruction_set().name}, {torch.get_num_threads()} threads"
     return Status(right, f"{kernels}; a small layer {verdict} the reference")
+
+
+def _cpu() -> Status:
+    kernels = f"{cpu.instruction_set().name}, {torch.get_num_threads()} threads"
+    return _try_a_layer("cpu", torch.device("cpu"), kernels)
+
+
+def _triton(device: torch.device) -> Status:
+    if device.type == "cpu" and not machine.is_interpreting():
+        return Status(False, "there is no GPU or Ascend card, and TRITON_INTERPRET=1 is not set")
+    if (problem := machine.problem(device)) is not None:
+        return Status(False, problem)
+    where = "Triton's interpreter"
+    if device.type != "cpu":
+        where = torch.get_device_module(device).get_device_name(device)
+    try:
+        return _try_a_layer("triton", device, where)
+    except Exception as failure:  # Triton needs a compiler and headers, and has no one error type
+        return Status(False, f"{where}; a small layer fails with {failure!r:.300}")
 
 
 def _sim() -> Status:
@@ -73,15 +102,19 @@ def _ascend() -> Status:
 
 def run(options: argparse.Namespace) -> int:
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
+    device = machine.default_device()
     executors = {
         "ascend": _ascend(),
         "cpu": _cpu(),
+        "triton": _triton(device),
         "sim": _sim(),
         "reference": Status(True, "plain PyTorch"),
     }
+    usable = {("cpu", "cpu"): True, ("ascend", "npu"): executors["ascend"].usable}
+    usable["triton", device.type] = executors["triton"].usable
     auto = {
-        "cpu": preferred("auto", torch.device("cpu")),
-        "npu": "ascend" if executors["ascend"].usable else "reference",
+        kind: next((name for name in names if usable.get((name, kind))), "reference")
+        for kind, names in AUTO.items()
     }
     registered = "pypto" in torch.compiler.list_backends()
     if options.json:
@@ -111,7 +144,7 @@ def run(options: argparse.Namespace) -> int:
         )
         print(
             "auto picks",
-            " and ".join(f"{name} for {device} tensors" for device, name in auto.items()),
+            ", ".join(f"{name} for {device} tensors" for device, name in auto.items()),
         )
         print(f'backend="pypto" is {"" if registered else "NOT "}registered')
     return 0 if registered and executors["cpu"].usable else 1

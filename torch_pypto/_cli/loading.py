@@ -35,7 +35,9 @@ def add_checkpoint_arguments(parser: argparse.ArgumentParser, required: bool = T
 def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) -> None:
     add_checkpoint_arguments(parser, required)
     parser.add_argument("--executor", choices=NAMES, default="auto")
-    parser.add_argument("--device", help="default: npu if there is one, else cpu")
+    parser.add_argument(
+        "--device", help="default: npu or cuda if the executor can use one, else cpu"
+    )
 
 
 def note(text: str) -> None:
@@ -47,8 +49,12 @@ def has_npu() -> bool:
 
 
 def device_for(options: argparse.Namespace) -> torch.device:
-    wants_npu = options.executor in ("auto", "ascend") and has_npu()
-    return torch.device(options.device or ("npu" if wants_npu else "cpu"))
+    if options.device:
+        return torch.device(options.device)
+    if options.executor in ("auto", "ascend", "ascend-cann", "triton") and has_npu():
+        return torch.device("npu")
+    wants_gpu = options.executor in ("auto", "triton") and torch.cuda.is_available()
+    return torch.device("cuda" if wants_gpu else "cpu")
 
 
 def prepare_executor(executor: str) -> None:

@@ -13,8 +13,8 @@ from .._errors import Reason, Refusal
 
 Runner = Callable[[Arguments], Tensor]
 
-NAMES = ("auto", "ascend", "ascend-cann", "sim", "cpu", "reference")
-_AUTO = {"cpu": "cpu", "npu": "ascend"}
+NAMES = ("auto", "ascend", "ascend-cann", "sim", "cpu", "triton", "reference")
+AUTO = {"cpu": ("cpu",), "npu": ("ascend", "triton"), "cuda": ("triton",)}
 _FALLBACKS = {"ascend-cann": "ascend"}
 
 
@@ -44,9 +44,13 @@ def load(name: str) -> Executor:
     return import_module(f".{name.replace('-', '_')}", __package__)
 
 
+def candidates(executor: str, device: torch.device) -> tuple[str, ...]:
+    """What is tried in turn, with no warning. Where `auto` has nothing, `cpu` will say why."""
+    return AUTO.get(device.type, ("cpu",)) if executor == "auto" else (executor,)
+
+
 def preferred(executor: str, device: torch.device) -> str:
-    """What `auto` tries on a device. Where it has nothing, `cpu` will say why."""
-    return _AUTO.get(device.type, "cpu") if executor == "auto" else executor
+    return candidates(executor, device)[0]
 
 
 def fallback(name: str) -> str:
@@ -57,8 +61,11 @@ def fallback(name: str) -> str:
 def choose(contract: Contract, call: Operands) -> Choice:
     """Resolves `call.executor`, dropping to its `fallback` where that executor declines."""
     check_name(call.executor)
-    name, refusal = preferred(call.executor, getattr(call, contract.names[0]).device), None
-    while (why := load(name).declines(contract, call)) is not None:
-        refusal = Refusal(Reason.EXECUTOR, f"the {name} executor cannot run {contract.name}: {why}")
-        name = fallback(name)
-    return Choice(name, refusal)
+    names, refusal = candidates(call.executor, getattr(call, contract.names[0]).device), None
+    while True:
+        causes = []
+        for name in names:
+            if (why := load(name).declines(contract, call)) is None:
+                return Choice(name, refusal)
+            causes.append(f"the {name} executor cannot run {contract.name}: {why}")
+        names, refusal = (fallback(name),), Refusal(Reason.EXECUTOR, "; ".join(causes))

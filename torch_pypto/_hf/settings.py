@@ -9,7 +9,7 @@ from torch import Tensor
 
 from .. import _events
 from .._errors import ExecutorError, Reason, Refusal, announce
-from .._executors.choice import fallback, preferred
+from .._executors.choice import candidates, fallback
 
 
 @dataclass
@@ -34,14 +34,17 @@ class Settings:
         """Calls an op with the arguments before the executor, and those `after` it."""
         if torch.compiler.is_compiling() and not self.strict:
             return op(*args, self.executor, *after)
-        executor = preferred(self.executor, args[0].device)
-        while executor != "reference":
-            try:
-                return op(*args, executor, *after)
-            except ExecutorError as error:  # raised before anything is written
-                self.refuse([error.refusal])
-            executor = fallback(executor)
-        return op(*args, executor, *after)
+        executors = candidates(self.executor, args[0].device)
+        while executors != ("reference",):
+            refusals = []
+            for executor in executors:
+                try:
+                    return op(*args, executor, *after)
+                except ExecutorError as error:  # raised before anything is written
+                    refusals.append(error.refusal)
+            self.refuse(refusals)
+            executors = (fallback(executor),)
+        return op(*args, "reference", *after)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

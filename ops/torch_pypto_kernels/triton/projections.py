@@ -1,0 +1,226 @@
+"""Projections by `[out, in]` weights. A program makes ROWS tokens by COLUMNS outputs.
+
+Each takes its input as `x` [tokens, WIDTH] for 16-bit weights, and as `codes` [tokens, WIDTH] and
+`scales` [tokens] for int8 weights. With ROWS = 1 it also applies the RMSNorm `norm` to `x`.
+Grid: (tiles of tokens * tiles of outputs,), with the tiles that share weights side by side.
+"""
+
+import triton
+import triton.language as tl
+
+from .numbers import dot, read, write
+
+
+@triton.jit
+def _place(tokens: tl.tensor, ROWS: tl.constexpr) -> tuple[tl.tensor, tl.tensor]:
+    """This program's first token, and its tile of outputs."""
+    tiles = (tokens + ROWS - 1) // ROWS
+    return tl.program_id(0) % tiles * ROWS, tl.program_id(0) // tiles
+
+
+@triton.jit
+def _block(
+    matrix: tl.tensor,
+    stride: tl.tensor,
+    row: tl.tensor,
+    column: tl.tensor,
+    height: tl.tensor,
+    width: tl.tensor,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+) -> tuple[tl.tensor, tl.tensor]:
+    """The pointers of a block, and which lie inside the matrix."""
+    rows, columns = tl.arange(0, ROWS)[:, None], tl.arange(0, COLUMNS)[None, :]
+    corner = matrix + row.to(tl.int64) * stride + column
+    return corner + rows * stride + columns, (row + rows < height) & (column + columns < width)
+
+
+@triton.jit
+def _put(
+    out: tl.tensor,
+    y: tl.tensor,
+    token: tl.tensor,
+    tokens: tl.tensor,
+    first: tl.tensor,
+    OUTPUTS: tl.constexpr,
+) -> None:
+    target, inside = _block(out, OUTPUTS, token, first, tokens, OUTPUTS, y.shape[0], y.shape[1])
+    write(target, y, inside)
+
+
+@triton.jit
+def _project(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    weight: tl.tensor,
+    stride: tl.tensor,
+    weight_scale: tl.tensor,
+    bias: tl.tensor,
+    token: tl.tensor,
+    tokens: tl.tensor,
+    first: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> tl.tensor:
+    """fp32 [ROWS, COLUMNS], from `token` and the output `first` on."""
+    outputs = first + tl.arange(0, COLUMNS)
+    if ROWS == 1:
+        # A matrix unit would pad the token to 16. The norm's factor is a scalar, so it can wait.
+        sums, squares = tl.zeros([COLUMNS, DEPTH], tl.float32), tl.zeros([DEPTH], tl.float32)
+        for start in range(0, WIDTH, DEPTH):
+            at = start + tl.arange(0, DEPTH)
+            vector = read(x + token * WIDTH + at, at < WIDTH)
+            if norm is not None:
+                squares += vector * vector
+                vector *= read(norm + at, at < WIDTH)
+            w, inside = _block(weight, stride, first, start, OUTPUTS, WIDTH, COLUMNS, DEPTH)
+            sums += read(w, inside) * vector[None, :]
+        y = tl.sum(sums, 1)[None, :]
+        if norm is not None:
+            y *= tl.rsqrt(tl.sum(squares) / WIDTH + eps)
+    else:
+        if weight_scale is None:
+            source, y = x, tl.zeros([ROWS, COLUMNS], tl.float32)
+        else:
+            source, y = codes, tl.zeros([ROWS, COLUMNS], tl.int32)
+        for start in tl.range(0, WIDTH, DEPTH, num_stages=4):
+            a, real = _block(source, WIDTH, token, start, tokens, WIDTH, ROWS, DEPTH)
+            w, inside = _block(weight, stride, first, start, OUTPUTS, WIDTH, COLUMNS, DEPTH)
+            y = dot(tl.load(a, real, 0.0), tl.trans(tl.load(w, inside, 0.0)), y)
+        if weight_scale is not None:
+            rows = token + tl.arange(0, ROWS)
+            y = y.to(tl.float32) * read(scales + rows, rows < tokens)[:, None]
+            y *= read(weight_scale + outputs, outputs < OUTPUTS)[None, :]
+    if bias is not None:
+        y += read(bias + outputs, outputs < OUTPUTS)[None, :]
+    return y
+
+
+@triton.jit
+def linear(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    weight: tl.tensor,
+    stride: tl.tensor,
+    weight_scale: tl.tensor,
+    bias: tl.tensor,
+    residual: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """residual, out: [tokens, OUTPUTS]"""
+    token, tile = _place(tokens, ROWS)
+    first = tile * COLUMNS
+    y = _project(
+        x, codes, scales, norm, eps, weight, stride, weight_scale, bias,
+        token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
+    )  # fmt: skip
+    if residual is not None:
+        source, inside = _block(residual, OUTPUTS, token, first, tokens, OUTPUTS, ROWS, COLUMNS)
+        y += read(source, inside)
+    _put(out, y, token, tokens, first, OUTPUTS)
+
+
+@triton.jit
+def swiglu(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    gate_weight: tl.tensor,
+    gate_stride: tl.tensor,
+    gate_scale: tl.tensor,
+    gate_bias: tl.tensor,
+    up_weight: tl.tensor,
+    up_stride: tl.tensor,
+    up_scale: tl.tensor,
+    up_bias: tl.tensor,
+    out: tl.tensor,
+    tokens: tl.tensor,
+    OUTPUTS: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """out: [tokens, OUTPUTS]"""
+    token, tile = _place(tokens, ROWS)
+    first = tile * COLUMNS
+    gate = _project(
+        x, codes, scales, norm, eps, gate_weight, gate_stride, gate_scale, gate_bias,
+        token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
+    )  # fmt: skip
+    up = _project(
+        x, codes, scales, norm, eps, up_weight, up_stride, up_scale, up_bias,
+        token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
+    )  # fmt: skip
+    _put(out, gate / (1 + tl.exp(-gate)) * up, token, tokens, first, OUTPUTS)
+
+
+@triton.jit
+def qkv(
+    x: tl.tensor,
+    codes: tl.tensor,
+    scales: tl.tensor,
+    norm: tl.tensor,
+    eps: tl.tensor,
+    q_weight: tl.tensor,
+    q_stride: tl.tensor,
+    q_scale: tl.tensor,
+    q_bias: tl.tensor,
+    k_weight: tl.tensor,
+    k_stride: tl.tensor,
+    k_scale: tl.tensor,
+    k_bias: tl.tensor,
+    v_weight: tl.tensor,
+    v_stride: tl.tensor,
+    v_scale: tl.tensor,
+    v_bias: tl.tensor,
+    q: tl.tensor,
+    k: tl.tensor,
+    v: tl.tensor,
+    tokens: tl.tensor,
+    Q_WIDTH: tl.constexpr,
+    KV_WIDTH: tl.constexpr,
+    WIDTH: tl.constexpr,
+    ROWS: tl.constexpr,
+    COLUMNS: tl.constexpr,
+    DEPTH: tl.constexpr,
+) -> None:
+    """q: [tokens, Q_WIDTH]; k, v: [tokens, KV_WIDTH]. Their tiles follow one another."""
+    token, tile = _place(tokens, ROWS)
+    k_tile = tile - (Q_WIDTH + COLUMNS - 1) // COLUMNS
+    v_tile = k_tile - (KV_WIDTH + COLUMNS - 1) // COLUMNS
+    if k_tile < 0:
+        y = _project(
+            x, codes, scales, norm, eps, q_weight, q_stride, q_scale, q_bias,
+            token, tokens, tile * COLUMNS, Q_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
+        )  # fmt: skip
+        _put(q, y, token, tokens, tile * COLUMNS, Q_WIDTH)
+    if (k_tile >= 0) & (v_tile < 0):
+        y = _project(
+            x, codes, scales, norm, eps, k_weight, k_stride, k_scale, k_bias,
+            token, tokens, k_tile * COLUMNS, KV_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
+        )  # fmt: skip
+        _put(k, y, token, tokens, k_tile * COLUMNS, KV_WIDTH)
+    if v_tile >= 0:
+        y = _project(
+            x, codes, scales, norm, eps, v_weight, v_stride, v_scale, v_bias,
+            token, tokens, v_tile * COLUMNS, KV_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
+        )  # fmt: skip
+        _put(v, y, token, tokens, v_tile * COLUMNS, KV_WIDTH)

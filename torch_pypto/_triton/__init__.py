@@ -1,0 +1,1 @@
+"""From an op's arguments to launches of the Triton kernels."""
