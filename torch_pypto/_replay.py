@@ -8,6 +8,7 @@ import warnings
 from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -37,6 +38,10 @@ def is_asked_by(mode: str | None) -> bool:
 
 def refusal(why: str) -> Refusal:
     return Refusal(Reason.TRACE, f"the decode step is not replayed from a graph, because {why}")
+
+
+def _warn(why: str) -> None:
+    warnings.warn(str(refusal(why)), FusionWarning, stacklevel=2)
 
 
 @dataclass
@@ -82,7 +87,6 @@ class Replayer:
         self._seen: deque[Hashable] = deque(maxlen=_MOST_GRAPHS)
         self._misses = 0
         self._lock = threading.Lock()
-        self._side = self._module.Stream(device)
         self._latest: Any = None  # the stream of the latest replay
 
     def __call__(
@@ -91,34 +95,48 @@ class Replayer:
         """`function(*copied)`. `held` is all else that it uses: tensors, numbers and None."""
         addresses = [each.data_ptr() for each in held if isinstance(each, Tensor)]
         key = _host.signature((*copied, *held)), *addresses
-        with self._module.device(self._device), self._lock:
-            # An interceptor must see each op run.
-            if _events.interceptors or self._module.is_current_stream_capturing():
-                return function(*copied)
-            if was_captured := key in self._captures:
-                self._captures.move_to_end(key)
-            elif key in self._seen:
-                self._captures[key] = self._capture(function, copied)
-                if len(self._captures) > _MOST_GRAPHS:
-                    self._captures.popitem(last=False)  # capturing has waited for its replays
-            else:
-                self._miss(key)
-                return function(*copied)
-            self._misses = 0
-            try:
-                results = self._replay(self._captures[key], copied)
-            except ExecutorError:  # nothing has run, and the op will say why when it is called
-                return function(*copied)
-            for record in _events.records if was_captured else ():  # a capture records them itself
-                record.launches.extend(self._captures[key].launches)
-            return results
+        with self._lock:
+            if key not in self._captures and key not in self._seen:
+                return self._first(key, function, copied)
+            with self._module.device(self._device):
+                # An interceptor must see each op run.
+                if _events.interceptors or self._module.is_current_stream_capturing():
+                    return function(*copied)
+                return self._again(key, function, copied)
 
-    def _miss(self, key: Hashable) -> None:
+    def _first(self, key: Hashable, function: Function, copied: Sequence[Tensor]) -> Sequence[Any]:
+        with _events.record() as record:
+            results = function(*copied)
+        if any(executor == "reference" for _, executor in record.launches):
+            _warn("the reference executor reads lengths on the host")
+            return results
         self._seen.append(key)
         self._misses += 1
         if self._misses == _MOST_GRAPHS:
-            why = "its sizes or addresses keep changing, as those of a DynamicCache do"
-            warnings.warn(str(refusal(why)), FusionWarning, stacklevel=2)
+            _warn("its sizes or addresses keep changing, as those of a DynamicCache do")
+        return results
+
+    def _again(self, key: Hashable, function: Function, copied: Sequence[Tensor]) -> Sequence[Any]:
+        self._misses = 0
+        if was_captured := key in self._captures:
+            self._captures.move_to_end(key)
+        else:
+            self._captures[key] = self._capture(function, copied)
+            if len(self._captures) > _MOST_GRAPHS:
+                self._captures.popitem(last=False)  # capturing has waited for its replays
+        try:
+            results = self._replay(self._captures[key], copied)
+        except ExecutorError as error:  # nothing has run
+            _warn(str(error))
+            return function(*copied)
+        for record in _events.records if was_captured else ():  # a capture records them itself
+            record.launches.extend(self._captures[key].launches)
+        return results
+
+    @cached_property
+    def _side(self) -> Any:
+        """The stream of all captures."""
+        return self._module.Stream(self._device)
 
     def _capture(self, function: Function, copied: Sequence[Tensor]) -> Capture:
         with torch.inference_mode(False):  # a later step may be outside that mode

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import GraphModule, Node
 
 from .. import _replay
-from .._contracts.dense import CONTRACTS
+from .._contracts.registry import CONTRACTS
 from .._errors import Refusal
 from .._sharing import STEP_TENSORS, one_step
 from . import nodes

@@ -49,6 +49,23 @@ def _kernel(spec: KernelSpec, target: _Target) -> Any:
     return jit(spec, pypto.RunMode.NPU)
 
 
+def _launch(kernel: Any, tensors: dict[str, Tensor], device: torch.device) -> None:
+    """PyPTO frees its workspace before it launches, when another thread could be given it."""
+    workspaces = []
+
+    def allocate(size: int) -> int:
+        workspaces.append(torch.empty(size, dtype=torch.int8, device=device))
+        # Reading the handle empties the task queue, where that memory's last user may still be.
+        _ = card.torch_npu().npu.current_stream().npu_stream
+        return workspaces[-1].data_ptr()
+
+    kernel.alloc = allocate
+    try:
+        kernel(*tensors.values())
+    finally:
+        del kernel.alloc
+
+
 def _lowered(call: Operands, out: Tensor) -> dict[str, Tensor]:
     """The kernel's arguments. Those that a step's layers share are lowered for the first only."""
     if call.query_starts is not None and "o_weight" not in vars(call):
@@ -91,14 +108,14 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
         latest: dict[str, Tensor] = once("latest", (), dict)
         if "hidden" in vars(call):
             call.hidden = _with_padding(call.hidden, latest.get("hidden"))
-        # PyPTO takes its stream and its workspace from the current card, wherever the tensors are.
+        # PyPTO takes its stream from the current card, wherever the tensors are.
         with npu.device(device):
             out = torch.empty(padded, dtype=dtype, device=device)
             tensors = _lowered(call, out)
             with _launching:
                 if kernel is None:
                     kernel = _kernel(lowering.kernel_spec(contract, call, sizes, tensors), target)
-                kernel(*tensors.values())
+                _launch(kernel, tensors, device)
         if "down_weight" in tensors:
             latest["hidden"] = out
         return out[: shape[0]]

@@ -2,8 +2,10 @@
 
 import os
 import re
+import shutil
 from collections.abc import Mapping
 from importlib import import_module
+from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -36,8 +38,16 @@ def problem(device: torch.device) -> str | None:
             "and A3 (Ascend910_93xx)"
         )
     # Without it PyPTO emits no binary, and then launches a null pointer.
-    if not os.environ.get("ASCEND_HOME_PATH"):
+    if not (home := os.environ.get("ASCEND_HOME_PATH")):
         return "ASCEND_HOME_PATH is not set: source CANN's set_env.sh before starting Python"
+    if shutil.which("bisheng") is None:
+        return "CANN's compiler, bisheng, is not on the PATH: install the CANN toolkit"
+    if not (
+        headers := Path(os.environ.get("PTO_TILE_LIB_CODE_PATH", home), "include/pto")
+    ).is_dir():
+        return (
+            f"there is no {headers}: install pto-isa, or set PTO_TILE_LIB_CODE_PATH to its folder"
+        )
     return package.problem()
 
 

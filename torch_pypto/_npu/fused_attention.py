@@ -128,6 +128,9 @@ def _update(lengths: Tensor, capacity: int, pages: int, page_size: int, graph: A
     """The operator takes its lengths from the host, so a replay would repeat the captured ones."""
     contexts = _decode_contexts(lengths, capacity, pages, page_size)
     mode = graph.graph_dispatch_mode
+    # There torch_npu leaves out the graph's wait for an update, and says nothing.
+    if not all(record.event.npu_event for record in mode.graph_dispatch_records):
+        raise ExecutorError("this CANN has no aclrtValueWait, which updating its attention needs")
     # Or the update could overtake the replay before this one.
     mode.update_stream.wait_stream(torch_npu().npu.current_stream())
     mode.update_capture_record([{"actual_seq_lengths_kv": contexts}])

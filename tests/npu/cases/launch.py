@@ -1,0 +1,258 @@
+"""The `ascend` executor."""
+
+import argparse
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import pytest
+import torch
+import torch_npu
+
+from tests.npu.stand_in import device, kernels, operators
+from tests.npu.stand_in.inputs import (
+    assert_decodes_right,
+    assert_matches,
+    on_card,
+    prefilled,
+    run,
+    twins,
+)
+from tests.npu.stand_in.plugin import CARD, no_waiting
+from torch_pypto import FusionError, FusionWarning
+from torch_pypto._cli import doctor
+from torch_pypto._contracts.dense import CONTRACTS, DECODE_LAYER, LM_HEAD
+from torch_pypto._contracts.samples import Sample, Widths
+from torch_pypto._contracts.tolerance import TOLERANCE, error
+
+SAMPLE = Sample(new_tokens=(70, 1, 9))
+
+
+@pytest.fixture
+def chip():
+    yield lambda name: device.runtime.stand_in_set_chip(name.encode())
+    device.runtime.stand_in_set_chip(b"Ascend910B2")
+
+
+def test_the_stand_in_sees_a_read_and_a_pageable_upload():
+    ones = torch.ones(2, device=CARD)
+    with pytest.raises(AssertionError), no_waiting():
+        ones[0].item()
+    with pytest.raises(AssertionError), no_waiting():
+        torch.ones(2).to(CARD, non_blocking=True)
+
+
+@pytest.mark.parametrize("contract", CONTRACTS.values(), ids=CONTRACTS)
+def test_auto_launches_one_kernel_on_the_tensors_own_memory(contract, ran):
+    call = on_card(SAMPLE.operands(contract))
+    with no_waiting():
+        out = run(contract, call)
+    assert ran.launches == [(contract.name, "ascend")]
+    (launch,) = kernels.launches
+    for name, tensor in call.tensors().items():
+        if name.endswith(("_weight", "_cache")):
+            assert launch.addresses[name] == tensor.data_ptr()
+    assert_matches(contract, out, call, SAMPLE.operands(contract))
+
+
+def test_the_kernel_itself_gives_the_reference_from_what_is_launched(monkeypatch):
+    monkeypatch.setattr(kernels, "compute", kernels.by_interpreter)
+    call = on_card(SAMPLE.operands(DECODE_LAYER))
+    out = run(DECODE_LAYER, call)
+    monkeypatch.delenv("ASCEND_HOME_PATH")  # the interpreter's process has no CANN
+    assert_matches(DECODE_LAYER, out, call, SAMPLE.operands(DECODE_LAYER))
+
+
+def test_launches_on_the_current_stream_of_the_tensors_card():
+    call, side = on_card(SAMPLE.operands(LM_HEAD)), torch.npu.Stream(CARD)
+    run(LM_HEAD, call)
+    with torch.npu.stream(side), torch.npu.device(0):
+        run(LM_HEAD, call)
+        assert torch.npu.current_device() == 0
+    streams = [torch.npu.default_stream(CARD).npu_stream, side.npu_stream]
+    assert [launch.stream for launch in kernels.launches] == streams
+    assert {device.card_of(stream) for stream in streams} == {CARD.index}
+    assert {launch.current_card for launch in kernels.launches} == {CARD.index}
+
+
+@pytest.mark.parametrize("overtakes", [False, True])
+def test_runs_behind_work_that_is_still_in_the_task_queue(monkeypatch, overtakes):
+    """With a handle that was looked up earlier it does not, so this test can fail."""
+    sample = Sample(contexts=(5,))
+    call, expected = on_card(sample.operands(LM_HEAD)), sample.operands(LM_HEAD)
+    run(LM_HEAD, call).cpu()
+    if overtakes:
+        handle = torch.npu.current_stream(CARD).npu_stream
+        monkeypatch.setattr(torch.npu.Stream, "npu_stream", handle)
+    device.enqueue(CARD, device.on_host(call.hidden).neg_, delay_ms=1000 if overtakes else 200)
+    out = run(LM_HEAD, call)
+    expected.hidden.neg_()
+    assert (error(out, LM_HEAD.reference(expected)) > TOLERANCE[sample.dtype]) == overtakes
+
+
+def test_no_other_thread_is_given_the_workspace(monkeypatch):
+    call, others = on_card(SAMPLE.operands(LM_HEAD)), []
+
+    def allocate():
+        others.append(torch.zeros(kernels.WORKSPACE, dtype=torch.int8, device=CARD))
+        assert torch.npu.current_stream().npu_stream
+
+    monkeypatch.setattr(kernels, "while_launching", allocate)
+    run(LM_HEAD, call)
+    assert not others[0].cpu().any()
+
+
+def test_any_batch_and_context_is_right_with_six_kernels():
+    by_batch = {}
+    for batch in (1, 2, 3, 15, 16, 17, 32, 33, 64, 100, 128, 129, 300):
+        sample = Sample(Widths(64, 2, 1, 64, 64), contexts=(batch % 40 + 1,) * batch, page_size=16)
+        call = on_card(sample.operands(DECODE_LAYER))
+        assert_matches(DECODE_LAYER, run(DECODE_LAYER, call), call, sample.operands(DECODE_LAYER))
+        by_batch[batch] = kernels.launches[-1]
+    assert len({launch.kernel for launch in by_batch.values()}) == 6
+    assert (by_batch[1].spec.rows, by_batch[16].spec.rows) == (1, 16)
+
+
+def test_no_kernel_serves_a_call_that_it_was_not_compiled_for():
+    samples = [
+        SAMPLE,
+        replace(SAMPLE, dtype=torch.float16),
+        replace(SAMPLE, head_major=True),
+        replace(SAMPLE, widths=Widths(inner=336)),
+        replace(SAMPLE, biases=True),
+        replace(SAMPLE, window=7),
+        replace(SAMPLE, interleaved=True),
+    ]
+    for sample in samples:
+        call = on_card(sample.operands(DECODE_LAYER))
+        assert_matches(DECODE_LAYER, run(DECODE_LAYER, call), call, sample.operands(DECODE_LAYER))
+    run(DECODE_LAYER, on_card(SAMPLE.operands(DECODE_LAYER), eps=1e-3))
+    # PyPTO has a cache of its own, by a key that knows nothing of a KernelSpec.
+    assert len({id(launch.kernel.kmodule) for launch in kernels.launches}) == len(samples) + 1
+
+
+def test_index_tensors_that_change_in_place_are_read_again():
+    with torch.inference_mode():
+        call, expected = on_card(SAMPLE.operands(DECODE_LAYER)), SAMPLE.operands(DECODE_LAYER)
+        run(DECODE_LAYER, call)
+        DECODE_LAYER.reference(expected)
+        for each in (call, expected):
+            each.slots[::2] -= 1
+            each.cos.neg_()
+        assert_matches(DECODE_LAYER, run(DECODE_LAYER, call), call, expected)
+
+
+@pytest.mark.parametrize("name", ["Ascend310P3", "Ascend910B", "Ascend910ProB", "Ascend950PR"])
+def test_refuses_other_chips(chip, name):
+    call = on_card(SAMPLE.operands(LM_HEAD), executor="ascend")
+    chip(name)
+    with pytest.raises(ValueError, match=f"npu:1 is an {name}, and the kernels are for Atlas A2"):
+        run(LM_HEAD, call)
+    assert not kernels.launches
+
+
+@pytest.mark.parametrize("name", ["Ascend910B4-1", "Ascend910_9391"])
+def test_compiles_again_for_another_chip_that_it_takes(chip, name):
+    call = on_card(SAMPLE.operands(LM_HEAD))
+    run(LM_HEAD, call)
+    chip(name)
+    call.executor = "ascend"
+    run(LM_HEAD, call)
+    assert kernels.launches[0].kernel is not kernels.launches[1].kernel
+
+
+def test_refuses_without_canns_environment(monkeypatch):
+    monkeypatch.delenv("ASCEND_HOME_PATH")
+    with pytest.raises(ValueError, match=r"source CANN's set_env\.sh"):
+        run(LM_HEAD, on_card(SAMPLE.operands(LM_HEAD), executor="ascend"))
+
+
+@pytest.mark.parametrize(
+    ("variable", "message"), [("PATH", "bisheng"), ("PTO_TILE_LIB_CODE_PATH", "install pto-isa")]
+)
+def test_refuses_without_what_pypto_compiles_with(monkeypatch, tmp_path, variable, message):
+    monkeypatch.setenv(variable, str(tmp_path))
+    with pytest.raises(ValueError, match=message):
+        run(LM_HEAD, on_card(SAMPLE.operands(LM_HEAD), executor="ascend"))
+
+
+def test_a_second_card_gets_the_reference_and_a_warning(ran):
+    run(LM_HEAD, on_card(SAMPLE.operands(LM_HEAD)))
+    with pytest.warns(FusionWarning, match="one card in a process, which is npu:1"):
+        out = run(LM_HEAD, on_card(SAMPLE.operands(LM_HEAD), "npu:0"))
+    assert ran.launches == [("lm_head", "ascend"), ("lm_head", "reference")]
+    assert error(out, LM_HEAD.reference(SAMPLE.operands(LM_HEAD))) <= TOLERANCE[torch.float32]
+
+
+def as_nz(tensor):
+    torch.npu.config.allow_internal_format = True
+    made = torch_npu.empty_with_format(tensor.shape, dtype=tensor.dtype, device=CARD, acl_format=29)
+    assert torch_npu.get_npu_format(made) == 29
+    return made
+
+
+@pytest.mark.parametrize("executor", ["auto", "ascend-cann"])
+def test_refuses_nz_even_after_the_same_shapes_ran_as_nd(executor):
+    call = on_card(SAMPLE.operands(DECODE_LAYER), executor=executor)
+    run(DECODE_LAYER, call)
+    kernels.launches.clear()
+    call.down_weight = as_nz(call.down_weight)
+    with pytest.raises(ValueError, match=r"down_weight is in the NZ format.*npu_format_cast"):
+        run(DECODE_LAYER, call)
+    assert not kernels.launches
+
+
+def test_a_strict_model_refuses_nz():
+    _, model = twins()
+    weight = model.model.layers[0].mlp.up_proj.weight
+    model.model.layers[0].mlp.up_proj.weight = torch.nn.Parameter(as_nz(weight))
+    with pytest.raises(FusionError, match="up_weight is in the NZ format"):
+        prefilled(model, 4)
+
+
+@pytest.mark.parametrize("cache", ["paged", "static", "dynamic"])
+def test_a_patched_model_is_right(cache, ran):
+    plain, model = twins()
+    assert_decodes_right(model, plain, (20, 12, 9), 6, cache)
+    assert {executor for _, executor in ran.launches} == {"ascend"}
+    assert ran.launches.count(("decode_layer", "ascend")) == 12
+
+
+@pytest.mark.parametrize("executor", ["ascend", "ascend-cann"])
+@pytest.mark.parametrize("lengths", [(127,), (127, 127, 127)])
+def test_decode_steps_never_wait_for_the_card(executor, lengths):
+    step = prefilled(twins(executor=executor)[1], *lengths)
+    with no_waiting():
+        for _ in range(3):  # the pool grows in the second
+            step()
+
+
+def test_a_padded_batch_never_waits_either():
+    step = prefilled(twins()[1], 9, 4)
+    with no_waiting():
+        step()
+
+
+def test_nothing_but_the_kernel_is_launched_for_each_further_layer():
+    counts = []
+    for layers in (1, 3):
+        step = prefilled(twins(overrides={"num_hidden_layers": layers})[1], 9, 4, 7)
+        operators.calls.clear()
+        step()
+        counts.append(dict(operators.calls))
+    assert counts[0] == counts[1]
+
+
+def test_pypto_builds_outside_the_working_directory():
+    run(LM_HEAD, on_card(SAMPLE.operands(LM_HEAD)))
+    folder = Path(os.environ["TILE_FWK_OUTPUT_DIR"])
+    assert folder.is_dir() and not folder.is_relative_to(Path.cwd())
+
+
+@pytest.mark.parametrize(("name", "usable"), [("Ascend910B3", True), ("Ascend310P3", False)])
+def test_doctor_names_the_chip(chip, capsys, name, usable):
+    chip(name)
+    doctor.run(argparse.Namespace(json=True))
+    status = json.loads(capsys.readouterr().out)["executors"]["ascend"]
+    assert status["usable"] == usable and name in status["detail"]
