@@ -56,7 +56,10 @@ class _Recorder:
         call = launch.contract.bind(launch.args)
         makers = (self._makers.get(each.untyped_storage()) for each in call.tensors().values())
         self.timeline.edges += [(maker, span) for maker in dict.fromkeys(makers) if maker]
-        for written in (out, *(getattr(call, name) for name in launch.contract.written)):
+        for written in (
+            out,
+            *(t for name, t in call.tensors().items() if name in launch.contract.written),
+        ):
             self._makers[written.untyped_storage()] = span
         if launch.executor == "sim" and len(out):
             kernel = cost_model.kernel_for(launch.contract, call)

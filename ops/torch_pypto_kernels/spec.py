@@ -12,6 +12,19 @@ class Parameter(NamedTuple):
     shape: tuple[int | None, ...]
 
 
+class Routing(NamedTuple):
+    """The scalars of a mixture of experts, named as in the ops."""
+
+    top_experts: int
+    scoring: str
+    normalize: bool
+    routed_scale: float
+    groups: int
+    top_groups: int
+    first_expert: int
+    swiglu_limit: float | None
+
+
 @dataclass(frozen=True)
 class KernelSpec:
     """Everything that the generated code depends on, and so the key of a compiled kernel."""
@@ -29,6 +42,11 @@ class KernelSpec:
     scale: float = 0.0
     window: int = 0
     interleaved: bool = False
+    deinterleave: bool = False
+    residual: bool = True
+    top_k: int = 0
+    index_eps: float = 0.0
+    routing: Routing | None = None
 
 
 # Tokens of one sequence that share a pass over its cache in a prefill.

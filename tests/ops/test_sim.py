@@ -7,7 +7,10 @@ from importlib import metadata
 
 import pytest
 
-from torch_pypto._pypto import calculator, package
+from tests.calls import launch
+from torch_pypto._contracts.dense import LM_HEAD
+from torch_pypto._contracts.samples import Sample
+from torch_pypto._pypto import calculator, families, package
 from torch_pypto._pypto.worker import PyptoError, Worker
 
 SCRIPT = """
@@ -37,6 +40,12 @@ def test_a_worker_that_dies_is_an_error():
     with Worker() as worker, pytest.raises(PyptoError, match="ended with status 3"):
         worker.call(os._exit, 3)
     assert not worker.folder.exists()
+
+
+def test_an_op_without_a_kernel_is_declined(monkeypatch):
+    monkeypatch.delitem(families.BY_OP, "lm_head")
+    with pytest.raises(ValueError, match="cannot run lm_head: there is no PyPTO kernel"):
+        launch(LM_HEAD, Sample(contexts=(1,) * 7).operands(LM_HEAD), "sim")
 
 
 def test_the_other_pypto_is_named(tmp_path, monkeypatch):

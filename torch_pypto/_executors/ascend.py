@@ -20,7 +20,7 @@ from torch_pypto_kernels.spec import KernelSpec
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import Operands
 from .._npu import card
-from .._pypto import lowering, package
+from .._pypto import families, lowering, package
 from .._sharing import STEP_TENSORS, once
 from .choice import Runner
 
@@ -92,13 +92,16 @@ def declines(contract: Contract, call: Operands) -> str | None:
     device = getattr(call, contract.names[0]).device
     if device.type != "npu":
         return f"the tensors are on {device}"
-    return card.problem(device) or lowering.declines(call) or card.claim(device)
+    return card.problem(device) or families.declines(contract, call) or card.claim(device)
 
 
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     shape, dtype = contract.result_type(call, sizes)
     padded, device = lowering.padded_shape(shape), getattr(call, contract.names[0]).device
     npu, target = card.torch_npu().npu, _Target(device, card.chip(device), package.VERSION)
+    family = families.BY_OP[contract.name]
+    # The other families see to the sharing themselves.
+    lower = _lowered if family is lowering else family.kernel_tensors
     kernel = None
 
     def run(args: Arguments) -> Tensor:
@@ -111,10 +114,10 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
         # PyPTO takes its stream from the current card, wherever the tensors are.
         with npu.device(device):
             out = torch.empty(padded, dtype=dtype, device=device)
-            tensors = _lowered(call, out)
+            tensors = lower(call, out)
             with _launching:
                 if kernel is None:
-                    kernel = _kernel(lowering.kernel_spec(contract, call, sizes, tensors), target)
+                    kernel = _kernel(family.kernel_spec(contract, call, sizes, tensors), target)
                 _launch(kernel, tensors, device)
         if "down_weight" in tensors:
             latest["hidden"] = out

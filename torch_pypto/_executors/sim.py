@@ -9,7 +9,7 @@ from torch_pypto_kernels.spec import KernelSpec
 from .. import _host
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import Operands
-from .._pypto import calculator, interpreter, lowering
+from .._pypto import calculator, families, interpreter, lowering
 from .._pypto.worker import Worker
 from .choice import Runner
 
@@ -40,22 +40,19 @@ class _Interpreter:
 _interpret = _Interpreter()
 
 
-def _with_spare_row(tensors: dict[str, Tensor]) -> dict[str, Tensor]:
-    """Sends padding rows to a row beyond the cache, where they are dropped.
+def _with_spare_row(tensors: dict[str, Tensor], caches: list[str]) -> dict[str, Tensor]:
+    """Sends padding rows to a row beyond the caches, where they are dropped.
 
     The device's `scatter_update` skips a negative index, but the interpreter's stops there and
     loses every later row.
     """
-    if "slots" not in tensors:
+    slots = {name: tensor for name, tensor in tensors.items() if name.endswith("slots")}
+    real = [(each[:, 0] >= 0).tolist() for each in slots.values()]
+    if all(each == sorted(each, reverse=True) for each in real):
         return tensors
-    real = (tensors["slots"][:, 0] >= 0).tolist()
-    if real == sorted(real, reverse=True):
-        return tensors
-    slots, spare = tensors["slots"], len(tensors["key_cache"])
-    caches = {
-        name: torch.cat([tensors[name], tensors[name][:1]]) for name in ("key_cache", "value_cache")
-    }
-    return tensors | caches | {"slots": slots.where(slots >= 0, spare)}
+    spare = max(len(tensors[name]) for name in caches)
+    longer = {name: lowering.padded(tensors[name], spare + 1) for name in caches}
+    return tensors | longer | {name: each.where(each >= 0, spare) for name, each in slots.items()}
 
 
 def _changes(target: Tensor, result: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -66,20 +63,25 @@ def _changes(target: Tensor, result: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def declines(contract: Contract, call: Operands) -> str | None:
     device = getattr(call, contract.names[0]).device
-    return lowering.declines(call) if device.type == "cpu" else f"the tensors are on {device}"
+    if device.type != "cpu":
+        return f"the tensors are on {device}"
+    return families.declines(contract, call)
 
 
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     native = _host.Op(contract.names, contract.defaults)
     shape, dtype = contract.result_type(call, sizes)
+    family = families.BY_OP[contract.name]
+    caches = [name for name in contract.written if name in call.tensors()]
+    unwritten = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).min
 
     def run(args: Arguments) -> Tensor:
         native.check_indices(args)
         call = contract.bind(args)
-        out = torch.full(lowering.padded_shape(shape), torch.nan, dtype=dtype, device="cpu")
-        tensors = lowering.kernel_tensors(call, out)
-        spec = lowering.kernel_spec(contract, call, sizes, tensors)
-        results = _interpret(spec, _with_spare_row(tensors), ["out", *contract.written])
+        out = torch.full(lowering.padded_shape(shape), unwritten, dtype=dtype, device="cpu")
+        tensors = family.kernel_tensors(call, out)
+        spec = family.kernel_spec(contract, call, sizes, tensors)
+        results = _interpret(spec, _with_spare_row(tensors, caches), ["out", *caches])
         # The two caches may overlap, as generate_batch's do, so only what changed is copied back.
         changes = [_changes(tensors[name], result) for name, result in results.items()]
         for target, changed, values in changes:

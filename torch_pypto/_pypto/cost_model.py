@@ -12,7 +12,7 @@ from .._contracts.checks import check
 from .._contracts.contract import Contract
 from .._contracts.operands import Operands
 from .._swimlane.timeline import Level, Timeline
-from . import lowering, package, reports
+from . import families, lowering, package, reports
 from .worker import Worker
 
 CAVEAT = "modelled for an Ascend A2, not measured"
@@ -40,16 +40,17 @@ class Price(NamedTuple):
 def kernel_for(contract: Contract, call: Operands) -> Kernel:
     """The kernel that `ascend` would launch for this call."""
     sizes = check(contract, call)
-    if reason := lowering.declines(call):
+    if reason := families.declines(contract, call):
         raise ValueError(reason)
     shape, dtype = contract.result_type(call, sizes)
     out = torch.empty(lowering.padded_shape(shape), dtype=dtype, device="meta")
-    tensors = lowering.kernel_tensors(call, out)
+    family = families.BY_OP[contract.name]
+    tensors = family.kernel_tensors(call, out)
     steering = {
         name: tensor.clone() if tensor.dtype == torch.int32 else tensor.detach().to("meta")
         for name, tensor in tensors.items()
     }
-    return Kernel(lowering.kernel_spec(contract, call, sizes, tensors), steering)
+    return Kernel(family.kernel_spec(contract, call, sizes, tensors), steering)
 
 
 def _run(kernel: Kernel, dump_passes: bool) -> Path:

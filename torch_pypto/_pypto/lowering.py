@@ -1,19 +1,24 @@
 """An op's arguments as a PyPTO kernel takes them. Weights and caches are only viewed."""
 
+from collections.abc import Collection, Mapping
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_pypto_kernels.spec import CONTEXT_TILE, QUERY_TILE, KernelSpec, Parameter
 
+from .._contracts import dense
 from .._contracts.contract import Contract, Sizes
 from .._contracts.operands import Operands
 from . import package
+
+OPS = tuple(dense.CONTRACTS)
+MOST_ELEMENTS = 2**31 - 1  # of a tensor
 
 _ROW_BUCKETS = (1, 16, 32, 64, 128)
 _HEAD_DIMS = (64, 128)
 _MOST_HEADS = 128
 _MOST_DEPTH = 65535  # of a matmul's inner axis
-_MOST_ELEMENTS = 2**31 - 1
 _PADDED = ("hidden", "attended", "query", "cos", "sin", "slots")
 _DYNAMIC_AXES = {
     "key_cache": {0},
@@ -58,15 +63,17 @@ def declines(call: Operands) -> str | None:
         order = (0, 2, 1, 3) if _is_head_major(keys) else (0, 1, 2, 3)
         if not all(cache.permute(order).is_contiguous() for cache in (keys, values)):
             return "key_cache and value_cache must both be dense, by token or by head"
-        if keys.numel() > _MOST_ELEMENTS:
-            return f"key_cache has more than {_MOST_ELEMENTS} elements"
+        if keys.numel() > MOST_ELEMENTS:
+            return f"key_cache has more than {MOST_ELEMENTS} elements"
     for name, weight in tensors.items():
         if not name.endswith("_weight"):
             continue
         if not weight.is_contiguous():
             return f"{name} is not contiguous"
-        if weight.shape[1] % 16 or weight.shape[1] > _MOST_DEPTH:
-            return f"{name} has {weight.shape[1]} columns, not a multiple of 16 up to {_MOST_DEPTH}"
+        if (depth := weight.shape[-1]) % 16 or depth > _MOST_DEPTH:
+            return f"{name} has {depth} columns, not a multiple of 16 up to {_MOST_DEPTH}"
+        if weight.numel() > MOST_ELEMENTS:
+            return f"{name} has {weight.numel():,} elements, and PyPTO takes {MOST_ELEMENTS:,}"
     return package.problem()
 
 
@@ -95,13 +102,21 @@ def _query_tiles(query_starts: Tensor, lengths: Tensor) -> Tensor:
     return torch.stack([sequence, first, live, seen.amin(1), seen.amax(1)], 1)
 
 
+def padded(tensor: Tensor, rows: int, value: int = 0) -> Tensor:
+    missing = rows - len(tensor)
+    return (
+        F.pad(tensor, [0, 0] * (tensor.dim() - 1) + [0, missing], value=value)
+        if missing
+        else tensor
+    )
+
+
 def kernel_tensors(call: Operands, out: Tensor) -> dict[str, Tensor]:
     """The kernel's arguments, in order. `out` has the result's `padded_shape`."""
     tensors = call.tensors() | {"out": out}
     for name in _PADDED:
-        if name in tensors and (missing := len(out) - len(tensors[name])):
-            padding = [0, 0] * (tensors[name].dim() - 1) + [0, missing]
-            tensors[name] = F.pad(tensors[name], padding, value=-1 if name == "slots" else 0)
+        if name in tensors:
+            tensors[name] = padded(tensors[name], len(out), -1 if name == "slots" else 0)
     if "key_cache" in tensors:
         _, page_size, kv_heads, head_dim = call.key_cache.shape
         for name in ("key_cache", "value_cache"):
@@ -132,23 +147,30 @@ def kernel_tensors(call: Operands, out: Tensor) -> dict[str, Tensor]:
     return tensors
 
 
+def parameters(
+    tensors: dict[str, Tensor], tokens: int, by_token: Collection[str], axes: Mapping[str, set[int]]
+) -> tuple[Parameter, ...]:
+    """A family names its own tensors that are padded to the bucket, and its dynamic `axes`."""
+    chunked = {0} if tokens > _rows(tokens) else set()
+    dynamic = {**_DYNAMIC_AXES, **axes} | dict.fromkeys((*_PADDED, *by_token, "out"), chunked)
+
+    def parameter(name: str, tensor: Tensor) -> Parameter:
+        shape = (None if i in dynamic.get(name, ()) else n for i, n in enumerate(tensor.shape))
+        return Parameter(name, str(tensor.dtype).removeprefix("torch."), tuple(shape))
+
+    return tuple(parameter(name, tensor) for name, tensor in tensors.items())
+
+
 def kernel_spec(
     contract: Contract, call: Operands, sizes: Sizes, tensors: dict[str, Tensor]
 ) -> KernelSpec:
     """Leaves out the sizes of the context and the cache, and the batch's within its bucket."""
     tokens = sizes["tokens"]
-    chunked = {0} if tokens > _rows(tokens) else set()
-
-    def parameter(name: str, tensor: Tensor) -> Parameter:
-        dynamic = chunked if name in (*_PADDED, "out") else _DYNAMIC_AXES.get(name, set())
-        shape = tuple(None if axis in dynamic else n for axis, n in enumerate(tensor.shape))
-        return Parameter(name, str(tensor.dtype).removeprefix("torch."), shape)
-
     paged = "key_cache" in tensors
     head_major = paged and _is_head_major(call.key_cache)
     return KernelSpec(
         op=contract.name,
-        parameters=tuple(parameter(name, tensor) for name, tensor in tensors.items()),
+        parameters=parameters(tensors, tokens, (), {}),
         rows=_rows(tokens),
         heads=sizes.get("heads", 0),
         kv_heads=sizes.get("kv_heads", 0),
@@ -160,4 +182,5 @@ def kernel_spec(
         scale=call.score_scale() if paged else 0.0,
         window=call.window,
         interleaved=call.interleaved,
+        residual=call.residual,
     )

@@ -7,10 +7,10 @@ from typing import Any
 import pypto
 
 from ..spec import KernelSpec, Parameter
-from . import tiles
-from .dense import KERNELS
+from . import dense, tiles
 from .tensors import Tensors
 
+_KERNELS = {op: kernel for family in (dense,) for op, kernel in family.KERNELS.items()}
 _DTYPES = {
     "bfloat16": "DT_BF16",
     "float16": "DT_FP16",
@@ -39,7 +39,7 @@ def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) ->
     file.flush()
 
     def record(*tensors: pypto.Tensor) -> None:
-        KERNELS[spec.op](Tensors(**dict(zip(names, tensors, strict=True))), spec)
+        _KERNELS[spec.op](Tensors(**dict(zip(names, tensors, strict=True))), spec)
 
     # The file lasts as long as the kernel, which PyPTO parses at its first call.
     scope: dict[str, Any] = {"pypto": pypto, "kernel": SimpleNamespace(record=record, file=file)}
