@@ -13,6 +13,7 @@ from torch import Tensor
 
 import torch_pypto
 from torch_pypto._events import record
+from torch_pypto._executors.choice import preferred
 
 from .timing import Contender
 
@@ -55,30 +56,31 @@ def reader(tensors: list[Tensor], folder: Path) -> Contender:
     return Contender(lambda: read_all(starts, sizes, len(tensors), torch.get_num_threads()))
 
 
-def assert_fused(run: Callable[[], object], op: str, layers: int) -> None:
+def assert_fused(run: Callable[[], object], launch: tuple[str, str], layers: int) -> None:
     with record() as seen:
         run()
-    assert seen.launches.count((op, "cpu")) >= layers, seen.launches
+    assert seen.launches.count(launch) >= layers, seen.launches
 
 
-def decoder(name: str, model: Any, batch: int, context: int) -> Contender:
+def decoder(name: str, model: Any, batch: int, context: int, mode: str | None = None) -> Contender:
     """One decode step with its LM head, after `context - 1` cached tokens."""
     forward = model
     if name == "patch":
-        forward, cache = torch_pypto.patch(twin(model)), torch_pypto.PagedCache()
+        forward, cache = torch_pypto.patch(twin(model), mode=mode), torch_pypto.PagedCache()
     else:
         cache = transformers.StaticCache(config=model.config, max_cache_len=context)
     if name in ("backend", "inductor"):
         forward = torch.compile(
-            model, backend="pypto" if name == "backend" else name, dynamic=False
+            model, backend="pypto" if name == "backend" else name, mode=mode, dynamic=False
         )
-    past = torch.randn(cache_shape(model, batch, context - 1), dtype=model.dtype)
+    past = torch.randn(cache_shape(model, batch, context - 1)).to(model.device, model.dtype)
     for layer in range(model.config.num_hidden_layers):
         cache.update(past, past, layer)
-    ids = torch.ones(batch, 1, dtype=torch.long)
+    ids = torch.ones(batch, 1, dtype=torch.long, device=model.device)
     step = Contender(lambda: forward(input_ids=ids, cache=cache), lambda: cache.crop(-1))
     if name in ("backend", "patch"):
-        assert_fused(step.seconds, "decode_layer", model.config.num_hidden_layers)
+        launch = "decode_layer", preferred("auto", model.device)
+        assert_fused(step.seconds, launch, model.config.num_hidden_layers)
     return step
 
 

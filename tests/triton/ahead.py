@@ -1,6 +1,6 @@
 """Compiles what the ops launch at Qwen3-14B's shape, with no card, and prints a line of JSON each.
 
-    python -m tests.triton.ahead cuda|npu
+    python tests/triton/ahead.py cuda|npu
 
 The tensors are on the meta device, which also shows that no op reads a value on the host.
 """
@@ -20,6 +20,8 @@ from torch_pypto._contracts.samples import PROJECTIONS, Sample, Widths
 from torch_pypto._triton import stages, tiles
 
 TARGETS = {"cuda": GPUTarget("cuda", 90, 32), "npu": GPUTarget("npu", "Ascend910B4", 0)}
+
+lowered = []  # what triton-ascend hands to its compiler
 
 
 class Weightless(Sample):
@@ -61,9 +63,6 @@ def through_ascend(compile_):
     return {"log": "", "ir": lowered.pop()}
 
 
-lowered = []
-
-
 def without_cann():
     compiler = backends["ascend"].compiler.add_stages.__globals__
     compiler["NPUUtils"] = lambda: SimpleNamespace(get_arch=lambda: TARGETS["npu"].arch)
@@ -97,9 +96,8 @@ def main(device):
     type(stages.attention.attend).__getitem__ = compile_only
     for contract, sample in CALLS:
         stages.OPS[contract.name](sample.operands(contract), tiles.BY_DEVICE[device])
-    # To show that an overflow would be seen.
-    oversized = replace(tiles.BY_DEVICE[device], few_tokens=tiles.Tile(16, 512, 2048))
-    if device == "npu":
+    if device == "npu":  # to show that an overflow would be seen
+        oversized = replace(tiles.ASCEND, few_tokens=tiles.Tile(16, 512, 2048))
         stages.lm_head(replace(ONE, norms=False).operands(dense.LM_HEAD), oversized)
 
 

@@ -9,7 +9,7 @@ import torch
 from tests.calls import ON_TRITON, assert_conforms, bits, changed, launch, placed
 from torch_pypto import _ops
 from torch_pypto._contracts import dense
-from torch_pypto._contracts.contract import Contract
+from torch_pypto._contracts.registry import CONTRACTS
 from torch_pypto._contracts.samples import PROJECTIONS, Sample, Widths
 from torch_pypto._contracts.tolerance import TOLERANCE, error
 from torch_pypto._executors import triton
@@ -18,7 +18,7 @@ from torch_pypto._triton import tiles
 pytestmark = ON_TRITON
 
 LAYER, ATTENTION = dense.DECODE_LAYER, dense.PAGED_ATTENTION
-SMALL = Sample(Widths(80, 4, 2, 32, 144), contexts=(150, 3), new_tokens=(20, 2), page_size=48)
+SMALL = Sample(Widths(80, 4, 2, 32, 144), contexts=(150, 3), new_tokens=(17, 2), page_size=48)
 ONE = replace(SMALL, contexts=(150,), new_tokens=None)
 SAMPLES = {
     "one_token": replace(ONE, biases=True),
@@ -51,6 +51,12 @@ def unplanned(monkeypatch):
 @pytest.mark.parametrize("contract", [LAYER, dense.LM_HEAD], ids=lambda contract: contract.name)
 def test_matches_the_reference(contract, name):
     conforms(contract, SAMPLES[name])
+
+
+@pytest.mark.parametrize("residual", [True, False])
+@pytest.mark.parametrize("contract", [dense.ATTENTION_BLOCK, dense.MLP_BLOCK], ids=["attn", "mlp"])
+def test_half_a_layer(contract, residual):
+    assert_conforms(contract, lambda: changed(ONE.operands(contract), residual=residual), "triton")
 
 
 @pytest.mark.parametrize("name", ["int8", "odd"])
@@ -163,8 +169,8 @@ def test_declines_with_the_cause(sample, cause):
 def test_declines_other_ops_gapped_weights_and_too_large_a_launch(monkeypatch):
     head = dense.LM_HEAD
     call = placed(SMALL.operands(head), "triton")
-    other = Contract("routed_experts", head.required, head.optional, head.result, head.reference)
-    assert triton.declines(other, call) == "it has kernels for dense layers only"
+    other = next(each for each in CONTRACTS.values() if "router_weight" in each.names)
+    assert triton.declines(other, call) == "it has no kernel for this op"
     gapped = changed(call, head_weight=call.head_weight.T.contiguous().T)
     assert triton.declines(head, gapped) == "the last axis of head_weight is not contiguous"
     monkeypatch.setitem(tiles.BY_DEVICE, call.hidden.device.type, tiles.ASCEND)

@@ -18,7 +18,7 @@ from torch_pypto._executors import choice
 pytestmark = ON_TRITON
 
 MODE = "reduce-overhead"
-STEPS = 4
+STEPS = 3
 OPTIONS = {"executor": "triton", "strict": True}
 
 

@@ -62,7 +62,7 @@ def declines(contract: Contract, call: Operands) -> str | None:
     from .._triton.stages import OPS
 
     if contract.name not in OPS:
-        return "it has kernels for dense layers only"
+        return "it has no kernel for this op"
     if first.dtype not in (torch.bfloat16, torch.float16):
         return f"its kernels take bfloat16 and float16, not {first.dtype}"
     for name, tensor in tensors.items():

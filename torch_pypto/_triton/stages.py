@@ -67,16 +67,27 @@ def paged_attention(call: Operands, tiles: Tiles, query: Tensor) -> Tensor:
     return out
 
 
+def _output(call: Operands, tiles: Tiles, attended: Tensor) -> Tensor:
+    residual = call.hidden if call.residual else None
+    return Projection(call, tiles, attended, "o").linear(torch.float32, residual)
+
+
+def _mlp(call: Operands, tiles: Tiles, x: Tensor, dtype: torch.dtype) -> Tensor:
+    inner = Projection(call, tiles, x, "gate", "up", norm="mlp_norm")
+    gated = inner.swiglu(call.hidden.dtype if call.down_weight_scale is None else torch.float32)
+    return Projection(call, tiles, gated, "down").linear(dtype, x if call.residual else None)
+
+
 def output_mlp(call: Operands, tiles: Tiles, attended: Tensor) -> Tensor:
-    dtype = call.hidden.dtype
-    residual = Projection(call, tiles, attended, "o").linear(torch.float32, call.hidden)
-    inner = Projection(call, tiles, residual, "gate", "up", norm="mlp_norm")
-    gated = inner.swiglu(dtype if call.down_weight_scale is None else torch.float32)
-    return Projection(call, tiles, gated, "down").linear(dtype, residual)
+    return _mlp(call, tiles, _output(call, tiles, attended), call.hidden.dtype)
+
+
+def attention_block(call: Operands, tiles: Tiles) -> Tensor:
+    return _output(call, tiles, paged_attention(call, tiles, qkv_rope_cache(call, tiles)))
 
 
 def layer(call: Operands, tiles: Tiles) -> Tensor:
-    return output_mlp(call, tiles, paged_attention(call, tiles, qkv_rope_cache(call, tiles)))
+    return _mlp(call, tiles, attention_block(call, tiles), call.hidden.dtype)
 
 
 def lm_head(call: Operands, tiles: Tiles) -> Tensor:
@@ -93,6 +104,8 @@ OPS: dict[str, Callable[[Operands, Tiles], Tensor]] = {
     "qkv_rope_cache": qkv_rope_cache,
     "paged_attention": lambda call, tiles: paged_attention(call, tiles, call.query),
     "output_mlp": lambda call, tiles: output_mlp(call, tiles, call.attended),
+    "attention_block": attention_block,
+    "mlp_block": lambda call, tiles: _mlp(call, tiles, call.hidden, torch.float32),
     "lm_head": lm_head,
     "int8_linear": int8_linear,
 }

@@ -4,12 +4,8 @@ Triton's interpreter holds bf16 in integers: it multiplies their bits, and trunc
 fp32. `narrow` and `dot` make up for that, and no kernel does other arithmetic in 16 bits.
 """
 
-import os
-
 import triton
 import triton.language as tl
-
-_INTERPRETED = tl.constexpr(os.environ.get("TRITON_INTERPRET") == "1")
 
 
 @triton.jit
@@ -51,3 +47,6 @@ def read(pointers: tl.tensor, inside: tl.tensor) -> tl.tensor:
 @triton.jit
 def write(pointers: tl.tensor, x: tl.tensor, inside: tl.tensor) -> None:
     tl.store(pointers, narrow(x, pointers.dtype.element_ty), inside)
+
+
+_INTERPRETED = tl.constexpr(not isinstance(narrow, triton.JITFunction))
