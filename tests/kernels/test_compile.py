@@ -48,6 +48,8 @@ def assert_compiles_unchanged(contract, sample):
         worker.finish()
         rows = list(csv.DictReader(report.read_text().splitlines()))
         functions = json.loads((report.parents[1] / "program.json").read_bytes())["functions"]
+        (source,) = report.parents[1].glob("kernel_aicpu/controlFlow_host*.cpp")
+        control_flow = source.read_text()
     assert {row["verifyResult"] for row in rows if LAST_PASS in row["passName"]} == {"PASS"}
 
     # PyPTO can be made to put a product and vector arithmetic in one task, which no core can run.
@@ -56,6 +58,9 @@ def assert_compiles_unchanged(contract, sample):
     products = [each for each in opcodes if "A_MUL_B" in each]
     assert products
     assert not any(each & {"ADD", "MUL", "MULS", "CAST", "EXP"} for each in products)
+
+    # In a graph, the AI CPU runs this much of its program before earlier work has finished.
+    assert "GetInputData" not in control_flow.partition("WaitAicoreStart")[0]
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ from ..spec import CONTEXT_TILE, QUERY_TILE, KernelSpec
 from . import tiles
 from .cache import Stretch, stretches, visible
 from .pieces import round_like
-from .tensors import Scalar, Tensors, chunks, least
+from .tensors import Scalar, Tensors, chunks, least, most
 
 _LOWEST = -3.4028234663852886e38
 
@@ -225,8 +225,23 @@ def _attend_in_tiles(
         _zeros_unless(stop + 1 - least(rows.live, 1), rows, width, corner, attended)
 
 
+def _await_earlier_work(t: Tensors, attended: Tensor) -> None:
+    """Until this has been queued, the loops' bounds may not read an input.
+
+    In a captured graph the AI CPU starts on a kernel while the work before it still runs. PyPTO has
+    it wait before it reads an input for a task's address, and not before it reads one for a bound.
+    So here is a task with such an address. Attention overwrites what it stores, after its barrier.
+    """
+    for _ in pypto.loop(1, name="earlier_work", idx_name="earlier_work"):
+        pypto.set_semantic_label("attention")
+        pypto.set_vec_tile_shapes(1, 64)
+        zeros = round_like(pypto.full([1, 64], 0.0, DT_FP32), attended)
+        pypto.assemble(zeros, [least(most(t.lengths[0, 0], 0), 0), 0], attended)
+
+
 def attend(t: Tensors, spec: KernelSpec, query: Tensor, attended: Tensor) -> None:
     """query, attended: a row for each token of a prefill, and for each head of a decode step."""
+    _await_earlier_work(t, attended)
     if t.query_tiles is None:
         _attend_one_token(t, spec, query, attended)
     else:
