@@ -18,7 +18,7 @@ def append(cache, rows):
     real = torch.tensor([[value is not None for value in row] for row in rows])
     placed = cache._sequences.place(*real.shape, None if real.all() else real)
     if not cache._pool.layers:
-        cache._pool.open(0, (1, 1), (1, 1), torch.empty(0))
+        cache._pool.open(0, [(1, 1, 1)] * 2, torch.empty(0))
     values = torch.tensor([value for row in rows for value in row if value is not None])
     for pages in cache._pool.pages(0):
         pages.view(-1)[placed.slots[real.flatten()].long()] = values.float()

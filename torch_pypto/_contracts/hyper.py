@@ -81,8 +81,8 @@ HYPER_MOE = Contract(
 )
 HYPER_HEAD = Contract(
     "hyper_head",
-    _MIX,
-    "eps mix_eps executor",
+    _MIX.removesuffix(" block_norm"),
+    "block_norm eps mix_eps executor",
     Spec("tokens hidden"),
     lambda call: _read(call, _mixes(call)[0]).to(call.dtype()),
     (_relate(1),),

@@ -150,7 +150,7 @@ class Operands(SimpleNamespace):
     mix_weight: Annotated[Tensor, Spec("mixes streams*hidden", Kind.EITHER)]
     mix_base: Annotated[Tensor, Spec("mixes", Kind.EITHER)]
     mix_scale: Annotated[Tensor, Spec("mix_parts", Kind.EITHER)]
-    block_norm: Annotated[Tensor, Spec("hidden", Kind.EITHER)]
+    block_norm: Annotated[Tensor | None, Spec("hidden", Kind.EITHER)] = None
     mix_eps: float = 1e-6
     sinkhorn_steps: int = 20
 

@@ -7,9 +7,9 @@ from torch import Tensor
 
 from .._errors import Reason, Refusal
 from . import compat
-from .layers import Weights
+from .plan import Layer, Named
 from .settings import Settings
-from .step import Paging, Step, launch
+from .step import Step, cache_arguments
 
 
 class BatchingStep(Step):
@@ -18,11 +18,12 @@ class BatchingStep(Step):
     def __init__(self, settings: Settings, each: int, cache: Any, kwargs: dict[str, Any]) -> None:
         super().__init__(settings, 1, each)
         self.cache, self.kwargs = cache, kwargs
-        self._by_allocator: dict[int, Paging] = {}
+        self._by_allocator: dict[int, Named] = {}
 
-    def declines(self, weights: Weights) -> Refusal | None:
+    def declines(self, layer: Layer) -> Refusal | None:
         if (
-            compat.batching_allocator(self.cache, weights.layer) is None
+            compat.batching_allocator(self.cache, layer.index) is None
+            or layer.stores[0].heads is None
             or self.kwargs.get("block_table") is not None
         ):
             return Refusal(
@@ -31,18 +32,14 @@ class BatchingStep(Step):
             )
         return None
 
-    def run(
-        self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None
-    ) -> Tensor:
-        allocator = compat.batching_allocator(self.cache, weights.layer)
+    def from_cache(self, layer: Layer, like: Tensor, mask: Tensor | None) -> Named:
+        allocator = compat.batching_allocator(self.cache, layer.index)
         if allocator.index not in self._by_allocator:
             self._by_allocator[allocator.index] = self._paging(allocator)
-        pages = allocator.get_cache_for_block_table(weights.layer)
-        return launch(
-            self.settings, hidden, weights, rope, pages, self._by_allocator[allocator.index]
-        )
+        pages = allocator.get_cache_for_block_table(layer.index)
+        return self._by_allocator[allocator.index] | cache_arguments(layer.stores, pages)
 
-    def _paging(self, allocator: Any) -> Paging:
+    def _paging(self, allocator: Any) -> Named:
         given, size = self.kwargs, allocator.tokens_per_page
         slots, rows = given["write_index"][allocator.index], given["read_index"][allocator.index]
         rows = rows if rows.numel() else slots  # no request has a past
@@ -60,7 +57,8 @@ class BatchingStep(Step):
         request = (token[:, None] >= query_starts[1:-1]).sum(1)
         remaining = query_starts[1:][request] - token
         lengths = (key_starts.diff()[request] - remaining + 1) * (remaining > 0)
+        paging = {"slots": slots, "block_table": table, "lengths": lengths, "window": 0}
         if given["max_length_q"] == 1 and len(table) == self.each:
-            return Paging(slots, table, lengths, None, None, 0)
+            return paging
         query_starts = torch.cat([query_starts[:-1], query_starts.new_full((1,), self.each)])
-        return Paging(slots, table, lengths, query_starts, None, 0)
+        return paging | {"query_starts": query_starts}

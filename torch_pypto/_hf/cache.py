@@ -1,8 +1,6 @@
 """PagedCache: a transformers Cache in the layout that the fused ops read."""
 
 import copy
-import itertools
-import weakref
 from collections.abc import Iterator
 from typing import Any
 
@@ -10,16 +8,9 @@ import torch
 from torch import Tensor
 from transformers import Cache
 
-from . import compat
+from . import compat, handles
 from .pool import PagePool
 from .sequences import Placement, Sequences
-
-_serial = itertools.count()
-_by_handle: "weakref.WeakValueDictionary[int, PagedCache]" = weakref.WeakValueDictionary()
-
-
-def from_handle(handle: Tensor) -> "PagedCache":
-    return _by_handle[int(handle)]
 
 
 class _Layer:
@@ -71,11 +62,7 @@ class PagedCache(Cache):
         self._step: Any = None  # a patched model's step, while it runs
         self._placement: Placement | None = None
         self._written: set[int] = set()  # the layers that `update` has written the placement to
-        # A compiled graph names the cache by this tensor.
-        serial = next(_serial)
-        with torch.inference_mode(False):
-            self._handle = torch.tensor(serial, device="cpu")
-        _by_handle[serial] = self
+        self._handle = handles.new(self)
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "PagedCache":
         return copy.copy(self)
@@ -140,6 +127,17 @@ class PagedCache(Cache):
         """For a layer that is not fused: stores the new tokens, and returns a dense copy of all."""
         return torch.compiler.disable(self._update)(key_states, value_states, layer_idx)
 
+    def update_compressed_states(self, *args: Any, **kwargs: Any) -> Tensor:
+        raise ValueError(
+            "a PagedCache holds this model's compressed or indexed keys only while the model is "
+            "patched and all its layers fuse: use a DynamicCache"
+        )
+
+    get_compression_tail = update_compressed_states
+
+    def activate_past_recording(self, **kwargs: Any) -> None:
+        """Assisted decoding asks for this before it crops, which needs no preparation here."""
+
     def reset(self) -> None:
         with self._pool.lock:
             self._sequences.crop(0)
@@ -176,7 +174,7 @@ class PagedCache(Cache):
             assert placement is not None
             self._written.add(layer)
             if layer not in self._pool.layers:
-                self._pool.open(layer, keys.shape[1::2], values.shape[1::2], keys)
+                self._pool.open(layer, [(1, *x.shape[1::2]) for x in (keys, values)], keys)
             past = self._sequences.columns - (each if self._step is None else 0)
             (rows,) = (placement.slots >= 0).nonzero(as_tuple=True)
             dense = []

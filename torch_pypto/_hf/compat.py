@@ -51,6 +51,6 @@ def batching_allocator(cache: Any, layer: int) -> Any:
     return allocator if type(allocator).__name__ == "FullAttentionCacheAllocator" else None
 
 
-def update(cache: Any, states: torch.Tensor, layer: int, positions: torch.Tensor | None) -> Any:
-    """Appends `states` as keys and values. A static cache once had to be told where."""
-    return cache.update(states, states, layer, {"cache_position": positions})
+def update(cache: Any, new: list[torch.Tensor], layer: int, positions: torch.Tensor | None) -> Any:
+    """Appends keys and values. A static cache once had to be told where."""
+    return cache.update(new[0], new[1], layer, {"cache_position": positions})

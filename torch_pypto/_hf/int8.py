@@ -6,6 +6,8 @@ from typing import Any, Self
 import torch
 from torch import Tensor, nn
 
+from .._contracts.reference import swiglu
+
 
 def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
@@ -42,6 +44,47 @@ class Int8Linear(nn.Module):
         if self.weight_scale.dtype != scale.dtype:
             self.weight_scale.data = scale.to(self.weight_scale.device)
         return self
+
+
+@torch.library.custom_op("_torch_pypto::int8_experts", mutates_args=())
+def int8_experts(
+    hidden: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    in_weight: Tensor,
+    in_scale: Tensor,
+    out_weight: Tensor,
+    out_scale: Tensor,
+    limit: float | None,
+) -> Tensor:
+    """What int8 experts run when no larger op has taken them in. One node, for the backend."""
+    project, out = (
+        torch.ops.pypto.int8_linear.default,
+        torch.zeros_like(hidden, dtype=torch.float32),
+    )
+    for expert in chosen[chosen < len(in_weight)].unique().tolist():
+        tokens, places = (chosen == expert).nonzero(as_tuple=True)
+        gate, up = project(hidden[tokens], in_weight[expert], in_scale[expert]).chunk(2, 1)
+        result = project(swiglu(gate, up, limit), out_weight[expert], out_scale[expert])
+        out.index_add_(0, tokens, result.float() * weights[tokens, places, None])
+    return out.to(hidden.dtype)
+
+
+int8_experts.register_fake(lambda hidden, *rest: torch.empty_like(hidden))
+
+
+class Int8Experts(nn.Module):
+    """transformers' stacked experts with int8 weights, and an fp32 [experts, out, 1] scale each."""
+
+    gate_up_proj: nn.Parameter
+    gate_up_proj_scale: nn.Parameter
+    down_proj: nn.Parameter
+    down_proj_scale: nn.Parameter
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        weights = self.gate_up_proj, self.gate_up_proj_scale, self.down_proj, self.down_proj_scale
+        limit = self.__dict__.get("limit")
+        return int8_experts(hidden_states, top_k_index, top_k_weights, *weights, limit)
 
 
 class BiasedRMSNorm(nn.Module):

@@ -7,15 +7,17 @@ from torch import Tensor
 from .. import _dense_cache, _sharing
 from .._errors import Reason, Refusal
 from .cache import PagedCache
-from .layers import Weights
+from .plan import Layer, Named
+from .rings import RingStep
 from .settings import Settings
-from .step import Paging, Step, launch
+from .step import Step, cache_arguments
 
 
 class PagedStep(Step):
     """`mask` is the model's attention_mask. Only a two-dimensional one says what is padding."""
 
-    needs_mask = False
+    # The decoder's layers by index, once a compiled graph has asked for one.
+    layers: dict[int, Layer] | None = None
 
     def __init__(
         self, settings: Settings, batch: int, each: int, cache: PagedCache, mask: Tensor | None
@@ -25,7 +27,7 @@ class PagedStep(Step):
         self.is_custom = mask is not None and not (isinstance(mask, Tensor) and mask.dim() == 2)
         self.mask = None if self.is_custom else mask
 
-    def declines(self, weights: Weights) -> Refusal | None:
+    def declines(self, layer: Layer) -> Refusal | None:
         if self.is_custom:
             return Refusal(
                 Reason.MASK, "a 4-D attention mask fuses on a DynamicCache, not a PagedCache"
@@ -34,7 +36,7 @@ class PagedStep(Step):
 
     def begin(self) -> None:
         cache, past = self.cache, self.cache.get_seq_length()
-        self._by_window: dict[int, Paging] = {}
+        self._pagings: dict[tuple[int, torch.device], Named] = {}
         self._shown, new = None, None  # `_shown` is a mask that may hide more than the padding
         if self.mask is not None:
             if len(self.mask) != self.batch:
@@ -53,31 +55,41 @@ class PagedStep(Step):
         with self.lock:
             cache._placement = self._placement = cache._sequences.place(self.batch, self.each, new)
             cache._step = self
+        self._rings: RingStep | None = None
 
     def end(self, completed: bool) -> None:
         if completed:
-            self.cache._sequences.commit(self._placement)
+            rings = None if self._rings is None else self._rings.after
+            self.cache._sequences.commit(self._placement, rings)
         self.cache._step = self.cache._placement = None
 
-    def run(
-        self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None
-    ) -> Tensor:
-        paging = self._by_window.get(weights.window)
-        if paging is None:
-            paging = self._by_window[weights.window] = self._paging(weights.window, hidden.device)
+    def counts(self) -> Tensor:
+        """[batch, each]: how many of a sequence's tokens are not padding, up to each new one."""
+        return self._placement.lengths.view(self.batch, self.each)
+
+    def upload_counts(self, device: torch.device) -> Tensor:
+        return _sharing.upload(self.counts(), device)
+
+    def launch(self, layer: Layer, rows: Tensor, supplied: Named, mask: Tensor | None) -> Tensor:
         with self.lock:
-            return launch(
-                self.settings, hidden, weights, rope, self._pages(weights, hidden), paging
-            )
+            out = super().launch(layer, rows, supplied, mask)
+            if self._rings is not None:
+                self._rings.finish(layer)
+            return out
 
-    def _pages(self, weights: Weights, like: Tensor) -> tuple[Tensor, Tensor]:
-        pool = self.cache._pool
-        if weights.layer not in pool.layers:
-            heads = weights.kv_heads, weights.head_dim
-            pool.open(weights.layer, heads, heads, like)
-        return pool.pages(weights.layer)
+    def from_cache(self, layer: Layer, like: Tensor, mask: Tensor | None) -> Named:
+        pool, stores = self.cache._pool, [each for each in layer.stores if not each.history]
+        if (key := (layer.window, layer.device)) not in self._pagings:
+            self._pagings[key] = self._paging(*key)
+        if layer.index not in pool.layers:
+            pool.open(layer.index, [(store.rate, *store.shape) for store in stores], like)
+        named = self._pagings[key] | cache_arguments(stores, pool.pages(layer.index))
+        if len(stores) == len(layer.stores):
+            return named
+        self._rings = self._rings or RingStep(self.cache._sequences, self._placement)
+        return named | self._rings.arguments(layer, named, like)
 
-    def _paging(self, window: int, device: torch.device) -> Paging:
+    def _paging(self, window: int, device: torch.device) -> Named:
         placed, real = self._placement, self._placement.real
         # A window counts columns. Pages count tokens: the same, unless padding follows some.
         by_column = bool(window) and real is not None and bool((real[:, :-1] & ~real[:, 1:]).any())
@@ -93,7 +105,14 @@ class PagedStep(Step):
             _sharing.upload(each, device)
             for each in (placed.slots, placed.block_table, placed.lengths)
         )
-        return Paging(slots, table, lengths, starts, mask, 0 if by_column else window)
+        return {
+            "slots": slots,
+            "block_table": table,
+            "lengths": lengths,
+            "query_starts": starts,
+            "mask": mask,
+            "window": window,
+        }
 
     def _mask(self, window: int, device: torch.device) -> Tensor:
         """Over the tokens in the pages."""

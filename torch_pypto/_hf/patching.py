@@ -8,10 +8,12 @@ from transformers import GenerationMixin
 from .. import _replay
 from .._errors import Reason, Refusal
 from .._executors.choice import check_name
+from .decoder import DecoderForward, PrepareCache
+from .families import FAMILIES, is_known_decoder
 from .int8 import Int8Linear, check_no_codes_as_floats
-from .layers import DENSE_DECODERS, is_dense_decoder
-from .overrides import DecoderForward, HeadForward, LayerForward, Override, PrepareCache
+from .overrides import HeadForward, HyperHeadForward, LayerForward, Override
 from .settings import Settings
+from .sharding import check_divides
 
 Model = TypeVar("Model", bound=nn.Module)
 
@@ -45,12 +47,17 @@ def patch(
         detail = "compressed-tensors runs this model: load W8A8 with torch_pypto.from_pretrained"
         settings.refuse([Refusal(Reason.MODULE, detail)])
         return model
-    decoders = list(filter(is_dense_decoder, model.modules()))
+    decoders = list(filter(is_known_decoder, model.modules()))
     if not decoders:
-        known = ", ".join(name.rpartition(".")[2] for name in DENSE_DECODERS)
+        known = ", ".join(FAMILIES)
         settings.refuse([Refusal(Reason.MODULE, f"{type(model).__name__} holds none of {known}")])
+    for decoder in decoders:
+        if split := getattr(decoder.config, "distributed_config", None):
+            check_divides(decoder.config, split)
     unpatch(model)
     for decoder in decoders:
+        if (streams_head := getattr(decoder, "hc_head", None)) is not None:
+            _install(HyperHeadForward, streams_head, settings)
         _install(DecoderForward, decoder, settings)
         for layer in decoder.get_submodule("layers").children():
             _install(LayerForward, layer, settings)

@@ -3,20 +3,14 @@
 import threading
 import weakref
 from collections import Counter
+from collections.abc import Sequence
 from itertools import chain, filterfalse, islice
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from .._errors import CacheFullError
-
-
-class Pages(NamedTuple):
-    """One layer's [pages, page_size, kv_heads, head_dim] tensors."""
-
-    keys: Tensor
-    values: Tensor
 
 
 class Holder(Protocol):
@@ -33,7 +27,7 @@ class PagePool:
     def __init__(self, page_size: int, max_pages: int | None) -> None:
         self.page_size, self.max_pages = page_size, max_pages
         self.size = 0
-        self.layers: dict[int, Pages] = {}
+        self.layers: dict[int, list[Tensor]] = {}  # each [pages, rows, heads, width]
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, object]:
@@ -68,18 +62,22 @@ class PagePool:
             for tensor in self.pages(layer):
                 tensor[target] = tensor[source]
 
-    def pages(self, layer: int) -> Pages:
+    def pages(self, layer: int) -> list[Tensor]:
         """The layer's tensors, first grown to the pool's size: one at a time, for a low peak."""
         pages = self.layers[layer]
-        if len(pages.keys) < max(self.size, 1):
-            pages = self.layers[layer] = Pages(*map(self._grown, pages))
+        if pages and pages[0].shape[0] < max(self.size, 1):
+            pages = self.layers[layer] = list(map(self._grown, pages))
         return pages
 
-    def open(self, layer: int, key: tuple[int, int], value: tuple[int, int], like: Tensor) -> None:
-        """Gives a layer its (kv_heads, head_dim), dtype and device, at its first use."""
-        self.layers[layer] = Pages(
-            *(like.new_empty(0, self.page_size, *shape) for shape in (key, value))
-        )
+    def open(self, layer: int, kinds: Sequence[Sequence[int]], like: Tensor) -> None:
+        """At a layer's first use. Each of its tensors has (tokens a row, heads, width)."""
+        for rate, *_ in kinds:
+            if self.page_size % rate:
+                raise ValueError(
+                    f"page_size is {self.page_size}, and this model compresses tokens in groups "
+                    f"of {rate}: make it a multiple of that"
+                )
+        self.layers[layer] = [like.new_empty(0, self.page_size // n, *rest) for n, *rest in kinds]
 
     def _grown(self, tensor: Tensor) -> Tensor:
         with (

@@ -12,8 +12,8 @@ from transformers.utils.logging import tqdm
 from .._contracts.checks import MODEL_DTYPES
 from .._contracts.reference import quantize_rows
 from .checkpoints.saving import save_as_int8_from_now_on
+from .families import FAMILIES, is_known_decoder
 from .int8 import Int8Linear, check_no_codes_as_floats
-from .layers import DENSE_DECODERS, is_dense_decoder
 from .overrides import HeadForward
 
 Model = TypeVar("Model", bound=PreTrainedModel)
@@ -34,8 +34,8 @@ def _codes_and_scale(weight: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def _chosen(model: Any, skip: list[str], lm_head: bool) -> dict[str, nn.Module]:
-    if not is_dense_decoder(model.base_model):
-        known = ", ".join(name.rpartition(".")[2] for name in DENSE_DECODERS)
+    if not is_known_decoder(model.base_model):
+        known = ", ".join(FAMILIES)
         raise ValueError(f"quantize knows {known}, and not {type(model.base_model).__name__}")
     head = model.get_output_embeddings() if lm_head else None
     if lm_head and head is None:

@@ -1,13 +1,15 @@
 """A decode step on a PagedCache whose layers are replayed from a device graph."""
 
+from typing import Any
+
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _replay
-from .layers import Weights
 from .paged_step import PagedStep
-from .step import Paging, launch
+from .plan import Layer
+from .step import layer_inputs
 
 _LEAST_CONTEXT = 1024
 
@@ -15,9 +17,9 @@ _LEAST_CONTEXT = 1024
 class ReplayedStep(PagedStep):
     """The call of the first layer runs them all. The later calls only hand out the results."""
 
-    _layers: list[Weights] | None = None
+    _layers: list[Layer] | None = None
 
-    def chain(self, layers: list[Weights], replayer: _replay.Replayer) -> None:
+    def chain(self, layers: list[Layer], replayer: _replay.Replayer) -> None:
         """Says that each of `layers` is called with the result of the one before."""
         self._layers, self._replayer = layers, replayer
         self._results: list[Tensor] = []
@@ -34,40 +36,38 @@ class ReplayedStep(PagedStep):
         context = self._placement.block_table.shape[1] * self.cache._pool.page_size
         return F.pad(mask, (0, context - mask.shape[1]), value=-torch.inf)
 
-    def run(
-        self, weights: Weights, hidden: Tensor, rope: tuple[Tensor, Tensor], mask: Tensor | None
-    ) -> Tensor:
+    def __call__(self, layer: Layer, hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
         if self._layers is None:
-            return super().run(weights, hidden, rope, mask)
-        if weights is self._layers[0]:
+            return super().__call__(layer, hidden, kwargs)
+        if layer is self._layers[0]:
             with self.lock:
-                self._results = list(self._run_all(self._layers, hidden, rope).unbind())
-        return self._results.pop(0)
+                results = self._run_all(self._layers, hidden.flatten(0, 1), kwargs)
+            self._results = list(results.unbind())
+        return self._results.pop(0).view_as(hidden)
 
-    def _run_all(
-        self, layers: list[Weights], hidden: Tensor, rope: tuple[Tensor, Tensor]
-    ) -> Tensor:
-        """[layers, tokens, hidden]"""
-        pages = [self._pages(weights, hidden) for weights in layers]
-        windows = dict.fromkeys(weights.window for weights in layers)
-        pagings = {window: self._paging(window, hidden.device) for window in windows}
-        indices = [each for paging in pagings.values() for each in paging if torch.is_tensor(each)]
+    def _run_all(self, layers: list[Layer], rows: Tensor, kwargs: dict[str, Any]) -> Tensor:
+        """[layers, tokens, ...]"""
+        supplied = [
+            self.from_model(layer, *layer_inputs(layer, kwargs))
+            | self.from_cache(layer, rows, None)
+            for layer in layers
+        ]
+        # A graph keeps the addresses of weights and caches. The other tensors are copied into it.
+        copied: dict[int, Tensor] = {}
         held: list[object] = []
-        for paging in pagings.values():
-            held += paging.mask is None, paging.window
-        for weights, cache in zip(layers, pages, strict=True):
-            held += (*weights.required, *weights.optional, *weights.int8, *weights[3:], *cache)
+        for layer, named in zip(layers, supplied, strict=True):
+            held += layer.held()
+            for name, value in named.items():
+                if isinstance(value, Tensor) and not name.endswith("_cache"):
+                    copied[id(value)] = value
+                else:
+                    held.append(value)
 
-        def run(hidden: Tensor, cos: Tensor, sin: Tensor, *indices: Tensor) -> list[Tensor]:
-            given, results = iter(indices), []
-            by_window = {
-                window: Paging._make(next(given) if torch.is_tensor(x) else x for x in paging)
-                for window, paging in pagings.items()
-            }
-            for weights, cache in zip(layers, pages, strict=True):
-                paging = by_window[weights.window]
-                hidden = launch(self.settings, hidden, weights, (cos, sin), cache, paging)
-                results.append(hidden)
+        def run(rows: Tensor, *tensors: Tensor) -> list[Tensor]:
+            given, results = dict(zip(copied, tensors, strict=True)), []
+            for layer, named in zip(layers, supplied, strict=True):
+                own = {name: given.get(id(value), value) for name, value in named.items()}
+                results.append(rows := layer.run(self.settings, rows, own))
             return [torch.stack(results)]
 
-        return self._replayer(run, [hidden, *rope, *indices], tuple(held))[0]
+        return self._replayer(run, [rows, *copied.values()], tuple(held))[0]

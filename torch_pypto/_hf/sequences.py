@@ -9,6 +9,10 @@ from torch import Tensor
 
 from .pool import PagePool
 
+# Layers that need only the latest tokens keep this many more, which `crop` can give back.
+RING_SLACK = 64
+Rings = dict[int, list[Tensor]]
+
 
 class Placement(NamedTuple):
     """A step whose pages are reserved. It counts once it is committed."""
@@ -34,6 +38,8 @@ class Sequences:
         self.real: Tensor | None = None  # bool [batch, columns], or None if there is no padding
         self.totals: list[int] = []
         self.tables: list[list[int]] = []
+        self.rings: Rings = {}  # by layer, each [batch, capacity, width]
+        self.peak = 0  # the most columns that the rings were written up to
         self._may_share = False  # a last page, which must then be copied before it is written
         pool.holders.add(self)
 
@@ -52,7 +58,11 @@ class Sequences:
 
     def _adopt(self, source: "Sequences", rows: Sequence[int]) -> None:
         self._may_share = source._may_share = True
-        self.tables, self.totals, self.columns, self.real = (
+        with torch.inference_mode(False):  # they may outlive the mode
+            rings = {i: [x[list(rows)] for x in held] for i, held in source.rings.items() if rows}
+        self.rings, self.peak, self.tables, self.totals, self.columns, self.real = (
+            rings,
+            source.peak if rows else 0,
             [list(source.tables[row]) for row in rows],
             [source.totals[row] for row in rows],
             source.columns,
@@ -62,6 +72,11 @@ class Sequences:
     def crop(self, columns: int) -> None:
         if columns == 0:
             self.select([])
+        if self.rings and columns < self.peak - RING_SLACK:
+            raise ValueError(
+                f"this model keeps only a window of its tokens, so the cache can be cropped to "
+                f"{self.peak - RING_SLACK} tokens or to none, and not to {columns}"
+            )
         real = None if self.real is None or not columns else self.real[:, :columns]
         totals = [columns] * len(self.tables) if real is None else real.sum(1).tolist()
         self._may_share, self.real, self.totals, self.columns = True, real, totals, columns
@@ -99,6 +114,7 @@ class Sequences:
         self._trim()  # what an interrupted step reserved
         if not self.columns:
             self.tables, self.totals = [[] for _ in range(batch)], [0] * batch
+            self.rings, self.peak = {}, 0
         if batch != len(self.tables):
             raise ValueError(
                 f"the cache holds {len(self.tables)} sequences, and the batch has {batch}"
@@ -128,8 +144,14 @@ class Sequences:
             )
         return Placement(batch, each, real, totals, slots, table, lengths)
 
-    def commit(self, step: Placement) -> None:
-        self.columns, self.real, self.totals = self.columns + step.each, step.real, step.totals
+    def commit(self, step: Placement, rings: Rings | None = None) -> None:
+        self.columns, self.real, self.totals, self.rings, self.peak = (
+            self.columns + step.each,
+            step.real,
+            step.totals,
+            self.rings if rings is None else rings,
+            max(self.peak, self.columns + step.each),
+        )
 
 
 def _indices(values: Sequence[object]) -> Tensor:

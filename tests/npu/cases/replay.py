@@ -149,7 +149,7 @@ def test_graphs_are_bounded_and_keep_no_cache_alive(monkeypatch):
         step = prefilled(model, *[4] * batch, cache=cache)
         step(), step()
     assert len(model.model.forward.replayers[CARD]._captures) == 2
-    keys = weakref.ref(cache._pool.layers[0].keys)
+    keys = weakref.ref(cache._pool.layers[0][0])
     del cache, step
     gc.collect()
     assert keys() is None
