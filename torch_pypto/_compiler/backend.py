@@ -12,6 +12,7 @@ from .. import _replay
 from .._errors import Reason, Refusal, announce
 from .._executors.choice import check_name
 from . import nodes, replaying
+from .families import FAMILIES
 from .matching import Matcher
 from .queueing import queued
 from .retrace import retrace
@@ -56,7 +57,7 @@ def fuse(
         return module, [Refusal(Reason.TRACE, f"the graph cannot be retraced: {cause}")]
     timeline = nodes.Timeline(traced.graph)
     matcher = Matcher(timeline)
-    matcher.run()
+    matcher.run(FAMILIES)
     if not matcher.regions:
         # A patched model's graph calls the ops already.
         return module if replaying.device_of(traced) is None else traced, matcher.refusals

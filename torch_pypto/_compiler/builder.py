@@ -63,6 +63,12 @@ class Builder:
             known = self._shared[key] = self.call(target, *args)
         return known
 
+    def is_given(self, size: Size) -> bool:
+        """Whether it is a symbol among the graph's inputs, or a sum or product of such."""
+        if isinstance(size, int) or not (size.is_Add or size.is_Mul):
+            return size in self._sizes
+        return all(term.is_Integer or self.is_given(term) for term in size.args)
+
     def size(self, size: Size) -> Node | int:
         if isinstance(size, int) or size.is_Integer:
             return int(size)

@@ -13,6 +13,11 @@ from .._contracts.dense import INT8_LINEAR
 from .indices import Size, as_size
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
+# One of these may stand for its in-place twin, and keeps the twin's fake value and storage.
+OUT_OF_PLACE = (
+    *("add", "sub", "mul", "div", "neg", "silu", "rsqrt", "masked_fill"),
+    *("index_copy", "scatter", "scatter_add"),
+)
 
 
 def value(node: Node) -> Tensor:
@@ -39,6 +44,8 @@ def name(node: Node) -> str:
         return node.target.overloadpacket.__name__
     if node.target is INT8_LINEAR.op:
         return INT8_LINEAR.name
+    if str(node.target) == "transformers.grouped_mm_fallback.default":
+        return "_grouped_mm"  # which it stands in for, in dtypes that PyTorch's cannot be traced in
     return "getitem" if node.target is operator.getitem else ""
 
 
@@ -83,6 +90,7 @@ def is_alias(node: Node) -> bool:
         and bool(inputs)
         and storage(node) == storage(inputs[0])
         and not written(node)
+        and name(node) not in OUT_OF_PLACE
     )
 
 

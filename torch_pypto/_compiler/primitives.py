@@ -1,10 +1,11 @@
 """Recognisers for a projection, RMSNorm and SwiGLU. Each returns None for anything else."""
 
 import math
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from torch.fx import Node
 
+from .._errors import DeclinedError, Reason
 from . import nodes
 from .elements import Element, Tracer
 from .indices import ZERO, Axis, Index, Size
@@ -31,6 +32,18 @@ class Norm(NamedTuple):
     weight: Rows
     eps: float
     bias: Rows | None = None
+
+
+class Gated(NamedTuple):
+    """silu(gate) * up, with gate first clamped to at most `limit`, and up to within it."""
+
+    gate: Element
+    up: Element
+    limit: float | None
+
+
+def mismatch(detail: str, at: Element) -> DeclinedError:
+    return DeclinedError(Reason.PATTERN, detail, nodes.source_line(at.node))
 
 
 def parameter(tracer: Tracer, e: Element, feature: Index, count: Size, *rest: Index) -> Rows | None:
@@ -193,7 +206,7 @@ def biased_rms_norm(tracer: Tracer, e: Element, axis: Axis) -> Norm | None:
     return rms_norm(tracer, e, axis)
 
 
-def swiglu(tracer: Tracer, e: Element) -> tuple[Element, Element] | None:
+def _swiglu(tracer: Tracer, e: Element) -> tuple[Element, Element] | None:
     """(gate, up), if `e` is silu(gate) * up."""
     for activated, up in both_orders(tracer.pair(tracer.source(e), "mul")):
         if tracer.op(activated) == "silu":
@@ -202,3 +215,20 @@ def swiglu(tracer: Tracer, e: Element) -> tuple[Element, Element] | None:
             if tracer.op(sigmoid) == "sigmoid" and tracer.input(sigmoid) == gate:
                 return gate, up
     return None
+
+
+def _bounds(tracer: Tracer, e: Element) -> tuple[Any, Any] | None:
+    if tracer.op(e) not in ("clamp", "clamp_max"):
+        return None
+    named = nodes.arguments(e.node)
+    return named.get("min"), named["max"]
+
+
+def clamped_swiglu(tracer: Tracer, e: Element) -> Gated | None:
+    if (found := _swiglu(tracer, e)) is None:
+        return None
+    gate, up = found
+    lowest, limit = _bounds(tracer, gate) or (None, None)
+    if lowest is None and isinstance(limit, int | float) and _bounds(tracer, up) == (-limit, limit):
+        return Gated(tracer.input(gate), tracer.input(up), float(limit))
+    return Gated(gate, up, None)

@@ -5,10 +5,10 @@ from typing import Any
 
 from torch.fx import GraphModule
 
-from .._contracts.dense import DECODE_LAYER
 from .._contracts.registry import CONTRACTS
 from .._executors.host_queue import deferred, flush
 from . import nodes
+from .replaying import is_decode_step, launches
 
 
 def _insert_flushes(module: GraphModule) -> None:
@@ -28,8 +28,7 @@ def _insert_flushes(module: GraphModule) -> None:
 
 
 def queued(module: GraphModule) -> Callable[..., Any]:
-    layers = module.graph.find_nodes(op="call_function", target=DECODE_LAYER.op)
-    if not any(DECODE_LAYER.bind(node.args).executor == "cpu" for node in layers):
+    if not is_decode_step(module) or all(each["executor"] != "cpu" for each in launches(module)):
         return module.forward
     _insert_flushes(module)
 

@@ -15,7 +15,7 @@ from .._sharing import STEP_TENSORS, one_step
 from . import nodes
 
 
-def _launches(module: GraphModule) -> list[dict[str, Any]]:
+def launches(module: GraphModule) -> list[dict[str, Any]]:
     """The named arguments of each of our ops."""
     ours = {contract.op for contract in CONTRACTS.values()}
     return [nodes.arguments(node) for node in module.graph.nodes if node.target in ours]
@@ -45,8 +45,8 @@ def _paged_steps(module: GraphModule) -> list[Node]:
     return [n for n in module.graph.nodes if str(n.target) == "_torch_pypto.paged_begin.default"]
 
 
-def _is_decode_step(module: GraphModule) -> bool:
-    decodes = [not each.get("query_starts") for each in _launches(module) if "lengths" in each]
+def is_decode_step(module: GraphModule) -> bool:
+    decodes = [not each.get("query_starts") for each in launches(module) if "lengths" in each]
     decodes += [nodes.arguments(step)["each"] == 1 for step in _paged_steps(module)]
     return bool(decodes) and all(decodes)
 
@@ -60,7 +60,7 @@ def _obstacle(module: GraphModule, device: torch.device) -> str | None:
     """Why a replay would not do what the graph does."""
     if _paged_steps(module):
         return _replay.PAGED_AND_COMPILED
-    if any(launch["executor"] == "ascend-cann" for launch in _launches(module)):
+    if any(launch["executor"] == "ascend-cann" for launch in launches(module)):
         return "CANN's attention takes lengths from the host, which only `patch` has"
     for node in module.graph.nodes:
         if nodes.is_tensor(node) and node.users and nodes.value(node).device != device:
@@ -78,7 +78,7 @@ def _replayed(module: GraphModule, device: torch.device, examples: Sequence[Any]
     inputs, written = module.graph.find_nodes(op="placeholder"), _written(module)
     in_place = written | _memory(
         arg
-        for launch in _launches(module)
+        for launch in launches(module)
         for name, arg in launch.items()
         if name.endswith(("_weight", "_cache"))
     )
@@ -110,7 +110,7 @@ def _replayed(module: GraphModule, device: torch.device, examples: Sequence[Any]
 
 def device_of(module: GraphModule) -> torch.device | None:
     """The device of the graph's ops, unless that is the host or it has none."""
-    firsts = (nodes.value(next(iter(launch.values()))) for launch in _launches(module))
+    firsts = (nodes.value(next(iter(launch.values()))) for launch in launches(module))
     return next((first.device for first in firsts if not (first.is_cpu or first.is_meta)), None)
 
 
@@ -118,7 +118,7 @@ def on_device(
     module: GraphModule, device: torch.device, examples: Sequence[Any], replay: bool
 ) -> tuple[Callable[..., Any], list[Refusal]]:
     """Only a decode step is replayed: a prefill's sizes seldom come again."""
-    if not replay or not _is_decode_step(module):
+    if not replay or not is_decode_step(module):
         return _in_one_step(module), []
     if (why := _obstacle(module, device)) is not None:
         return _in_one_step(module), [_replay.refusal(why)]

@@ -5,6 +5,7 @@ After functionalisation every cache write would be a copy of the cache.
 """
 
 import copy
+import operator
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
@@ -19,9 +20,9 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.fx.traceback import preserve_node_meta
 
 from . import nodes
+from .builder import Builder
 from .indices import as_size
 
-_OUT_OF_PLACE = ("add", "sub", "mul", "div", "neg", "silu", "rsqrt", "masked_fill")
 _TABLES = ("cos", "sin", "complex", "polar", "index")
 
 
@@ -47,17 +48,27 @@ def _remove_private_writes(module: GraphModule) -> None:
     sharing: dict[int | None, list[Node]] = defaultdict(list)
     for node in module.graph.nodes:
         op, aliases = nodes.name(node), sharing[nodes.storage(node)]
-        if op.endswith("_") and op[:-1] in _OUT_OF_PLACE:
-            target, like = node.args[0], nodes.value(node)
+        if op.endswith("_") and op[:-1] in nodes.OUT_OF_PLACE:
+            like = nodes.value(node)
             private = all(alias.op == "call_function" for alias in aliases)
             unseen = all(time[user] <= time[node] for alias in aliases for user in alias.users)
+            indexes = like.is_floating_point() or op == "scatter_"
             same_type = all(
-                nodes.value(arg).dtype in (like.dtype, torch.bool)
+                nodes.value(arg).dtype in (like.dtype, torch.bool, indexes and torch.int64)
                 for arg in filter(nodes.is_tensor, node.all_input_nodes)
             )
-            if private and unseen and same_type and nodes.value(target).is_contiguous():
+            # A cache that the graph itself makes is still written in place.
+            is_cache = op == "index_copy_" and node.args[1] != 0
+            if private and unseen and same_type and like.is_contiguous() and not is_cache:
                 node.target = getattr(getattr(torch.ops.aten, op[:-1]), node.target._overloadname)
         aliases.append(node)
+
+
+def _remove_unused_results(module: GraphModule) -> None:
+    """Tracing unpacks every result of an op such as topk, which would count as a use of it."""
+    for node in module.graph.find_nodes(op="call_function", target=operator.getitem):
+        if not node.users:
+            module.graph.erase_node(node)
 
 
 def _merge_tables(module: GraphModule) -> None:
@@ -121,10 +132,13 @@ def _equate_sizes(module: GraphModule) -> None:
 
 def _hoist_sizes(module: GraphModule) -> None:
     """Takes each size from its first source, so that asking for it keeps no tensor alive."""
-    first: dict[Any, Node] = {}
+    first, builder = dict[Any, Any](), Builder(module.graph, nodes.Timeline(module.graph))
     for node in list(module.graph.nodes):
         if isinstance(node.meta.get("val"), torch.SymInt):
-            known = first.setdefault(nodes.integer(node), node)
+            size, builder.cursor = nodes.integer(node), node
+            if nodes.name(node) == "sym_size" and size not in first and builder.is_given(size):
+                first[size] = builder.size(size)
+            known = first.setdefault(size, node)
             if known is not node and node.op != "placeholder":
                 node.replace_all_uses_with(known)
                 module.graph.erase_node(node)
@@ -139,6 +153,7 @@ def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     with mode, preserve_node_meta():
         traced = make_fx(lambda *args: interpreter.run(*args), pre_dispatch=True)(*inputs)
     _remove_private_writes(traced)
+    _remove_unused_results(traced)
     _merge_tables(traced)
     _equate_sizes(traced)
     _hoist_sizes(traced)

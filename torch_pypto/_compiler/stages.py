@@ -9,9 +9,11 @@ from .._errors import DeclinedError, Reason
 from . import nodes
 from .attention import Attention
 from .cache import CacheWrite, cache_write
+from .choices import summed
 from .elements import Element, Tracer
+from .feed_forward import Mixture, Mlp, mixture, mlp
 from .indices import Axis, Index, flatten, unflatten
-from .primitives import Linear, Norm, biased_rms_norm, both_orders, linear, rms_norm, swiglu
+from .primitives import Linear, Norm, biased_rms_norm, both_orders, linear, mismatch, rms_norm
 from .rope import Rope, rotations
 
 
@@ -36,7 +38,7 @@ class Front:
 
 @dataclass(frozen=True)
 class Back:
-    """The output projection, RMSNorm and the SwiGLU MLP, with both residuals."""
+    """The output projection, RMSNorm and the MLP or the experts, with both residuals."""
 
     out: Node
     rows: list[Axis]
@@ -44,9 +46,7 @@ class Back:
     hidden: Element
     o: Linear
     norm: Norm
-    gate: Linear
-    up: Linear
-    down: Linear
+    block: Mlp | Mixture
 
 
 @dataclass(frozen=True)
@@ -57,10 +57,6 @@ class Head:
     rows: list[Axis]
     norm: Norm
     projection: Linear
-
-
-def _decline(detail: str, at: Element) -> DeclinedError:
-    return DeclinedError(Reason.PATTERN, detail, nodes.source_line(at.node))
 
 
 def _head_input(
@@ -87,7 +83,7 @@ def _rotated_heads(
         detail = (
             f"what is rotated into the {what} is not RoPE's pairs of a projection or its RMSNorm"
         )
-    raise _decline(detail, culprit)
+    raise mismatch(detail, culprit)
 
 
 def front(tracer: Tracer, attention: Attention) -> Front:
@@ -103,21 +99,21 @@ def front(tracer: Tracer, attention: Attention) -> Front:
         tracer, values.new, axes.kv_head.at * axes.d.size + axes.d.at, kv_heads * axes.d.size
     )
     if v is None:
-        raise _decline("the values are not a projection by a weight", tracer.source(values.new))
+        raise mismatch("the values are not a projection by a weight", tracer.source(values.new))
     tables = [table.element for table in (*q.rope.cos, *q.rope.sin)]
     if q.rope != k.rope or any(table.depends_on(axes.kv_head, axes.group) for table in tables):
-        raise _decline("RoPE differs between heads, or between queries and keys", query)
+        raise mismatch("RoPE differs between heads, or between queries and keys", query)
     if q.norm and k.norm and q.norm.eps != k.norm.eps:
-        raise _decline("the norms of queries and keys differ in eps", q.norm.x)
+        raise mismatch("the norms of queries and keys differ in eps", q.norm.x)
     if not q.projection.x == k.projection.x == v.x or v.x.depends_on(axes.kv_head, axes.d):
-        raise _decline("queries, keys and values are projections of different inputs", v.x)
+        raise mismatch("queries, keys and values are projections of different inputs", v.x)
     norm = biased_rms_norm(tracer, v.x, v.depth)
     if norm is None:
-        raise _decline("attention's input is not a plain RMSNorm", v.x)
+        raise mismatch("attention's input is not a plain RMSNorm", v.x)
     return Front(norm, q, k, v, keys, values, query_scale)
 
 
-def _result(node: Node, rows: list[Axis] | None) -> tuple[Element, list[Axis], Axis] | None:
+def as_matrix(node: Node, rows: list[Axis] | None) -> tuple[Element, list[Axis], Axis] | None:
     """An element of `node` as a matrix with a row for each token."""
     if not (shape := nodes.shape(node)):
         return None
@@ -134,52 +130,45 @@ def _result(node: Node, rows: list[Axis] | None) -> tuple[Element, list[Axis], A
 
 
 def back(tracer: Tracer, node: Node, rows: list[Axis] | None = None) -> Back | None:
-    """Reads the sum `node`. None if it is not a residual plus a projection of a product.
+    """Reads the sum `node`. None if it is not a residual plus what looks like an MLP or experts.
 
     `rows` are the axes to describe its tokens by, where they must agree with an attention's.
     """
-    if (result := _result(node, rows)) is None:
+    if (result := as_matrix(node, rows)) is None:
         return None
     out, rows, width = result
     for residual, branch in both_orders(tracer.pair(out, "add")):
-        down = linear(tracer, branch, width.at, width.size)
-        if down and tracer.op(down.x) == "mul" and not rms_norm(tracer, down.x, down.depth):
-            return _back(tracer, out, rows, width, residual, down)
+        if summed(tracer, residual, "slot") or linear(tracer, residual, width.at, width.size):
+            continue  # this sum joins routed experts and a shared one
+        if block := mlp(tracer, branch, width) or mixture(tracer, branch, rows, width):
+            return _back(tracer, out, rows, width, residual, block)
     return None
 
 
 def _back(
-    tracer: Tracer, out: Element, rows: list[Axis], width: Axis, residual: Element, down: Linear
+    tracer: Tracer,
+    out: Element,
+    rows: list[Axis],
+    width: Axis,
+    residual: Element,
+    block: Mlp | Mixture,
 ) -> Back:
-    if (gated := swiglu(tracer, down.x)) is None:
-        sides = tracer.pair(down.x, "mul") or (down.x,)
-        culprit = next((e for e in sides if not tracer.op(e).endswith("linear")), down.x)
-        raise _decline(
-            f"the MLP is not SwiGLU: it has {tracer.op(culprit) or 'another gate'}", culprit
-        )
-    # `depth` is about to mean another projection's input.
-    inner = Axis("inner", down.depth.size)
-    gate, up = (
-        linear(tracer, e.replace(down.depth, inner.at), inner.at, inner.size) for e in gated
-    )
-    if gate is None or up is None or gate.x != up.x or gate.x.depends_on(inner, width):
-        raise _decline("the MLP's gate and up are not projections of one input by weights", down.x)
-    norm = biased_rms_norm(tracer, gate.x, gate.depth)
+    norm = biased_rms_norm(tracer, block.x, block.depth)
     if norm is None:
-        raise _decline("the MLP's input is not a plain RMSNorm", gate.x)
+        raise mismatch("the MLP's input is not a plain RMSNorm", block.x)
     if (
-        gate.depth.size != width.size
-        or tracer.source(norm.x.replace(gate.depth, width.at)) != residual
+        block.depth.size != width.size
+        or tracer.source(norm.x.replace(block.depth, width.at)) != residual
     ):
-        raise _decline("the MLP's residual is not the input of its norm", out)
+        raise mismatch("the MLP's residual is not the input of its norm", out)
     for hidden, branch in both_orders(tracer.pair(residual, "add")):
         if (o := linear(tracer, branch, width.at, width.size)) and not o.x.depends_on(width):
-            return Back(out.node, rows, width, hidden, o, norm, gate, up, down)
-    raise _decline("the MLP does not follow a residual plus an output projection", residual)
+            return Back(out.node, rows, width, hidden, o, norm, block)
+    raise mismatch("the MLP does not follow a residual plus an output projection", residual)
 
 
 def head(tracer: Tracer, node: Node) -> Head | None:
-    if (result := _result(node, None)) is None:
+    if (result := as_matrix(node, None)) is None:
         return None
     out, rows, width = result
     projection = linear(tracer, out, width.at, width.size)
