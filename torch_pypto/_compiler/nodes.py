@@ -86,7 +86,8 @@ def is_alias(node: Node) -> bool:
         return True
     inputs = node.all_input_nodes
     return (
-        is_tensor(node)
+        node.op == "call_function"
+        and is_tensor(node)
         and bool(inputs)
         and storage(node) == storage(inputs[0])
         and not written(node)

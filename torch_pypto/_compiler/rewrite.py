@@ -19,6 +19,21 @@ def _remove_unused(module: GraphModule) -> None:
             module.graph.erase_node(node)
 
 
+def _shares_memory(node: Node) -> bool:
+    reshapes_in_place = torch.Tag.inplace_view in getattr(node.target, "tags", ())
+    writes = nodes.is_tensor(node) and bool(nodes.written(node)) and not reshapes_in_place
+    return writes or nodes.is_alias(node)
+
+
+def _refresh_views(module: GraphModule, views: set[Node], changed: set[Node]) -> None:
+    """Makes the fake values of views of what was replaced share memory with its replacement."""
+    for node in [n for n in module.graph.nodes if n in views or nodes.is_alias(n)]:
+        if changed.intersection(node.all_input_nodes):
+            args, kwargs = torch.fx.map_arg((node.args, node.kwargs), nodes.value)
+            node.meta["val"] = node.target(*args, **kwargs)
+            changed.add(node)
+
+
 def _launch(builder: Builder, region: Region, executor: str, refusals: list[Refusal]) -> Node:
     contract = region.fusion.contract
     named = region.fusion.arguments(builder) | {"executor": executor}
@@ -40,6 +55,7 @@ def rewrite(
 ) -> list[Refusal]:
     """Returns why any op fell to the `reference` executor."""
     builder, refusals, verifier = Builder(module.graph, timeline), list[Refusal](), Verifier()
+    views = set(filter(_shares_memory, timeline.nodes))
     for region in regions:
         fusion = region.fusion
         builder.cursor = region.last.next
@@ -53,6 +69,7 @@ def rewrite(
             if not node.users and (node in region.interior or node in builder.replaced):
                 module.graph.erase_node(node)
     _remove_unused(module)
+    _refresh_views(module, views, set(builder.replaced.values()))
     module.graph.lint()
     module.recompile()
     return refusals
