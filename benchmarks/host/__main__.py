@@ -12,6 +12,7 @@ from typing import Any
 import torch
 import transformers
 
+import torch_pypto
 from torch_pypto._explain import table
 
 from . import pytorch
@@ -19,12 +20,12 @@ from .timing import Contender, Times, interleave
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DECODE = {"batch1": (1, 128), "batch16": (16, 128), "long": (1, 4096)}
-CASES = (*DECODE, "prefill", "generate", "compile", "memory")
+CASES = (*DECODE, "int8", "prefill", "generate", "compile", "memory")
 CONTENDERS = ("patch", "backend", "llama.cpp", "inductor", "eager")
 
 
 def show(title: str, times: Times, size: int | None = None) -> None:
-    peers = [name for name in ("llama.cpp", "inductor", "eager") if name in times.rounds]
+    peers = [name for name in ("bf16", "llama.cpp", "inductor", "eager") if name in times.rounds]
     rows: list[list[object]] = [
         ["", "ms", "quartiles", *(["GB/s", "x read", "share of read"] if size else [])]
     ]
@@ -72,6 +73,22 @@ def decode_cases(model: Any, options: argparse.Namespace, folder: Path) -> dict[
     return results
 
 
+def int8_case(model: Any, options: argparse.Namespace, folder: Path) -> None:
+    """With an int8 LM head, beside `patch` in bf16 and llama.cpp in Q8_0."""
+    torch.compiler.reset()
+    batch, context = DECODE["batch1"]
+    int8 = torch_pypto.quantize(pytorch.twin(model), lm_head=True)
+    names = [name for name in options.contenders if name in ("patch", "backend")]
+    contenders = {name: pytorch.decoder(name, int8, batch, context) for name in names}
+    contenders["bf16"] = pytorch.decoder("patch", model, batch, context)
+    if "llama.cpp" in options.contenders:
+        from . import llama
+
+        contenders["llama.cpp"] = best_llama(llama.load(model, folder, int8=True), batch, context)
+    title = f"Qwen3-0.6B's shape in int8, batch {batch}, context {context}"
+    show(title, interleave(contenders, options.rounds, "int8"))
+
+
 def fresh(*arguments: str) -> float:
     command = [sys.executable, "-m", f"{__package__}.fresh", *arguments]
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
@@ -111,6 +128,8 @@ def main() -> None:
     model = pytorch.random_model()
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:
         results = decode_cases(model, options, Path(folder))
+        if "int8" in options.cases:
+            int8_case(model, options, Path(folder))
         other_cases(model, options)
     if options.chart and results:
         from .chart import draw

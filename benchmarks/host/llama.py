@@ -17,7 +17,7 @@ def _silence(level: int, text: bytes, data: object) -> None:
     pass
 
 
-def _write(model: Any, path: Path) -> None:
+def _write(model: Any, path: Path, int8: bool) -> None:
     config, writer = model.config, gguf.GGUFWriter(path, "qwen3")
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
@@ -35,6 +35,9 @@ def _write(model: Any, path: Path) -> None:
         target = names.get_name(name, try_suffixes=(".weight",))
         if weight.dim() == 1:
             writer.add_tensor(target, weight.detach().float().numpy())
+        elif int8:
+            blocks = gguf.quantize(weight.detach().float().numpy(), gguf.GGMLQuantizationType.Q8_0)
+            writer.add_tensor(target, blocks, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
         else:
             raw = weight.detach().view(torch.uint8).numpy()
             writer.add_tensor(target, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
@@ -44,9 +47,9 @@ def _write(model: Any, path: Path) -> None:
     writer.close()
 
 
-def load(model: Any, folder: Path) -> Any:
-    path = folder / "model.gguf"
-    _write(model, path)
+def load(model: Any, folder: Path, int8: bool = False) -> Any:
+    path = folder / ("q8_0.gguf" if int8 else "bf16.gguf")
+    _write(model, path, int8)
     llama_cpp.llama_log_set(_silence, None)
     llama_cpp.llama_backend_init()
     loaded = llama_cpp.llama_model_load_from_file(
