@@ -11,7 +11,7 @@ import transformers
 
 from tests.int8 import assert_right_in_int8, int8_names, is_same_state, tiny_int8
 from tests.models import forced_logits, prompts, step, tiny
-from torch_pypto import FusionError, FusionWarning, patch, quantize, unpatch
+from torch_pypto import FusionError, FusionWarning, from_pretrained, patch, quantize, unpatch
 
 MODELS = {
     "qwen3": {"dtype": torch.bfloat16},
@@ -73,6 +73,21 @@ def test_the_backend(kind, ran):
     fused = torch.compile(model, backend="pypto", dynamic=True, options={"strict": True})
     actual = logits(model, "dynamic", fused, fused)
     assert ran.launches == step(op="prefill_layer") + step() * 3
+    assert_right_in_int8(actual, model, logits)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("through", ["from_pretrained", "backend"])
+def test_the_pypto_kernels_from_end_to_end(through, tmp_path, ran):
+    model = tiny_int8(dtype=torch.bfloat16, hidden_size=128, intermediate_size=192)
+    options = {"executor": "sim", "strict": True}
+    if through == "backend":
+        fused = torch.compile(model, backend="pypto", options=options)
+        actual = logits(model, "static", fused, fused)
+    else:
+        model.save_pretrained(tmp_path)
+        actual = logits(from_pretrained(tmp_path, **options), "paged")
+    assert ran.launches == step("sim", "prefill_layer") + step("sim") * 3
     assert_right_in_int8(actual, model, logits)
 
 

@@ -3,13 +3,14 @@
 import random
 import sys
 import threading
+from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.calls import INSTRUCTION_SETS, assert_conforms, launch, use_instruction_set
 from torch_pypto._contracts import dense
-from torch_pypto._contracts.samples import Sample, Widths
+from torch_pypto._contracts.samples import PROJECTIONS, Sample, Widths
 
 
 def odd_sample(seed):
@@ -44,6 +45,17 @@ def test_odd_shapes(seed, name, monkeypatch, threads):
     use_instruction_set(monkeypatch, name)
     threads(1 + seed % 4)
     sample = odd_sample(seed)
+    for contract in dense.CONTRACTS.values():
+        assert_conforms(contract, lambda contract=contract: sample.operands(contract), "cpu")
+
+
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+@pytest.mark.parametrize("seed", range(8))
+def test_odd_shapes_in_int8(seed, name, monkeypatch, threads):
+    use_instruction_set(monkeypatch, name)
+    threads(1 + seed % 4)
+    int8 = tuple(random.Random(seed).sample(PROJECTIONS, len(PROJECTIONS) - seed // 2))
+    sample = replace(odd_sample(seed), int8=int8, norm_biases=seed % 3 == 0)
     for contract in dense.CONTRACTS.values():
         assert_conforms(contract, lambda contract=contract: sample.operands(contract), "cpu")
 

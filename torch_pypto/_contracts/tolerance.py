@@ -9,14 +9,19 @@ from .operands import Operands
 # output. So errors are measured against the row's RMS, plus the element for its own last place.
 TOLERANCE = {torch.float32: 2e-5, torch.float16: 2**-8, torch.bfloat16: 2**-5}
 # Where activations are computed and then quantised, a last-place difference can change a code by
-# one, which is 1/127 of its row's peak, whatever the dtype.
+# one, whatever the dtype. That moves a result by up to 1/127 of its row's RMS, times the weight
+# over the weights' RMS.
+_ONE_CODE = 2**-5
+# If the result is quantised in turn, many of its codes change, and the two sides then differ by
+# the noise of int8 itself. On SmolLM2, whose activations have outliers, that reaches 0.1.
 INT8_TOLERANCE = 2**-3
 
 
 def tolerance(call: Operands) -> float:
     tensors = call.tensors()
     if call.has_int8() and "linear_weight" not in tensors:
-        return INT8_TOLERANCE
+        once = "head_weight" in tensors or ("k_weight" in tensors and "o_weight" not in tensors)
+        return _ONE_CODE if once else INT8_TOLERANCE
     return TOLERANCE[next(iter(tensors.values())).dtype]
 
 

@@ -40,7 +40,8 @@ def _chosen(model: Any, skip: list[str], lm_head: bool) -> dict[str, nn.Module]:
     head = model.get_output_embeddings() if lm_head else None
     if lm_head and head is None:
         raise ValueError(f"{type(model).__name__} has no LM head")
-    found = {n: m for n, m in model.named_modules() if n.endswith("_proj") or m is head}
+    modules = model.named_modules()
+    found = {n: m for n, m in modules if "_proj" in n.rpartition(".")[2] or m is head}
     skipped = set()
     for pattern in skip:
         matches = {name for name in found if fnmatchcase(f".{name}.", f"*.{pattern}.*")}

@@ -34,7 +34,10 @@ def _read_static(state: State, name: str) -> None:
     )
     if product.dtype == torch.int64:  # an fp16 model's, with the bits of an fp32 in the low half
         product = product.to(torch.int32).view(torch.float32)
-    projections.set_scale(state, name, product / input_scale.float())
+    # Where the weight's own scale is stored too, it has not been rounded in a product.
+    is_stored = f"{name}.weight_scale" in state
+    scale = projections.take(state, name, "weight_scale") if is_stored else product / input_scale
+    projections.set_scale(state, name, scale)
     if f"{name}.bias" not in state:
         sums = state[f"{name}.weight"].sum(1, keepdim=True, dtype=torch.int32)
         steps = int_bias + sums * offset.double()
