@@ -11,12 +11,26 @@ from safetensors import SafetensorError, safe_open
 from safetensors.torch import save_file
 from torch import Tensor
 
-from ._contracts import dense
+from ._contracts import dense, latent
 from ._contracts.contract import Contract
 from ._contracts.operands import Operands
-from ._contracts.tolerance import error, tolerance
+from ._contracts.registry import CONTRACTS
+from ._contracts.selection import margins
+from ._contracts.tolerance import error, least_margin, tolerance
 
 _FORMAT = "torch_pypto.check/1"
+_DENSE = (
+    (dense.QKV_ROPE_CACHE, "query"),
+    (dense.PAGED_ATTENTION, "attended"),
+    (dense.OUTPUT_MLP, "out"),
+)
+_LATENT = (
+    (latent.MLA_PROLOG, "query"),
+    (latent.LIGHTNING_INDEXER, "selected"),
+    (latent.LATENT_ATTENTION, "out"),
+)
+# The stages of an op, each with the argument that its result is to the later ones.
+_STAGES = {dense.DECODE_LAYER: _DENSE, dense.PREFILL_LAYER: _DENSE, latent.MLA_FRONT: _LATENT}
 
 
 @dataclass(frozen=True)
@@ -28,10 +42,14 @@ class Comparison:
     inputs: Operands
     expected: dict[str, Tensor]
     actual: dict[str, Tensor]
+    tied: Tensor  # the tokens whose top-k could rightly go either way
 
     @property
     def error(self) -> float:
-        return max(error(self.actual[name], tensor) for name, tensor in self.expected.items())
+        rows = {name: ~self.tied if name == "out" else slice(None) for name in self.expected}
+        return max(
+            error(self.actual[name][at], self.expected[name][at]) for name, at in rows.items()
+        )
 
     @property
     def tolerance(self) -> float:
@@ -44,7 +62,7 @@ def _copy_to(call: Operands, device: torch.device | str) -> Operands:
 
 
 def _results(contract: Contract, call: Operands, out: Tensor) -> dict[str, Tensor]:
-    caches = {name: getattr(call, name) for name in contract.written}
+    caches = {name: t for name, t in call.tensors().items() if name in contract.written}
     return {name: tensor.to("cpu", copy=True) for name, tensor in {"out": out, **caches}.items()}
 
 
@@ -54,8 +72,9 @@ def compare(
     """`run` makes the call. The reference runs on the host, apart from the device."""
     inputs, scratch = _copy_to(call, "cpu"), _copy_to(call, "cpu")
     actual = _results(contract, call, run())
-    expected = _results(contract, scratch, contract.reference(scratch))
-    return Comparison(contract, executor, inputs, expected, actual)
+    with margins(len(actual["out"])) as margin:
+        expected = _results(contract, scratch, contract.reference(scratch))
+    return Comparison(contract, executor, inputs, expected, actual, margin <= least_margin(inputs))
 
 
 def rerun(
@@ -68,15 +87,10 @@ def rerun(
 
 def first_stage_off(layer: Comparison, device: torch.device | str) -> Comparison:
     """Gives each stage the reference's inputs. If all are right, the layer itself is off."""
-    if layer.contract not in (dense.DECODE_LAYER, dense.PREFILL_LAYER):
-        return layer
     inputs = layer.inputs
-    stages = (
-        (dense.QKV_ROPE_CACHE, "query"),
-        (dense.PAGED_ATTENTION, "attended"),
-        (dense.OUTPUT_MLP, "out"),
-    )
-    for contract, result in stages:
+    for contract, result in _STAGES.get(layer.contract, ()):
+        if contract is latent.LIGHTNING_INDEXER and inputs.index_cache is None:
+            continue
         stage = rerun(contract, inputs, layer.executor, device)
         if stage.error > stage.tolerance:
             return stage
@@ -107,8 +121,8 @@ def load(path: Path) -> tuple[Contract, Operands]:
             inputs = {name.removeprefix("input."): file.get_tensor(name) for name in names}
     except SafetensorError as problem:
         raise ValueError(f"{path} is not a whole safetensors file: {problem}") from None
-    if metadata["op"] not in dense.CONTRACTS:
+    if metadata["op"] not in CONTRACTS:
         raise ValueError(
             f"{path} holds a call of {metadata['op']}, which this version does not have"
         )
-    return dense.CONTRACTS[metadata["op"]], Operands(**json.loads(metadata["scalars"]), **inputs)
+    return CONTRACTS[metadata["op"]], Operands(**json.loads(metadata["scalars"]), **inputs)

@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-from collections import Counter
 from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,6 +10,7 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from .. import _events
+from .._contracts.registry import LAYER_ENDS
 from .._executors.choice import preferred
 from . import loading
 
@@ -46,20 +46,22 @@ class _Findings:
         self.rows: list[dict[str, Any]] = []
         self.kept: Comparison | None = None
         self.kept_row: dict[str, Any] = {"ok": True, "error": -1.0}
-        self._calls = Counter[str]()
+        self.layer = 0
 
     def add(self, comparison: "Comparison") -> None:
         op, error, tolerance = comparison.contract.name, comparison.error, comparison.tolerance
-        layer = self._calls[op] if op.endswith("_layer") else None
-        self._calls[op] += 1
+        layer = None if op.endswith("_head") else self.layer
+        self.layer += op in LAYER_ENDS
         row = {"op": op, "layer": layer, "executor": comparison.executor, "error": error}
         row |= {"tolerance": tolerance, "ok": error <= tolerance}
+        row["near_ties"] = ties = int(comparison.tied.sum())
         if not self.quiet:
             if not self.rows:
-                print(f"{'op':<16}{'layer':<7}{'executor':<11}{'error':<10}tolerance")
+                print(f"{'op':<18}{'layer':<7}{'executor':<11}{'error':<10}tolerance")
             place, verdict = "" if layer is None else layer, "ok" if row["ok"] else "OFF"
+            verdict += f" ({ties} tokens at a near tie left out)" if ties else ""
             print(
-                f"{op:<16}{place:<7}{comparison.executor:<11}{error:<10.1e}{tolerance:<11.1e}{verdict}",
+                f"{op:<18}{place:<7}{comparison.executor:<11}{error:<10.1e}{tolerance:<11.1e}{verdict}",
                 flush=True,
             )
         self.rows.append(row)
@@ -84,6 +86,7 @@ def _run_model(options: argparse.Namespace, findings: _Findings) -> None:
     ids, cache = loading.random_prompt(model, options.batch, options.context + 1), PagedCache()
     with _events.intercept(beside_reference):
         model.base_model(ids[:, :-1], **{compat.CACHE: cache})
+        findings.layer = 0
         model(ids[:, -1:], **{compat.CACHE: cache})
 
 

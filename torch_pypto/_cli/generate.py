@@ -11,7 +11,8 @@ from typing import Any
 import torch
 
 from .. import _events
-from . import loading
+from .._contracts.registry import LAYER_ENDS, LAYER_STARTS
+from . import loading, ranks
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -89,9 +90,11 @@ class _Clock:
 
     def put(self, tokens: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
-        self.layers = Counter(
-            executor for op, executor in self.record.launches if op.endswith("_layer")
+        starts, ends = (
+            Counter(executor for op, executor in self.record.launches if op in ops)
+            for ops in (LAYER_STARTS, LAYER_ENDS)
         )
+        self.layers = min(starts, ends, key=Counter.total)
         self.record.launches.clear()
         if self.printer is not None:
             self.printer.put(tokens)
@@ -101,10 +104,11 @@ class _Clock:
             self.printer.end()
 
 
+@ranks.joined()
 def run(options: argparse.Namespace) -> int:
     if not 0 <= options.temperature < float("inf"):
         raise ValueError(f"--temperature must not be negative, and is {options.temperature}")
-    prompt = _prompt(options.prompt)
+    prompt = ranks.from_first(lambda: _prompt(options.prompt))
     transformers = loading.import_transformers(options.model)
     model = loading.load_model(options)
     tokenizer = transformers.AutoTokenizer.from_pretrained(

@@ -10,6 +10,7 @@ import torch
 
 from .._executors.choice import NAMES
 from .._pypto import calculator, package
+from . import ranks
 
 DEFAULT_PROMPT = "Explain in two sentences why the sky is blue."
 
@@ -41,7 +42,8 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
 
 
 def note(text: str) -> None:
-    print(text, file=sys.stderr, flush=True)
+    if ranks.is_first():
+        print(text, file=sys.stderr, flush=True)
 
 
 def has_npu() -> bool:
@@ -72,18 +74,25 @@ def import_transformers(name: str) -> Any:
         raise FileNotFoundError(f"{name} is not a folder")
     import transformers
 
-    if not sys.stderr.isatty():
+    if not sys.stderr.isatty() or not ranks.is_first():
         transformers.logging.disable_progress_bar()
     return transformers
 
 
 def load_model(options: argparse.Namespace) -> Any:
-    import_transformers(options.model)
+    transformers = import_transformers(options.model)
     from .._hf.checkpoints.loading import load
 
     prepare_executor(options.executor)
-    model = load(options.model, dtype=options.dtype, trust_remote_code=options.trust_remote_code)
-    return model.to(device_for(options))
+    trust = {"trust_remote_code": options.trust_remote_code}
+    if not torch.distributed.is_initialized():
+        return load(options.model, dtype=options.dtype, **trust).to(device_for(options))
+    if options.device:
+        raise ValueError("under torchrun each rank takes its own device, so leave out --device")
+    split = ranks.distributed_config(
+        transformers.AutoConfig.from_pretrained(options.model, **trust)
+    )
+    return load(options.model, dtype=options.dtype, distributed_config=split, **trust)
 
 
 def random_prompt(model: Any, batch: int, tokens: int) -> torch.Tensor:

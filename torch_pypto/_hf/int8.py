@@ -21,6 +21,7 @@ class Int8Linear(nn.Module):
     weight: nn.Parameter
     weight_scale: nn.Parameter
     bias: nn.Parameter | None
+    _hf_quantized_needs_local_tp = True  # split over ranks, it is given each rank's own tensors
 
     @classmethod
     def convert(cls, linear: nn.Module, codes: Tensor, scale: Tensor) -> None:

@@ -11,6 +11,7 @@ from transformers.utils.hub import cached_file
 
 from ..._executors.choice import check_name
 from ..patching import patch
+from ..sharding import check_divides
 from . import building, compressed, modelslim
 from .files import State, only, read_json, read_tensors
 from .saving import save_as_int8_from_now_on
@@ -89,6 +90,9 @@ def load(name_or_folder: str | os.PathLike[str], **arguments: Any) -> Any:
     arguments = {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False} | arguments
     source = Source(name, arguments)
     config = source.find("config.json")
+    if config and (split := arguments.get("distributed_config")) is not None:
+        trust = arguments["trust_remote_code"]
+        check_divides(AutoConfig.from_pretrained(config.parent, trust_remote_code=trust), split)
     if config and (state := _int8_tensors(source, config)) is not None:
         return _load_int8(name, config.parent, state, arguments)
     try:

@@ -1,0 +1,68 @@
+"""What each rank runs."""
+
+import os
+from collections import Counter
+from typing import NamedTuple
+
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+from transformers.distributed import DistributedConfig
+
+import torch_pypto
+from tests.models import forced_logits
+from torch_pypto import _events
+from torch_pypto._hf.checkpoints.loading import load
+
+
+class Collectives(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.counts = Counter()
+
+    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
+        if "c10d" in op.namespace and "wait" not in op.name() and "wrap" not in op.name():
+            self.counts[op.overloadpacket.__name__] += 1
+        return op(*args, **kwargs or {})
+
+
+class Outcome(NamedTuple):
+    logits: torch.Tensor
+    launches: list
+    collectives: int  # in the decoder's layers, in one decode step
+    layer_bytes: int
+    cache_bytes: int
+
+
+def load_shard(folder, **plan):
+    return load(folder, distributed_config=DistributedConfig(**{"tp_plan": "auto"} | plan))
+
+
+def layer_bytes(model):
+    weights = model.model.layers.parameters()
+    return sum(getattr(weight, "_local_tensor", weight).nbytes for weight in weights)
+
+
+def cache_bytes(cache):
+    return sum(tensor.nbytes for pages in cache._pool.layers.values() for tensor in pages)
+
+
+def patched(folder, plan, executor, ids, mask, steps):
+    model = torch_pypto.patch(load_shard(folder, **plan), executor, strict=True)
+    cache = torch_pypto.PagedCache(page_size=16)
+    with _events.record() as record:
+        logits = forced_logits(model, ids, mask, steps, cache)
+    held, embedded = cache_bytes(cache), model.model.embed_tokens(ids[:, :1])
+    with Collectives() as collectives:
+        model.model(inputs_embeds=embedded, cache=torch_pypto.PagedCache())
+    return Outcome(logits, record.launches, collectives.counts.total(), layer_bytes(model), held)
+
+
+def unpatched(folder, ids, mask, steps):
+    return forced_logits(load_shard(folder), ids, mask, steps)
+
+
+def generate_while_a_rank_dies(folder, ids):
+    model = torch_pypto.patch(load_shard(folder), strict=True)
+    if torch.distributed.get_rank() == 1:
+        model.model.layers[0].register_forward_hook(lambda *_: os._exit(9))
+    return model.generate(ids, max_new_tokens=20)

@@ -1,0 +1,54 @@
+"""A command under torchrun, where each process holds a shard of the model."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stdout
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+T = TypeVar("T")
+
+# Ranks may finish loading or compiling far apart. One that dies is noticed at once.
+_TIMEOUT = timedelta(minutes=30)
+
+
+def count() -> int:
+    return int(os.environ.get("WORLD_SIZE", "1"))
+
+
+def is_first() -> bool:
+    return os.environ.get("RANK", "0") == "0"
+
+
+@contextmanager
+def joined() -> Iterator[None]:
+    """Within it, all ranks draw the same random numbers, and only the first prints."""
+    with ExitStack() as stack:
+        if count() > 1:
+            if (accelerator := torch.accelerator.current_accelerator(True)) is not None:
+                torch.accelerator.set_device_index(int(os.environ["LOCAL_RANK"]))
+            backend = dist.get_default_backend_for_device(accelerator or "cpu")
+            dist.init_process_group(backend, timeout=_TIMEOUT)
+            stack.callback(dist.destroy_process_group)
+            torch.manual_seed(from_first(torch.seed))
+            if not is_first():
+                stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
+        yield
+
+
+def from_first(make: Callable[[], T]) -> T:
+    """What `make` returns on the first rank, on all of them."""
+    held: list[Any] = [make() if is_first() else None]
+    if count() > 1:
+        dist.broadcast_object_list(held)
+    return held[0]
+
+
+def distributed_config(config: Any) -> Any:
+    from transformers.distributed import DistributedConfig
+
+    experts = count() if getattr(config, "base_model_ep_plan", None) else 1
+    return DistributedConfig(tp_plan="auto", ep_size=experts)
