@@ -1,11 +1,9 @@
 """Notices when anything that was read from a model's modules has changed."""
 
-from operator import attrgetter, is_
+from operator import is_
 from typing import Any
 
-from torch import Tensor, nn
-
-_KIND = attrgetter("dtype", "device")
+from torch import nn
 
 
 class Watch:
@@ -17,15 +15,12 @@ class Watch:
         self._values: list[Any] = []
         self._modules: list[nn.Module] = []
         self._hooks: list[Any] = []
-        self._tensors: list[Tensor] = []
         self._seen: object = None
 
     def entry(self, owner: dict[str, Any], key: str) -> None:
         self._owners.append(owner)
         self._keys.append(key)
-        self._values.append(value := owner.get(key))
-        if isinstance(value, Tensor):
-            self._tensors.append(value)
+        self._values.append(owner.get(key))
 
     def module(self, module: nn.Module) -> None:
         self._modules.append(module)
@@ -34,7 +29,7 @@ class Watch:
             self.entry(module.__dict__, key)
 
     def _state(self) -> object:
-        return [*map(type, self._modules), *map(len, self._hooks), *map(_KIND, self._tensors)]
+        return [*map(type, self._modules), *map(len, self._hooks)]
 
     def start(self) -> None:
         self._seen = self._state()
