@@ -48,16 +48,19 @@ def best_llama(loaded: Any, batch: int, context: int) -> Contender:
     return both[min(both, key=lambda name: times.quartiles_ms(name)[1])]
 
 
+def streamed(model: Any, batch: int, context: int) -> list[torch.Tensor]:
+    """What a step has to read: the LM head, the layers and their caches."""
+    shape, layers = pytorch.cache_shape(model, batch, context), model.config.num_hidden_layers
+    caches = [torch.ones(shape, dtype=model.dtype) for _ in range(2 * layers)]
+    return [*model.lm_head.parameters(), *model.model.layers.parameters(), *caches]
+
+
 def decode_cases(model: Any, options: argparse.Namespace, folder: Path) -> dict[str, Times]:
     results, loaded = {}, None
     for batch, context in (DECODE[case] for case in options.cases if case in DECODE):
         torch.compiler.reset()
         title = f"batch {batch}, context {context:,}"
-        shape = pytorch.cache_shape(model, batch, context)
-        caches = [
-            torch.ones(shape, dtype=model.dtype) for _ in range(2 * model.config.num_hidden_layers)
-        ]
-        tensors = [*model.parameters(), *caches]
+        tensors = streamed(model, batch, context)
         contenders = {"read": pytorch.reader(tensors, folder)}
         for name in options.contenders:
             print(f"preparing {name}", file=sys.stderr)
@@ -79,14 +82,16 @@ def int8_case(model: Any, options: argparse.Namespace, folder: Path) -> None:
     batch, context = DECODE["batch1"]
     int8 = torch_pypto.quantize(pytorch.twin(model), lm_head=True)
     names = [name for name in options.contenders if name in ("patch", "backend")]
-    contenders = {name: pytorch.decoder(name, int8, batch, context) for name in names}
+    tensors = streamed(int8, batch, context)
+    contenders = {"read": pytorch.reader(tensors, folder)}
+    contenders |= {name: pytorch.decoder(name, int8, batch, context) for name in names}
     contenders["bf16"] = pytorch.decoder("patch", model, batch, context)
     if "llama.cpp" in options.contenders:
         from . import llama
 
         contenders["llama.cpp"] = best_llama(llama.load(model, folder, int8=True), batch, context)
     title = f"Qwen3-0.6B's shape in int8, batch {batch}, context {context}"
-    show(title, interleave(contenders, options.rounds, "int8"))
+    show(title, interleave(contenders, options.rounds, "int8"), sum(t.nbytes for t in tensors))
 
 
 def fresh(*arguments: str) -> float:
