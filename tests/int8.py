@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.models import rms, tiny
 from torch_pypto import quantize
-from torch_pypto._hf.int8 import BiasedRMSNorm, Int8Linear
+from torch_pypto._hf.int8 import BiasedRMSNorm, Int8Module
 
 
 def tiny_int8(*args, skip=(), lm_head=True, norm_biases=False, **kwargs):
@@ -22,11 +22,14 @@ def tiny_int8(*args, skip=(), lm_head=True, norm_biases=False, **kwargs):
 def dequantized(model):
     """The same weights in fp32, with activations that are not quantised."""
     model = copy.deepcopy(model).float()
-    for module in model.modules():
-        if type(module) is Int8Linear:
-            module.weight = nn.Parameter(module.weight * module.weight_scale)
-            del module.weight_scale
-            module.__class__ = nn.Linear
+    with torch.device("meta"):
+        twins = type(model)(model.config)
+    for name in int8_names(model):
+        module = model.get_submodule(name)
+        for weight in module.WEIGHTS:
+            scale = module._parameters.pop(f"{weight}_scale")
+            setattr(module, weight, nn.Parameter(getattr(module, weight) * scale))
+        module.__class__ = type(twins.get_submodule(name))
     return model
 
 
@@ -37,7 +40,7 @@ def assert_right_in_int8(actual, unfused, run):
 
 
 def int8_names(model):
-    return {name for name, module in model.named_modules() if type(module) is Int8Linear}
+    return {name for name, module in model.named_modules() if isinstance(module, Int8Module)}
 
 
 def is_same_state(a, b):

@@ -89,6 +89,16 @@ def test_int8(ranks, tmp_path):
         assert rms(logits - exact) <= 1.5 * rms(run(plain) - exact)
 
 
+def test_int8_experts_are_split_with_their_scales(ranks, tmp_path):
+    plain = deepseek.tiny("qwen3_moe", num_experts_per_tok=8)  # so that no choice can tip
+    exact = run(plain)
+    folder = saved(torch_pypto.quantize(plain), tmp_path)
+    outcomes = ranks(sharded.patched, folder, BY_EXPERTS, "cpu", IDS, MASK, 5)
+    assert_fused(outcomes, MIXED * 2)
+    assert outcomes[0].layer_bytes < 0.55 * sharded.layer_bytes(plain)
+    assert rms(outcomes[0].logits - exact) <= 1.5 * rms(run(plain) - exact)
+
+
 def test_a_split_that_does_not_divide_is_refused_at_load(ranks, tmp_path):
     folder = saved(models.tiny(num_key_value_heads=3), tmp_path)
     with pytest.raises(ValueError, match="num_key_value_heads is 3, which does not divide among 2"):

@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     transformers = loading.import_transformers(options.model)
     from .._hf.checkpoints import saving
     from .._hf.checkpoints.loading import Source, load
-    from .._hf.int8 import Int8Linear
+    from .._hf.int8 import Int8Module
     from .._hf.quantizing import quantize
 
     saving.check_can_save(options.folder)
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
             tokenizer.save_pretrained(staging)
         saving.write(model, staging)
 
-    count = sum(type(module) is Int8Linear for module in model.modules())
+    count = sum(isinstance(module, Int8Module) for module in model.modules())
     size = sum(path.stat().st_size for path in options.folder.glob("*.safetensors"))
     if options.json:
         print(json.dumps({"folder": str(options.folder), "int8_projections": count, "bytes": size}))

@@ -99,7 +99,11 @@ class DecoderForward(Override):
     def _plan(self, cache: Any, dtype: torch.dtype) -> _Plan:
         if torch.compiler.is_compiling():
             return self.read(dtype)
-        key = dtype, self.module().embed_tokens.weight.device, *self.module().layers._modules.values()
+        key = (
+            dtype,
+            self.module().embed_tokens.weight.device,
+            *self.module().layers._modules.values(),
+        )
         known = None if cache is None else self._plans.get(cache)
         if known is None or known[0] != key or not known[1].is_unchanged():
             watch = Watch()

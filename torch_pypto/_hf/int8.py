@@ -1,7 +1,7 @@
 """The modules of an int8 model, which `patch` and the backend fuse like their float twins."""
 
 from collections.abc import Callable
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 import torch
 from torch import Tensor, nn
@@ -13,21 +13,42 @@ def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
-class Int8Linear(nn.Module):
+class Int8Module(nn.Module):
+    """Each int8 parameter has a scale for each row, under its name followed by `_scale`."""
+
+    WEIGHTS: ClassVar[tuple[str, ...]]
+    _hf_quantized_needs_local_tp = True  # split over ranks, it is given each rank's own tensors
+
+    @classmethod
+    def convert(
+        cls, module: nn.Module, quantized: Callable[[Tensor], tuple[Tensor, Tensor]]
+    ) -> None:
+        """Changes a float module in place, so that its hooks and whatever refers to it remain."""
+        made = {name: quantized(module.get_parameter(name)) for name in cls.WEIGHTS}
+        for name, (codes, scale) in made.items():
+            setattr(module, name, frozen(codes))
+            setattr(module, f"{name}_scale", frozen(scale))
+        module.__class__ = cls
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast of the model leaves the scales in fp32."""
+        before = [getattr(self, f"{name}_scale").data for name in self.WEIGHTS]
+        super()._apply(fn, recurse)
+        for name, scale in zip(self.WEIGHTS, before, strict=True):
+            if (after := getattr(self, f"{name}_scale")).dtype != scale.dtype:
+                after.data = scale.to(after.device)
+        return self
+
+
+class Int8Linear(Int8Module):
     """weight: int8 [out, in]; weight_scale: fp32 [out, 1]. The names are compressed-tensors'."""
 
+    WEIGHTS = ("weight",)
     in_features: int
     out_features: int
     weight: nn.Parameter
     weight_scale: nn.Parameter
     bias: nn.Parameter | None
-    _hf_quantized_needs_local_tp = True  # split over ranks, it is given each rank's own tensors
-
-    @classmethod
-    def convert(cls, linear: nn.Module, codes: Tensor, scale: Tensor) -> None:
-        """Changes an nn.Linear in place, so that its hooks and whatever refers to it remain."""
-        linear.weight, linear.weight_scale = frozen(codes), frozen(scale)
-        linear.__class__ = cls
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
@@ -37,14 +58,6 @@ class Int8Linear(nn.Module):
 
     def extra_repr(self) -> str:
         return nn.Linear.extra_repr(self)  # type: ignore[arg-type]
-
-    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A cast of the model leaves the scale in fp32."""
-        scale = self.weight_scale.data
-        super()._apply(fn, recurse)
-        if self.weight_scale.dtype != scale.dtype:
-            self.weight_scale.data = scale.to(self.weight_scale.device)
-        return self
 
 
 @torch.library.custom_op("_torch_pypto::int8_experts", mutates_args=())
@@ -74,9 +87,10 @@ def int8_experts(
 int8_experts.register_fake(lambda hidden, *rest: torch.empty_like(hidden))
 
 
-class Int8Experts(nn.Module):
+class Int8Experts(Int8Module):
     """transformers' stacked experts with int8 weights, and an fp32 [experts, out, 1] scale each."""
 
+    WEIGHTS = ("gate_up_proj", "down_proj")
     gate_up_proj: nn.Parameter
     gate_up_proj_scale: nn.Parameter
     down_proj: nn.Parameter
@@ -86,6 +100,19 @@ class Int8Experts(nn.Module):
         weights = self.gate_up_proj, self.gate_up_proj_scale, self.down_proj, self.down_proj_scale
         limit = self.__dict__.get("limit")
         return int8_experts(hidden_states, top_k_index, top_k_weights, *weights, limit)
+
+
+def int8_twin(module: nn.Module | None) -> type[Int8Module] | None:
+    """What a module in floating point can be converted to."""
+    kind = type(module)
+    if kind.__module__.startswith("transformers.") and kind.__name__.endswith("Experts"):
+        return Int8Experts
+    return Int8Linear if kind is nn.Linear else None
+
+
+def stays_float(name: str) -> bool:
+    """Routers and the indexer's head weights make choices, and attention absorbs kv_b_proj."""
+    return name.endswith((".gate", ".weights_proj", ".kv_b_proj"))
 
 
 class BiasedRMSNorm(nn.Module):

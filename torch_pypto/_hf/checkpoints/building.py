@@ -1,16 +1,18 @@
 """Has transformers build a model around int8 tensors, so that the float model never exists."""
 
+import re
 from typing import Any
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers import AutoModelForCausalLM
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..int8 import BiasedRMSNorm, Int8Linear, frozen
+from ..int8 import BiasedRMSNorm, Int8Experts, Int8Linear, frozen, int8_twin, stays_float
 from ..sharding import is_split
+from . import experts
 from .files import State
 from .projections import int8_projections
 
@@ -24,6 +26,10 @@ class _Changes(QuantizationConfigMixin):
     def __init__(self, int8: list[str], biased: list[str], **_: Any) -> None:
         self.quant_method: Any = _METHOD
         self.int8, self.biased = int8, biased
+
+
+def _blank(weight: Tensor) -> tuple[Tensor, Tensor]:
+    return weight.to(torch.int8), weight.new_empty(*weight.shape[:-1], 1, dtype=torch.float32)
 
 
 @register_quantizer(_METHOD)
@@ -41,9 +47,14 @@ class _Quantizer(HfQuantizer):
                 module.bias = frozen(module.weight.new_empty(module.out_features))
             else:
                 model.set_submodule(name, BiasedRMSNorm(module))
-        for linear in map(model.get_submodule, changes.int8):
-            scale = linear.weight.new_empty(linear.out_features, 1, dtype=torch.float32)
-            Int8Linear.convert(linear, linear.weight.to(torch.int8), scale)
+        for module in map(model.get_submodule, changes.int8):
+            (int8_twin(module) or Int8Linear).convert(module, _blank)
+        # The scales of experts are split over ranks as their weights are.
+        plan = getattr(model, "_ep_plan", None) or {}
+        for name in dict(model.named_parameters()):
+            stack = name.removesuffix("_scale")
+            if style := plan.get(stack, plan.get(re.sub(r"\.\d+\.", ".*.", stack))):
+                plan[name] = style
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for module in list[Any](model.modules()):
@@ -68,11 +79,38 @@ def _added_biases(skeleton: nn.Module, state: State) -> list[str]:
     return found
 
 
-def _check_shapes(skeleton: nn.Module, state: State, int8: list[str]) -> None:
-    modules = dict(skeleton.named_modules())
-    for name in int8:
-        if type(modules.get(name)) is not nn.Linear:
-            raise ValueError(f"{name}.weight is int8, and is not the weight of a torch.nn.Linear")
+def _drop_ignored(skeleton: Any, state: State) -> None:
+    """Such as DeepSeek's layer for multi-token prediction."""
+    for pattern in skeleton._keys_to_ignore_on_load_unexpected or ():
+        for name in [name for name in state if re.search(pattern, name)]:
+            del state[name]
+
+
+def _widen(state: State, projection: str) -> None:
+    codes, scale = state[f"{projection}.weight"], state.pop(f"{projection}.weight_scale")
+    state[f"{projection}.weight"] = codes * scale
+
+
+def _int8_modules(skeleton: nn.Module, state: State) -> list[str]:
+    """Brings the tensors to the form that these modules take."""
+    modules, int8, found = dict(skeleton.named_modules()), set(int8_projections(state)), []
+    for name in sorted({experts.owner(name) or name for name in int8}):
+        twin = int8_twin(modules.get(name))
+        if stays_float(name):
+            _widen(state, name)
+            continue
+        if twin is None:
+            raise ValueError(f"{name} is int8, and is neither a torch.nn.Linear nor experts")
+        if twin is Int8Experts:
+            count = len(modules[name].get_parameter("down_proj"))
+            if others := set(experts.projections(name, count)) - int8:
+                raise ValueError(f"{min(others)} is missing or not int8, unlike the other experts")
+            experts.stack_scales(state, name, count)
+        found.append(name)
+    return found
+
+
+def _check_shapes(skeleton: nn.Module, state: State) -> None:
     for name, wanted in skeleton.state_dict().items():
         if name in state and state[name].shape != wanted.shape:
             shapes = list(state[name].shape), list(wanted.shape)
@@ -92,8 +130,9 @@ def build(config: Any, state: State, trust_remote_code: bool, **arguments: Any) 
     config.quantization_config = None
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-    int8 = int8_projections(state)
-    _check_shapes(skeleton, state, int8)
+    _drop_ignored(skeleton, state)
+    int8 = _int8_modules(skeleton, state)
+    _check_shapes(skeleton, state)
     _untie_if_stored_apart(config, skeleton, state)
     config.quantization_config = _Changes(int8, _added_biases(skeleton, state)).to_dict()
     model, report = type(skeleton).from_pretrained(

@@ -14,7 +14,8 @@ import torch
 from safetensors import SafetensorError
 from torch import nn
 
-from ..int8 import Int8Linear
+from ..int8 import Int8Experts, Int8Linear, int8_twin, stays_float
+from . import experts
 
 _CONFIG = "config.json"
 
@@ -61,6 +62,15 @@ def _check_fits_the_format(model: Any) -> None:
             )
 
 
+def _in_floating_point(model: nn.Module) -> Iterator[str]:
+    """What a reader would take for a Linear."""
+    for name, module in model.named_modules():
+        if isinstance(module, nn.Linear) or stays_float(name):
+            yield name
+        elif int8_twin(module) is Int8Experts:
+            yield from experts.projections(name, len(module.get_parameter("down_proj")))
+
+
 def write(model: Any, folder: Path, *args: Any, **kwargs: Any) -> None:
     """The arguments are `save_pretrained`'s."""
     from compressed_tensors.compressors import ModelCompressor
@@ -71,10 +81,12 @@ def write(model: Any, folder: Path, *args: Any, **kwargs: Any) -> None:
     head = ["re:.*lm_head"] if type(model.get_output_embeddings()) is Int8Linear else []
     config = QuantizationConfig(
         config_groups={"group_0": preset_name_to_scheme("W8A8", ["Linear", *head])},
-        ignore=[name for name, module in model.named_modules() if isinstance(module, nn.Linear)],
+        ignore=list(_in_floating_point(model)),
         format="int-quantized",
         quantization_status="compressed",
     )
+    if any(type(module) is Int8Experts for module in model.modules()):
+        kwargs["state_dict"] = experts.unstacked(model)
     try:
         model._float_class.save_pretrained(model, folder, *args, **kwargs)
     except SafetensorError as error:  # such as a full disk
