@@ -1,0 +1,70 @@
+"""Prices full-size layers with PyPTO's cost model: python -m benchmarks.ascend"""
+
+import argparse
+import sys
+from fnmatch import fnmatch
+from pathlib import Path
+from typing import NamedTuple
+
+from torch_pypto._explain import table
+from torch_pypto._simulate.families import PRESETS
+from torch_pypto._simulate.pricing import simulate
+from torch_pypto._simulate.workload import Step
+from torch_pypto._swimlane import files
+from torch_pypto._swimlane.timeline import Level
+
+
+class Case(NamedTuple):
+    model: str
+    step: Step
+    target: float | None = None  # cycles over the floor
+
+    @property
+    def name(self) -> str:
+        extras = "-int8" * self.step.int8 + "-unfused" * self.step.unfused
+        return f"{self.model}-{self.step.batch}x{self.step.context}{extras}"
+
+
+CASES = [
+    *(
+        Case(model, Step(batch, context), target)
+        for model in ("qwen3-14b", "qwen3-32b")
+        for batch, context, target in ((1, 1024, 1.15), (16, 1024, 1.30), (16, 4096, 1.40))
+    ),
+    Case("qwen3-14b", Step(1, int8=True), 1.35),
+    Case("qwen3-14b", Step(16, int8=True), 1.50),
+    Case("qwen3-14b", Step(1, unfused=True)),
+    Case("qwen3-14b", Step(16, unfused=True)),
+    Case("qwen3-0.6b", Step(1)),
+    Case("qwen3-0.6b", Step(1, unfused=True)),
+]
+
+
+def main() -> int:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'qwen3-14b-1x*'")
+    parser.add_argument("--swimlanes", type=Path, help="a folder for each case's swimlane")
+    options = parser.parse_args()
+    cases = [c for c in CASES if any(fnmatch(c.name, each) for each in options.patterns)]
+    if not cases:
+        parser.error(f"the cases are {', '.join(case.name for case in CASES)}")
+    if options.swimlanes:
+        options.swimlanes.mkdir(parents=True, exist_ok=True)
+
+    rows: list[list[object]] = [["", "cycles", "floor", "ratio", "capped", "target", "ms/token"]]
+    missed = []
+    for case in cases:
+        found = simulate(PRESETS[case.model].workload(case.step), f"{case.model}, {case.step}")
+        stages = ", ".join(f"{stage.name} {stage.cycles:,}" for stage in found.stages)
+        print(f"{case.name}: {found.cycles:,} cycles ({stages})", file=sys.stderr)
+        if options.swimlanes:
+            files.save(found.timeline, Level.CORES, options.swimlanes, case.name)
+        ratio, capped = (n / found.floor_cycles for n in (found.cycles, found.capped_cycles))
+        figures = f"{found.cycles:,}", f"{found.floor_cycles:,}", f"{ratio:.2f}", f"{capped:.2f}"
+        rows.append([case.name, *figures, case.target or "", f"{found.ms_per_token:.1f}"])
+        missed += [case.name] if case.target and ratio > case.target else []
+    print("Modelled, not measured", *table(rows), *(f"missed: {n}" for n in missed), sep="\n")
+    return bool(missed)
+
+
+sys.exit(main())
