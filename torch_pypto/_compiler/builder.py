@@ -5,9 +5,11 @@ from collections.abc import Callable, Hashable, Sequence
 from functools import reduce
 from typing import Any
 
+import sympy
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
+from torch.utils._sympy.functions import FloorDiv, Max, Min
 
 from . import nodes
 from .elements import Element
@@ -15,6 +17,13 @@ from .indices import Axis, Size, flatten
 from .primitives import Rows
 
 aten = torch.ops.aten
+_JOINS: dict[type, Callable[..., Any]] = {
+    sympy.Add: operator.add,
+    sympy.Mul: operator.mul,
+    FloorDiv: operator.floordiv,
+    Max: torch.sym_max,
+    Min: torch.sym_min,
+}
 
 
 def strided(
@@ -64,8 +73,8 @@ class Builder:
         return known
 
     def is_given(self, size: Size) -> bool:
-        """Whether it is a symbol among the graph's inputs, or a sum or product of such."""
-        if isinstance(size, int) or not (size.is_Add or size.is_Mul):
+        """Whether it is a symbol among the graph's inputs, or can be worked out from such."""
+        if type(size) not in _JOINS:
             return size in self._sizes
         return all(term.is_Integer or self.is_given(term) for term in size.args)
 
@@ -74,8 +83,7 @@ class Builder:
             return int(size)
         if size in self._sizes:
             return self._sizes[size]
-        if size.is_Add or size.is_Mul:
-            join = operator.add if size.is_Add else operator.mul
+        if join := _JOINS.get(type(size)):
             return reduce(lambda a, b: self.shared(join, a, b), map(self.size, size.args))
         for node in self.timeline.nodes:
             if not node._erased and nodes.is_tensor(node) and size in nodes.shape(node):

@@ -4,6 +4,7 @@ A recogniser asks what the element at, say, [batch, head, token, d] is made of. 
 casts, splits and joins only move it, so every spelling of a layout leads to the same Element.
 """
 
+import sys
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -79,7 +80,12 @@ def position(arg: Node | int | None, size: Size) -> Size | None:
 
 def _slice(e: Element, a: dict[str, Any]) -> Element | None:
     source, dim = a["self"], a["dim"]
-    start = None if nodes.is_tensor(a["start"]) else position(a["start"], nodes.shape(source)[dim])
+    size = nodes.shape(source)[dim]
+    start = None if nodes.is_tensor(a["start"]) else position(a["start"], size)
+    if start is None and a.get("step") == 1:  # the start may be clamped, but the length is known
+        end = sys.maxsize if a["end"] is None else nodes.integer(a["end"])
+        if end == sys.maxsize or at_most(end, -1):
+            start = (size if end == sys.maxsize else size + end) - nodes.shape(e.node)[dim]
     if start is None:
         return None
     return e.moved(source, dim, e.at[dim] * nodes.integer(a.get("step", 1)) + start)
@@ -133,6 +139,18 @@ def _repeat_interleave(e: Element, a: dict[str, Any]) -> Element | None:
     return e.moved(a["self"], a["dim"], outer) if inner.within(0, a["repeats"]) else None
 
 
+def _repeat(e: Element, a: dict[str, Any]) -> Element | None:
+    sizes, at = nodes.shape(a["self"]), e.operand(a["self"]).at
+    inner = tuple(i if i.within(0, n) else divide(i, n)[0] for i, n in zip(at, sizes, strict=True))
+    fits = all(i.within(0, n) for i, n in zip(inner, sizes, strict=True))
+    return Element(a["self"], inner) if fits else None
+
+
+def _unfold(e: Element, a: dict[str, Any]) -> Element:
+    windows, dim = Element(a["self"], e.at[:-1]), a["dimension"]
+    return windows.moved(a["self"], dim, windows.at[dim] * nodes.integer(a["step"]) + e.at[-1])
+
+
 def _dropout(e: Element, a: dict[str, Any]) -> Element | None:
     return None if a["train"] and a["p"] != 0 else Element(a["input"], e.at)
 
@@ -143,7 +161,7 @@ _RESHAPES = (
 )
 MOVES: dict[str, Move] = {
     **dict.fromkeys(_RESHAPES.split(), _same_order),
-    **dict.fromkeys(("expand", "expand_as", "broadcast_to", "repeat"), _broadcast),
+    **dict.fromkeys(("expand", "expand_as", "broadcast_to"), _broadcast),
     **dict.fromkeys(("transpose", "swapdims", "t", "mT"), _transpose),
     **dict.fromkeys(("permute", "numpy_T"), _permute),
     **dict.fromkeys(("slice", "narrow"), _slice),
@@ -151,6 +169,8 @@ MOVES: dict[str, Move] = {
     "select": _select,
     "getitem": _piece,
     "stack": _stack,
+    "repeat": _repeat,
+    "unfold": _unfold,
     "repeat_interleave": _repeat_interleave,
     "dropout": _dropout,
 }
@@ -210,6 +230,10 @@ class Tracer:
 
     def _step(self, e: Element) -> Element | None:
         node, op = e.node, nodes.name(e.node)
+        if op == "copy_" and isinstance(copied := node.args[1], Node):
+            is_same = nodes.is_tensor(copied) and self._keeps_values(copied, node)
+            is_stale = any(self.timeline.changes(side, node, self.now) for side in (node, copied))
+            return e.operand(copied) if is_same and not is_stale else None
         if (targets := nodes.written(node)) and targets == [node.args[0]] and op.endswith("_"):
             return (
                 Element(targets[0], e.at) if nodes.shape(targets[0]) == nodes.shape(node) else None

@@ -44,6 +44,8 @@ class Fusion:
     arguments: Callable[[Builder], Named]
     finish: Callable[[Builder, Node], Node]  # from the op's result to a stand-in for `out`
     writes: list[CacheWrite] = field(default_factory=list)
+    # For a writer that also stores rows which nothing reads: a mask of the rows that count.
+    valid: dict[Node, Callable[[Builder], Node]] = field(default_factory=dict)
 
     @property
     def writers(self) -> list[Node]:

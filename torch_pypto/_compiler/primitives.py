@@ -197,6 +197,17 @@ def rms_norm(tracer: Tracer, e: Element, axis: Axis, feature: Index | None = Non
     return None
 
 
+def weightless_norm(tracer: Tracer, e: Element, axis: Axis) -> tuple[Element, float] | None:
+    """(x, eps), if `e` is x over its RMS along `axis`."""
+    factors = _factors(tracer, tracer.source(e))
+    for (x, x_sign), (root, sign) in zip(factors, reversed(factors), strict=True):
+        base, exponent = _power(tracer, root)
+        found = _mean_square(tracer, base, axis) if (x_sign, exponent * sign) == (1, -0.5) else None
+        if found and found[0] == x and not base.depends_on(axis):
+            return found
+    return None
+
+
 def biased_rms_norm(tracer: Tracer, e: Element, axis: Axis) -> Norm | None:
     """Like `rms_norm`, where a bias may follow."""
     for normed, added in both_orders(tracer.pair(tracer.source(e), "add")):

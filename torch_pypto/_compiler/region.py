@@ -1,5 +1,6 @@
 """The nodes that a fusion replaces, and whether one op at their end can stand for them."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -9,14 +10,21 @@ from . import nodes
 from .elements import MOVES
 from .fusions import Fusion
 
+_PASSING_ON = (*MOVES, "index", "index_copy_", "index_put_", "copy_")
+_CHANGED = "a tensor is changed while the layer uses it"
+
 
 @dataclass(frozen=True)
 class Region:
-    """`members` are in graph order. `interior` are what the op computes and does not return."""
+    """`members` are in graph order. `interior` are what the op computes and does not return.
+
+    `followers` lie among the members, and must move to after the op.
+    """
 
     fusion: Fusion
     members: list[Node]
     interior: set[Node]
+    followers: list[Node]
 
     @property
     def last(self) -> Node:
@@ -33,7 +41,8 @@ def _members(fusion: Fusion, timeline: nodes.Timeline) -> list[Node]:
             is_size = not nodes.is_tensor(node) and not isinstance(
                 node.meta.get("val"), list | tuple
             )
-            foreign_write = nodes.written(node) and node not in fusion.writers
+            copies_cache = nodes.name(node) == "copy_" and node.args[1] in fusion.writers
+            foreign_write = nodes.written(node) and node not in fusion.writers and not copies_cache
             if timeline.time[node] > first and not is_size and not foreign_write:
                 found.add(node)
                 pending.extend(node.all_input_nodes)
@@ -52,40 +61,65 @@ def _interior(fusion: Fusion, members: list[Node]) -> set[Node]:
     return interior - {fusion.out}
 
 
-def _check_order(region: Region, timeline: nodes.Timeline) -> None:
-    """The op reads and writes at the region's end, later than the nodes that it replaces."""
-    fusion, members = region.fusion, set(region.members)
-    inputs = {*fusion.activations, *fusion.operands, *members}
-    inputs |= {arg for node in members for arg in node.all_input_nodes}
-    read = {nodes.storage(node) for node in inputs} - {None}
-    first = min(timeline.time[node] for node in (*region.interior, fusion.out))
-    staying = set[Node]()
-    for node in reversed(timeline.nodes[first : timeline.time[region.last]]):
-        replaced = node is fusion.out or node in fusion.writers
-        if node in members and (replaced or all(u in members - staying for u in node.users)):
-            continue
-        staying.add(node)
-        line = nodes.source_line(node)
-        if any(nodes.storage(target) in read for target in nodes.written(node)):
-            raise DeclinedError(Reason.CACHE, "a tensor is changed while the layer uses it", line)
-        if fusion.out in node.all_input_nodes:
-            raise DeclinedError(
-                Reason.ESCAPE, "the queries are used before the keys are cached", line
-            )
-        touched = {nodes.storage(arg) for arg in node.all_input_nodes}
-        for writer in fusion.writers:
-            is_later = timeline.time[node] > timeline.time[writer]
-            if is_later and nodes.storage(writer) in touched and not nodes.is_alias(node):
+def _replaced(fusion: Fusion, members: list[Node]) -> set[Node]:
+    """The members that nothing will need once the op has run."""
+    gone = {fusion.out, *fusion.writers}
+    for node in reversed(members):
+        if gone.issuperset(node.users) and not nodes.written(node):
+            gone.add(node)
+    return gone
+
+
+def _memory(tensors: Iterable[Node]) -> set[int | None]:
+    return set(map(nodes.storage, tensors)) - {None}
+
+
+def _followers(
+    fusion: Fusion, members: list[Node], interior: set[Node], timeline: nodes.Timeline
+) -> list[Node]:
+    """The op reads and writes at the region's end, later than the nodes that it replaces.
+
+    So what passes its writes on must follow it, and nothing else may mind the new order.
+    """
+    gone, inputs = _replaced(fusion, members), {*fusion.activations, *fusion.operands}
+    inputs |= {arg for node in members for arg in node.all_input_nodes} - set(members)
+    read, followers = _memory([*inputs, *members]), list[Node]()
+    stored, held, overwritten = _memory([]), _memory([]), _memory([])
+    late, copies = set[Node](), set[Node]()  # elements were followed through `copies`
+    first = min(timeline.time[node] for node in (*interior, fusion.out))
+    for node in timeline.nodes[first : timeline.time[members[-1]] + 1]:
+        args, line = node.all_input_nodes, nodes.source_line(node)
+        touched, writes = _memory(args), _memory(nodes.written(node))
+        if copies.intersection(args) or (writes and node not in gone and node in members):
+            copies.add(node)
+        if node in gone:
+            if writes & held or _memory(set(args) - copies) & overwritten:
+                raise DeclinedError(Reason.CACHE, _CHANGED, line)
+            if node in fusion.writers:
+                late.add(node)
+                stored |= _memory([node])
+        elif fusion.out in args:
+            detail = "the queries are used before the keys are cached"
+            raise DeclinedError(Reason.ESCAPE, detail, line)
+        elif late.intersection(args) or touched & (stored | overwritten):
+            is_cheap = nodes.name(node) in _PASSING_ON or not nodes.is_tensor(node)
+            if node in inputs or not is_cheap:
                 raise DeclinedError(Reason.CACHE, "the cache is read again within the layer", line)
+            followers.append(node)
+            late.add(node)
+            held |= set() if nodes.is_alias(node) else touched
+            overwritten |= writes
+        elif writes & (read | held):
+            raise DeclinedError(Reason.CACHE, _CHANGED, line)
+    return followers
 
 
 def enclose(fusion: Fusion, timeline: nodes.Timeline) -> Region:
     members = _members(fusion, timeline)
-    region, inside = Region(fusion, members, _interior(fusion, members)), set(members)
+    interior, inside = _interior(fusion, members), set(members)
     for node in members:
-        if node in region.interior and not inside.issuperset(node.users):
+        if node in interior and not inside.issuperset(node.users):
             what = nodes.name(node) or node.name
             detail = f"the result of {what} is also used outside {fusion.contract.name}"
             raise DeclinedError(Reason.ESCAPE, detail, nodes.source_line(node))
-    _check_order(region, timeline)
-    return region
+    return Region(fusion, members, interior, _followers(fusion, members, interior, timeline))

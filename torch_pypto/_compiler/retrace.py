@@ -6,6 +6,7 @@ After functionalisation every cache write would be a copy of the cache.
 
 import copy
 import operator
+import weakref
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
@@ -69,6 +70,16 @@ def _remove_unused_results(module: GraphModule) -> None:
     for node in module.graph.find_nodes(op="call_function", target=operator.getitem):
         if not node.users:
             module.graph.erase_node(node)
+
+
+def _detach_zeros(module: GraphModule) -> None:
+    """`x.new_zeros` reads nothing of `x`, and must not count as a use of it."""
+    for node in module.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.new_zeros.default
+    ):
+        like = nodes.value(node)
+        node.target, node.args = torch.ops.aten.zeros.default, node.args[1:]
+        node.kwargs = {"dtype": like.dtype, "device": like.device}
 
 
 def _merge_tables(module: GraphModule) -> None:
@@ -152,8 +163,12 @@ def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     interpreter = Interpreter(_with_constant_floats(module))
     with mode, preserve_node_meta():
         traced = make_fx(lambda *args: interpreter.run(*args), pre_dispatch=True)(*inputs)
+    for node, example in zip(traced.graph.nodes, example_inputs, strict=False):
+        if isinstance(example, Tensor):
+            node.meta["example"] = weakref.ref(example)
     _remove_private_writes(traced)
     _remove_unused_results(traced)
+    _detach_zeros(traced)
     _merge_tables(traced)
     _equate_sizes(traced)
     _hoist_sizes(traced)

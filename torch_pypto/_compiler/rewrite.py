@@ -63,6 +63,8 @@ def rewrite(
         builder.replaced[fusion.out] = fusion.finish(builder, launch)
         if verify:
             verifier.insert(builder, region, launch)
+        for node in region.followers:
+            builder.cursor.prepend(node)
         for old in (fusion.out, *fusion.writers):
             old.replace_all_uses_with(builder.replaced[old])
         for node in reversed(region.members):

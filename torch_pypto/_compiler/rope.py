@@ -6,6 +6,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from . import nodes
+from .attention import is_attention
 from .elements import MOVES, Element, Tracer
 from .indices import Axis, Index
 from .primitives import both_orders, is_projection
@@ -36,14 +37,17 @@ def _places(pair: Axis, interleaved: bool) -> tuple[Index, Index]:
 
 
 def _follows_projection(node: Node, depth: int = 24) -> bool:
-    """Tells a query or key from a table: only elementwise work lies between it and a projection."""
+    """Tells a query or key from a table: only elementwise work lies between it and a reduction."""
     if "projected" not in node.meta:
         op = nodes.name(node)
         passes = op in MOVES or op in ("add", "mul", "div", "neg", "rms_norm", "split", "chunk")
         passes |= op in ("split_with_sizes", "unbind", "view_as_complex")
         inputs = node.all_input_nodes[:1] if op.endswith("_as") else node.all_input_nodes
-        node.meta["projected"] = is_projection(node) or (
-            passes and depth > 0 and any(_follows_projection(arg, depth - 1) for arg in inputs)
+        node.meta["projected"] = (
+            is_projection(node)
+            or is_attention(node)
+            or op == "sum"
+            or (passes and depth > 0 and any(_follows_projection(arg, depth - 1) for arg in inputs))
         )
     return node.meta["projected"]
 
@@ -93,20 +97,24 @@ def _terms(tracer: Tracer, e: Element) -> list[_Term]:
     return terms
 
 
-def rotations(tracer: Tracer, e: Element, axis: Axis) -> Iterator[tuple[Rope, Element, Element]]:
+def rotations(
+    tracer: Tracer, e: Element, axis: Axis, inverse: bool = False
+) -> Iterator[tuple[Rope, Element, Element]]:
     """Each reading of `e` as a rotation along `axis`, with its inputs `a` and `b`.
 
-    It is RoPE only if those stand at `places()` in the projection, which the caller checks.
+    It is RoPE only if those stand at `places()` in the projection, which the caller checks. An
+    `inverse` rotation is by the negated sines, which is to swap the roles of `a` and `b`.
     """
     if not isinstance(axis.size, int) or axis.size % 2:
         return
-    pair = Axis("pair", axis.size // 2)
+    pair, order = Axis("pair", axis.size // 2), -1 if inverse else 1
     for interleaved in (False, True):
-        first, second = (_terms(tracer, e.replace(axis, at)) for at in _places(pair, interleaved))
+        places = _places(pair, interleaved)[::order]
+        first, second = (_terms(tracer, e.replace(axis, at)) for at in places)
         if sorted(term.factor for term in first) != [-1, 1] or [t.factor for t in second] != [1, 1]:
             continue
         minus_b, a = sorted(first, key=lambda term: term.factor)
         tables = {term.x: term.table for term in second}
         if tables.keys() == {a.x, minus_b.x} and len(tables) == 2:
             cos, sin = (a.table, tables[minus_b.x]), (minus_b.table, tables[a.x])
-            yield Rope(interleaved, pair, cos, sin), a.x, minus_b.x
+            yield Rope(interleaved, pair, cos[::order], sin[::order]), *(a.x, minus_b.x)[::order]

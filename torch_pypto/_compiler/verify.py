@@ -48,8 +48,15 @@ class _Comparison:
             cache.copy_(saved)
         return expected
 
-    def compare(self, expected: list[Tensor] | None, actual: Sequence[Tensor]) -> None:
-        for want, got in zip(expected or (), actual, strict=False):
+    def compare(
+        self,
+        expected: list[Tensor] | None,
+        actual: Sequence[Tensor],
+        valid: Sequence[Tensor | None],
+    ) -> None:
+        for want, got, rows in zip(expected or (), actual, valid, strict=False):
+            if rows is not None:
+                want, got = (x.reshape(*rows.shape, -1)[rows] for x in (want, got))
             limit = _ALLOWANCE * max(TOLERANCE.get(each.dtype, 0) for each in actual)
             limit = max(limit, 2 * INT8_TOLERANCE) if self.has_int8 else limit
             if (found := error(got, want)) > limit:
@@ -66,8 +73,8 @@ def expect(comparison: _Comparison, inputs: Sequence[Any], caches: Sequence[Tens
 
 
 @torch.fx.node.has_side_effect
-def compare(comparison: _Comparison, expected: Any, actual: Sequence[Tensor]) -> None:
-    comparison.compare(expected, actual)
+def compare(comparison: _Comparison, expected: Any, actual: Sequence[Tensor], valid: Any) -> None:
+    comparison.compare(expected, actual, valid)
 
 
 def _form(region: Region) -> Hashable:
@@ -98,6 +105,8 @@ class Verifier:
         with graph.inserting_before(launch):
             comparison = graph.create_node("get_attr", name)
             expected = graph.call_function(expect, (comparison, inputs, stored))
-        actual = [builder.replaced[node] for node in (fusion.out, *fusion.writers)]
+        results = [fusion.out, *sorted(fusion.writers, key=lambda node: bool(nodes.written(node)))]
+        actual = [builder.replaced[node] for node in results]
+        valid = [fusion.valid[node](builder) if node in fusion.valid else None for node in results]
         with graph.inserting_before(builder.cursor):
-            graph.call_function(compare, (comparison, expected, actual))
+            graph.call_function(compare, (comparison, expected, actual, valid))
