@@ -10,7 +10,7 @@ import torch
 from torch_pypto._contracts.checks import check
 from torch_pypto._contracts.dense import CONTRACTS, DECODE_LAYER, PAGED_ATTENTION, PREFILL_LAYER
 from torch_pypto._contracts.samples import Sample, Widths
-from torch_pypto._pypto import calculator, interpreter, lowering, package
+from torch_pypto._pypto import calculator, families, interpreter, lowering, package
 from torch_pypto._pypto.worker import Worker
 
 pytestmark = pytest.mark.skipif(package.problem() is not None, reason="needs PyPTO")
@@ -33,8 +33,9 @@ def lowered(contract, sample):
     call = sample.operands(contract)
     sizes = check(contract, call)
     shape, dtype = contract.result_type(call, sizes)
-    tensors = lowering.kernel_tensors(call, torch.zeros(lowering.padded_shape(shape), dtype=dtype))
-    return lowering.kernel_spec(contract, call, sizes, tensors), tensors
+    family = families.BY_OP[contract.name]
+    tensors = family.kernel_tensors(call, torch.zeros(lowering.padded_shape(shape), dtype=dtype))
+    return family.kernel_spec(contract, call, sizes, tensors), tensors
 
 
 def assert_compiles_unchanged(contract, sample):

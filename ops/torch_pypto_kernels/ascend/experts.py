@@ -1,0 +1,179 @@
+"""The kernels of a mixture of experts.
+
+A run of tokens goes through each expert that any of them chose, once. So an expert's weights are
+read once however many chose it, and not at all if none did.
+
+An expert's rows follow the one before's: `experts_in_weight` is [held * 2 * inner, hidden]. `real`
+is fp32 [tokens, 1], and 0 for the bucket's padding. Of `count`, [real tokens], only the shape is read.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import pypto
+from pypto import DT_FP32, Tensor
+
+from ..spec import KernelSpec, Routing
+from . import int8, tiles
+from .latent_pieces import project_narrow
+from .pieces import Projection, normed_input, project, round_like, swiglu, widen
+from .routing import distinct, route
+from .tensors import Rows, Scalar, Tensors, chunks, least
+
+_Input = Tensor | int8.Quantized
+
+
+def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    if limit is not None:
+        gate, up = pypto.minimum(gate, limit), pypto.maximum(pypto.minimum(up, limit), -limit)
+    return swiglu(gate, up)
+
+
+def _input_of(x: Tensor, projection: Projection) -> _Input:
+    if projection.scale is None:
+        return round_like(x, projection.weight)
+    tiles.for_whole_rows(x.shape[1])
+    return int8.quantize(x)
+
+
+def _multiply(x: _Input, projection: Projection, used: Scalar, columns: int) -> Tensor:
+    """Where `used` is 0 the product has no depth: nothing is loaded, and the result is anything."""
+
+    def cut(operand: Tensor) -> Tensor:
+        rows, depth = operand.shape
+        return pypto.view(operand, [rows, depth], [0, 0], valid_shape=[rows, depth * used])
+
+    rows, depth = (x.codes if isinstance(x, int8.Quantized) else x).shape
+    tiles.for_columns(rows, columns)
+    tiles.for_projection(rows, depth, columns, projection.scale is not None)
+    if isinstance(x, int8.Quantized):
+        return int8.multiply(
+            x._replace(codes=cut(x.codes)), cut(projection.weight), projection.scale
+        )
+    return pypto.matmul(cut(x), cut(projection.weight), DT_FP32, b_trans=True)
+
+
+class _Plan(NamedTuple):
+    x: _Input
+    gates: Tensor  # [rows, held]: each expert's weight, or 0
+    order: Tensor  # as `distinct` gives it
+
+
+def _add_expert(t: Tensors, routing: Routing, plan: _Plan, entry: Scalar, total: Tensor) -> None:
+    rows, hidden = total.shape
+    held = plan.gates.shape[1]
+    expert, used = entry % held, entry // held
+    inward, outward = (Projection.named(t, name) for name in ("experts_in", "experts_out"))
+    inner = outward.weight.shape[1]
+
+    def columns(widths: list[int], projection: Projection) -> int:
+        """A token's experts run side by side."""
+        return tiles.columns_for(rows, widths * routing.top_experts, projection.scale is not None)
+
+    gate, up = (
+        _multiply(
+            plan.x,
+            inward.part((2 * expert + half) * inner, inner),
+            used,
+            columns([inner] * 2, inward),
+        )
+        for half in (0, 1)
+    )
+    gated = _input_of(_clamped_swiglu(gate, up, routing.swiglu_limit), outward)
+    y = _multiply(gated, outward.part(expert * hidden, hidden), used, columns([hidden], outward))
+    weight = pypto.expand_clone(pypto.view(plan.gates, [rows, 1], [0, expert]), [rows, hidden])
+    total[:] = total + pypto.where(pypto.eq(weight, 0.0), 0.0, y * weight)
+
+
+def _plan(t: Tensors, routing: Routing, rows: Rows, normed: Tensor, like: Tensor) -> _Plan:
+    pypto.set_semantic_label("router")
+    held = t.experts_out_weight.shape[0] // normed.shape[1]
+    tiles.for_whole_rows(normed.shape[1])
+    x = _input_of(normed, Projection.named(t, "experts_in"))
+    chosen = rows.of(t.chosen) if "chosen" in vars(t) else None
+    logits = project_narrow(normed, t.router_weight, like)
+    gates, picks = route(routing, logits, vars(t).get("choice_bias"), chosen, held)
+    gates, picks = gates * rows.of(t.real), picks * rows.of(t.real)
+    return _Plan(x, gates, distinct(picks, rows.size * routing.top_experts))
+
+
+def _with_shared(t: Tensors, routing: Routing, normed: Tensor, residual: Tensor | None) -> Tensor:
+    if "gate_weight" not in vars(t):
+        tiles.for_whole_rows(normed.shape[1])
+        return pypto.full(normed.shape, 0.0, DT_FP32) if residual is None else residual + 0.0
+    pypto.set_semantic_label("experts")
+    tiles.for_whole_rows(normed.shape[1])
+    gate, up = project(normed, *(Projection.named(t, name) for name in ("gate", "up")))
+    (y,) = project(_clamped_swiglu(gate, up, routing.swiglu_limit), Projection.named(t, "down"))
+    return y if residual is None else y + residual
+
+
+def mixture(
+    t: Tensors,
+    spec: KernelSpec,
+    like: Tensor,
+    inputs: Callable[[Rows], tuple[Tensor, Tensor | None]],
+    store: Callable[[Rows, Tensor], None],
+) -> None:
+    """`inputs` gives fp32 [rows, hidden]: the normalised input, and what to add to the result.
+
+    `store` takes the fp32 result. `like` has the model's dtype.
+    """
+    routing, tokens = spec.routing, t.real.shape[0]
+    assert routing is not None
+
+    def loop(count: Scalar, name: str) -> Iterator[Scalar]:
+        """Runs of tokens share their temporaries' memory, so they must not overlap."""
+        barrier = not isinstance(tokens, int)
+        yield from pypto.loop(count, name=name, idx_name=name, submit_before_loop=barrier)
+
+    def start(rows: Rows, total: Tensor) -> _Plan:
+        normed, residual = inputs(rows)
+        total[:] = _with_shared(t, routing, normed, residual)
+        return _plan(t, routing, rows, normed, like)
+
+    for rows in chunks(tokens, spec.rows, "mixture"):
+        total = pypto.tensor([rows.size, t.router_weight.shape[1]], DT_FP32, "total")
+        for _ in loop(1, "route"):
+            plan = start(rows, total)
+        # A loop's bounds are read before any task has run, so this one covers the worst case.
+        most = (t.count.shape[0] - rows.first) * routing.top_experts
+        for turn in loop(least(most, plan.order.shape[1]), "expert"):
+            pypto.set_semantic_label("experts")
+            pypto.set_vec_tile_shapes(1, 8)  # reading a computed scalar is a vector operation
+            _add_expert(t, routing, plan, plan.order[0, turn], total)
+        for _ in loop(1, "mixed"):
+            pypto.set_semantic_label("experts")
+            tiles.for_whole_rows(total.shape[1])
+            store(rows, total)
+
+
+def _normed(t: Tensors, spec: KernelSpec, x: Tensor) -> Tensor:
+    return normed_input(x, t.mlp_norm, spec.eps, t.mlp_norm_bias)
+
+
+def output_moe(t: Tensors, spec: KernelSpec) -> None:
+    def inputs(rows: Rows) -> tuple[Tensor, Tensor]:
+        pypto.set_semantic_label("output")
+        (mixed,) = project(rows.of(t.attended), Projection.named(t, "o"))
+        tiles.for_whole_rows(mixed.shape[1])
+        residual = mixed + widen(rows.of(t.hidden))
+        return _normed(t, spec, residual), residual
+
+    mixture(t, spec, t.hidden, inputs, lambda rows, y: rows.store(round_like(y, t.out), t.out))
+
+
+def moe_block(t: Tensors, spec: KernelSpec) -> None:
+    def inputs(rows: Rows) -> tuple[Tensor, Tensor | None]:
+        pypto.set_semantic_label("router")
+        tiles.for_whole_rows(t.hidden.shape[1])
+        x = widen(rows.of(t.hidden))
+        return _normed(t, spec, x), x if spec.residual else None
+
+    mixture(t, spec, t.hidden, inputs, lambda rows, y: rows.store(y + 0.0, t.out))
+
+
+KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {
+    "output_moe": output_moe,
+    "moe_block": moe_block,
+}

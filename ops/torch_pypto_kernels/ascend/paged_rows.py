@@ -1,0 +1,126 @@
+"""Caches that hold one row a position, and attention of all heads to such rows.
+
+A cache is [pages * page_size, width]. `t.page_zero` is an int32 zero.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import pypto
+from pypto import DT_FP32, DT_INT32, Tensor
+
+from ..spec import KernelSpec
+from . import row_tiles, tiles
+from .attention import Softmax
+from .pieces import round_like
+from .tensors import Scalar, Tensors, least, most
+
+_ONE_PAGE = 1 << 30
+
+
+def reshaped(x: Tensor, shape: list[Scalar], name: str) -> Tensor:
+    """The same memory. PyPTO allows that only in a loop of its own."""
+    for _ in pypto.loop(1, name=name, idx_name=name):
+        result = pypto.reshape(x, shape, inplace=True)
+    return result
+
+
+def after_earlier_work(t: Tensors) -> Scalar:
+    """Zero, for the address of some task that comes before any loop over `t.lengths`.
+
+    In a captured graph the AI CPU waits for earlier work before it reads an input for an address,
+    and not before it reads one for a loop's bound.
+    """
+    return least(most(t.lengths[0, 0], 0), 0)
+
+
+def side_by_side(parts: Sequence[Tensor], live: Scalar | None = None) -> Tensor:
+    """As the operand of a product, which loads each part straight from where it lies."""
+    if len(parts) == 1:
+        return parts[0]
+    rows, width = parts[0].shape[0], sum(part.shape[1] for part in parts)
+    joined, column = pypto.tensor([rows, width], parts[0].dtype, "joined"), 0
+    for part in parts:
+        pypto.assemble(part, [0, column], joined)
+        column += part.shape[1]
+    valid = [rows if live is None else live, width]
+    return pypto.view(joined, [rows, width], [0, 0], valid_shape=valid)
+
+
+def gather(t: Tensors, cache: Tensor, rows: Tensor, as_keys: bool) -> Tensor:
+    """rows: int32 [1, n], all within the cache -> [n, width], for the product that is set up.
+
+    PyPTO's own paging takes a fixed page size and trusts the table. So it is shown a single page.
+    """
+    return pypto.experimental.gather_in_l1(
+        cache, rows, t.page_zero, _ONE_PAGE, cache.shape[1], True, as_keys
+    )
+
+
+class Selection(NamedTuple):
+    """The rows of a cache that each token attends to."""
+
+    rows: Tensor  # int32 [tokens, n]. Where a row is hidden, one that is not, since 0 * NaN is NaN
+    bias: Tensor  # fp32 [tokens, n], added to the scores; -inf hides a row
+
+    @classmethod
+    def empty(cls, tokens: Scalar, width: int) -> "Selection":
+        rows = pypto.tensor([tokens, width], DT_INT32, "selected_rows")
+        return cls(rows, pypto.tensor([tokens, width], DT_FP32, "selected_bias"))
+
+    def store(self, token: Scalar, bias: Tensor, rows: Tensor) -> None:
+        """bias, rows: [1, n]. A hidden row may be any."""
+        seen, rows = pypto.gt(bias, -math.inf), pypto.cast(rows, DT_FP32)
+        stand_in = pypto.amax(pypto.where(seen, rows, 0.0), dim=-1, keepdim=True)
+        rows = pypto.where(seen, rows, pypto.expand_clone(stand_in, rows.shape))
+        pypto.assemble(pypto.cast(rows, DT_INT32), [token, 0], self.rows)
+        pypto.assemble(bias, [token, 0], self.bias)
+
+    def part(self, token: Scalar, first: Scalar, size: int) -> "Selection":
+        return Selection(*(pypto.view(x, [1, size], [token, first]) for x in self))
+
+
+class Heads(NamedTuple):
+    """One token's heads, on their way through its context."""
+
+    spec: KernelSpec
+    query: Sequence[Tensor]  # [heads, width] for each cache of keys. The first holds the values too
+    softmax: Softmax
+
+    def scores(self, keys: Tensor) -> Tensor:
+        """keys: [n, all widths]"""
+        products = pypto.matmul(side_by_side(self.query), keys, DT_FP32, b_trans=True)
+        tiles.for_scores(self.spec.heads, keys.shape[0])
+        # As in dense attention, the weights must not wait for the running softmax.
+        pypto.set_pass_options(sg_set_scope=1)
+        return products
+
+    def for_keys(self) -> None:
+        heads, width = self.query[0].shape
+        tiles.for_scores(heads, width)
+        row_tiles.for_row_keys(self.spec.rows, heads, width)
+
+    def for_values(self) -> None:
+        heads, width = self.query[0].shape
+        pypto.set_pass_options(sg_set_scope=-1)
+        tiles.for_columns(heads, width)
+        row_tiles.for_row_values(self.spec.rows, heads, width)
+
+    def absorb_selected(
+        self, t: Tensors, caches: Sequence[Tensor], part: Selection, first: bool
+    ) -> None:
+        def mix(weights: Tensor) -> Tensor:
+            weights = round_like(weights, caches[0])
+            self.for_values()
+            return pypto.matmul(weights, gather(t, caches[0], part.rows, False), DT_FP32)
+
+        self.for_keys()
+        keys = side_by_side([gather(t, cache, part.rows, True) for cache in caches])
+        self.softmax.absorb(self.scores(keys) * self.spec.scale + part.bias, mix, first)
+
+    def result(self) -> Tensor:
+        """fp32 [heads, width]. With every row hidden, the stand-in may have held anything."""
+        result = self.softmax.result()
+        total = pypto.expand_clone(self.softmax.total, result.shape)
+        return pypto.where(pypto.eq(total, 0.0), 0.0, result)
