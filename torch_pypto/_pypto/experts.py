@@ -46,7 +46,9 @@ def routing(call: Operands) -> Routing:
 
 
 def kernel_tensors(call: Operands, out: Tensor) -> dict[str, Tensor]:
-    return with_experts(lowering.kernel_tensors(call, out), len(call.hidden))
+    # `hidden` may come with the padding of the layer before.
+    tokens = len(vars(call).get("attended", call.hidden))
+    return with_experts(lowering.kernel_tensors(call, out), tokens)
 
 
 def kernel_spec(

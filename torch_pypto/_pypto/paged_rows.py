@@ -53,7 +53,7 @@ def cache_rows(cache: Tensor, table: Tensor, at: Tensor) -> Tensor:
 
 
 def bias_at(at: Tensor, lengths: Tensor, mask: Tensor | None) -> Tensor:
-    """at: [tokens, n] -> fp32 [tokens, n]: the mask there, or -inf where a token does not see it."""
+    """at: [tokens, n] -> fp32 [tokens, n]: the mask there, or -inf where the token cannot see."""
     seen = (at >= 0) & (at < lengths[:, None])
     added = 0.0 if mask is None else mask.gather(1, at.long().clamp(0, mask.shape[1] - 1))
     return torch.where(seen, added, -torch.inf).float()

@@ -4,11 +4,12 @@ A run of tokens goes through each expert that any of them chose, once. So an exp
 read once however many chose it, and not at all if none did.
 
 An expert's rows follow the one before's: `experts_in_weight` is [held * 2 * inner, hidden]. `real`
-is fp32 [tokens, 1], and 0 for the bucket's padding. Of `count`, [real tokens], only the shape is read.
+is fp32 [tokens, 1], and 0 for the bucket's padding. `count` is [real tokens]; only its shape is
+read.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import pypto
 from pypto import DT_FP32, Tensor
@@ -20,7 +21,7 @@ from .pieces import Projection, normed_input, project, round_like, swiglu, widen
 from .routing import distinct, route
 from .tensors import Rows, Scalar, Tensors, chunks, least
 
-_Input = Tensor | int8.Quantized
+_Input: TypeAlias = Tensor | int8.Quantized
 
 
 def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
