@@ -44,7 +44,7 @@ class Queue {
  public:
   void push(const ArgumentReader& op, const py::tuple& args, py::object out,
             const InstructionSet& kernels) {
-    Entry entry{op.paging(args), op.call(args, out), kernels.run, args, out};
+    Entry entry{op.indices(args), op.call(args, out), kernels.run, args, out};
     entries_.push_back(std::move(entry));
   }
 
@@ -53,14 +53,14 @@ class Queue {
     entries_.clear();
     const py::gil_scoped_release unlocked;
     for (Entry& entry : entries) {
-      entry.call.paging = entry.paging.view();
+      entry.indices.lend(entry.call);
       entry.run(entry.call, threads);
     }
   }
 
  private:
   struct Entry {
-    CheckedPaging paging;
+    CheckedIndices indices;
     Call call;
     void (*run)(const Call&, int);
     py::object args, out;  // keep the memory alive
@@ -116,7 +116,7 @@ PYBIND11_MODULE(_host, module) {
         return ArgumentReader(tensors, names, std::move(defaults));
       }))
       .def("check_indices",
-           [](const ArgumentReader& op, const py::tuple& args) { op.paging(args); });
+           [](const ArgumentReader& op, const py::tuple& args) { op.indices(args); });
 
   py::class_<Queue>(module, "Queue")
       .def(py::init())

@@ -10,7 +10,7 @@ namespace torch_pypto {
 
 // DLPack 1.x's DLTensor. `shape` and `strides` point into the tensor itself.
 struct Tensor {
-  enum Code : std::uint8_t { kFloat = 2, kBFloat = 4 };
+  enum Code : std::uint8_t { kInt = 0, kFloat = 2, kBFloat = 4 };
 
   void* data = nullptr;
   std::int32_t device_type = 0;

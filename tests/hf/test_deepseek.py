@@ -10,7 +10,7 @@ from tests.deepseek import HEAVY, SLIDING, SPARSE, assert_right, tiny
 from tests.models import YARN, assert_close_in_fp32, forced_logits, prompts
 from torch_pypto import FusionWarning, PagedCache, patch
 
-EXECUTOR = "reference"
+EXECUTOR = "cpu"
 _LATENT = ["mla_front", "output_mlp", "mla_front", "output_moe", "lm_head"]
 STEPS = {
     "qwen3_moe": ["qkv_rope_cache", "paged_attention", "output_moe"] * 2 + ["lm_head"],

@@ -2,11 +2,17 @@
 #include <cmath>
 #include <cstdio>
 #include <deque>
+#include <type_traits>
 #include <vector>
 
-#include "../../csrc/host/kernels/layer.h"
+#include "../../csrc/host/kernels/run.h"
 
 using namespace torch_pypto;
+
+template <class T>
+constexpr Dtype kDtype = std::is_same_v<T, float>      ? Dtype::kFloat32
+                         : std::is_same_v<T, BFloat16> ? Dtype::kBFloat16
+                                                       : Dtype::kFloat16;
 
 template <class T>
 Matrix wave(Index rows, Index cols, float size) {
@@ -15,15 +21,15 @@ Matrix wave(Index rows, Index cols, float size) {
   for (Index i = 0; i < rows * cols; ++i) {
     store(&values[i], splat(size * std::sin(double(i) * i + kept.size())), 1);
   }
-  return {values.data(), rows, cols, cols};
+  return {values.data(), rows, cols, cols, kDtype<T>};
 }
 
 template <class T>
-void print_layer(Dtype dtype) {
+void print_layer() {
   constexpr Index kTokens = 7, kHidden = 50, kHeads = 6, kHeadDim = 22, kInner = 77, kPage = 40;
   const Index slots[] = {33, 34, 35, 36, 37, 38, 39}, lengths[] = {34, 35, 36, 37, 38, 39, 40};
   const Index zeros[kTokens] = {};
-  Call call{dtype, kTokens, kHeads, 2, kHeadDim, 1e-6f, 1e-6f, 0.2f};
+  Call call{kDtype<T>, kTokens, kHeads, 2, kHeadDim, 1e-6f, 1e-6f, 0.2f};
   for (Matrix* rows : {&call.hidden, &call.out}) *rows = wave<T>(kTokens, kHidden, 1);
   for (Norm* norm : {&call.attn_norm, &call.mlp_norm}) norm->weight = wave<T>(1, kHidden, 1);
   for (Matrix* table : {&call.cos, &call.sin}) *table = wave<float>(kTokens, kHeadDim, 1);
@@ -33,7 +39,7 @@ void print_layer(Dtype dtype) {
   call.o.weight = wave<T>(kHidden, kHeads * kHeadDim, 0.3f);
   call.down.weight = wave<T>(kHidden, kInner, 0.3f);
   for (Cache* cache : {&call.keys, &call.values}) {
-    *cache = {wave<T>(kPage, 2 * kHeadDim, 1).data, 0, 2 * kHeadDim, kHeadDim};
+    *cache = {wave<T>(kPage, 2 * kHeadDim, 1).data, 0, 2 * kHeadDim, kHeadDim, kHeadDim, kDtype<T>};
   }
   call.paging = {slots, lengths, zeros, zeros, 1, kPage, 0};
   run(call, 2);
@@ -44,7 +50,7 @@ void print_layer(Dtype dtype) {
 }
 
 int main() {
-  print_layer<float>(Dtype::kFloat32);
-  print_layer<BFloat16>(Dtype::kBFloat16);
-  print_layer<Float16>(Dtype::kFloat16);
+  print_layer<float>();
+  print_layer<BFloat16>();
+  print_layer<Float16>();
 }

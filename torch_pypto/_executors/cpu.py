@@ -6,13 +6,13 @@ import torch
 from torch import Tensor
 
 from .. import _host
-from .._contracts import dense
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import SPECS, Kind, Operands
 from .choice import Runner
 from .host_queue import flush, state
 
 INSTRUCTION_SET_VARIABLE = "TORCH_PYPTO_CPU"
+_FLATTENED = ("query", "streams")  # the kernels read all of a token as one row
 
 
 def instruction_set() -> _host.InstructionSet:
@@ -34,14 +34,12 @@ def _has_gaps(name: str, tensor: Tensor) -> bool:
     """Whether the kernels cannot walk along a row of the tensor."""
     if SPECS[name].kind is Kind.INDEX:
         return False
-    if name == "query" and tensor.stride(1) != tensor.shape[2] and tensor.shape[1] != 1:
+    if name in _FLATTENED and tensor.stride(1) != tensor.shape[2] and tensor.shape[1] != 1:
         return True
     return tensor.stride(-1) != 1 and tensor.shape[-1] != 1
 
 
 def declines(contract: Contract, call: Operands) -> str | None:
-    if contract.name not in dense.CONTRACTS:
-        return "it has no kernel for this op"
     for name, tensor in call.tensors().items():
         if tensor.device.type != "cpu":
             return f"{name} is on {tensor.device}"

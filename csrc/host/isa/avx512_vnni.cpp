@@ -1,4 +1,4 @@
 // setup.py gives this file the compiler flags of its instruction set.
-#include "../kernels/layer.h"
+#include "../kernels/run.h"
 
 void torch_pypto::run_avx512_vnni(const Call& call, int threads) { run(call, threads); }

@@ -1,6 +1,7 @@
 // Paged attention with an online softmax, split over tokens and over the context.
 #pragma once
 
+#include "paged.h"
 #include "stretch.h"
 #include "team.h"
 #include "tile.h"
@@ -44,11 +45,8 @@ class Attention {
   void run(Team& team, Range tokens, const Matrix& query, const Matrix& attended) const {
     if (team.rank() == 0) plan(tokens);
     team.barrier();
-    team.share(ceil_div(*task_count_, team.size()), [&](int owner, Index turn) {
-      // Later tasks of a prefill are longer, so they are dealt round and go first.
-      const Index i = *task_count_ - 1 - turn * team.size() - owner;
-      if (i >= 0) attend(tasks_[i], query, team.rank());
-    });
+    // Later tasks of a prefill are longer, so they go first.
+    team.deal(*task_count_, [&](Index i) { attend(tasks_[i], query, team.rank()); });
     team.split(tokens.size() * call_.heads, [&](Index i) {
       const Index token = tokens.first + i / call_.heads, head = i % call_.heads;
       merge(tasks_of_[token - tokens.first], token, head,
@@ -57,17 +55,12 @@ class Attention {
   }
 
  private:
-  Range visible(Index token) const {
-    const Index length = call_.paging.lengths[token], window = call_.paging.window;
-    return {window ? larger<Index>(length - window, 0) : 0, length};
-  }
-
   // The tokens from `first` that can share a pass, and all that they see. What they see has no
   // gaps, since block ids are checked only where some token sees them.
   AttentionTask group_from(Index first, Index last) const {
-    AttentionTask group{{first, first + 1}, visible(first), 0};
+    AttentionTask group{{first, first + 1}, visible(call_.paging, first), 0};
     for (Index& next = group.tokens.last; next < smaller(first + kGroupTokens, last); ++next) {
-      const Range seen = visible(next);
+      const Range seen = visible(call_.paging, next);
       Range& all = group.positions;
       if (call_.paging.sequences[next] != call_.paging.sequences[first]) break;
       if (seen.first > all.last || seen.last < all.first) break;
@@ -156,7 +149,7 @@ class Attention {
 
   // Turns one row of scores into weights, and rescales the row's running softmax to match.
   ALWAYS_INLINE void weigh(Index token, Range positions, Index state, float* scores) const {
-    const Range seen = visible(token);
+    const Range seen = visible(call_.paging, token);
     const Index from = seen.first - positions.first;
     const Index to = smaller(seen.last, positions.last) - positions.first;
     const float* mask = call_.mask ? row<float>(call_.mask, token) + positions.first : nullptr;

@@ -1,9 +1,7 @@
 // Projections: a weight matrix streamed once against every token of a chunk.
 #pragma once
 
-#include "int8.h"
-#include "pointwise.h"
-#include "team.h"
+#include "input.h"
 
 namespace torch_pypto {
 namespace {
@@ -12,44 +10,21 @@ constexpr Index kLeadBytes = 2 << 10;
 constexpr Index kPanelBytes = 64 << 10;  // the weights that a thread takes on at a time
 constexpr Index kPanelTokens = 16;
 
-// A projection, and the fp32 [tokens, out] matrix that receives it.
-struct Product {
-  const Projection& projection;
+// out[i] = weight @ input[rows.first + i], in fp32. A bias is left to whoever reads the result.
+struct Job {
+  Projection projection;
+  const Input* input;
+  Range rows;
   Matrix out;
-};
-
-// A chunk's activations, in each form that its projections take. The other has no blocks.
-template <class T>
-struct Input {
-  Packed<T> floats;
-  Packed<Int8> codes;
-  float* staging;  // a row of this thread's own: no code is known until the row's peak is
-
-  template <class Value>
-  ALWAYS_INLINE void fill(Index index, Index width, Value value) const {
-    if (floats.blocks) floats.fill(index, width, value);
-    if (codes.blocks) quantize(index, width, value);
-  }
-
-  ALWAYS_INLINE void copy(Index index, const T* from, Index width) const {
-    if (floats.blocks) floats.copy(index, from, width);
-    if (codes.blocks) quantize(index, width, [=](Index at, Index n) { return load(from + at, n); });
-  }
-
-  template <class Value>
-  void quantize(Index index, Index width, Value value) const {
-    torch_pypto::fill(staging, width, value);
-    codes.quantize(index, staging, width);
-  }
 };
 
 // A tile takes one row from each quarter of `rows`. Four long streams keep more requests in flight
 // than one, and far more than four neighbouring rows do. `steps` counts along a quarter.
 template <bool kFromMemory, class T>
-void project_panel(const Product& product, Range rows, Range steps, Packed<T> x, Range tokens) {
+void project_panel(const Job& job, Range rows, Range steps, Packed<T> x, Range tokens) {
   constexpr Index kBlockBytes = Block<T>::kSize * sizeof(T);
   constexpr bool kIsInt8 = sizeof(T) == 1;
-  const Matrix weight = product.projection.weight, out = product.out;
+  const Matrix weight = job.projection.weight, out = job.out;
   const Index quarter = ceil_div(rows.size(), kTileRows);
   // While the tokens pass over one row, the next is requested at an even pace.
   const Index passes = ceil_div(tokens.size(), kTileTokens), pace = ceil_div(kBlockBytes, passes);
@@ -62,7 +37,7 @@ void project_panel(const Product& product, Range rows, Range steps, Packed<T> x,
     for (int r = 0; r < kTileRows; ++r) {
       index[r] = smaller(rows.first + r * quarter + step, rows.last - 1);
       tile_rows[r] = row<T>(weight, index[r]);
-      if constexpr (kIsInt8) scales[r] = *row<float>(product.projection.scale, index[r]);
+      if constexpr (kIsInt8) scales[r] = *row<float>(job.projection.scale, index[r]);
     }
     const auto ahead = [&]() __attribute__((always_inline)) {
       if constexpr (kFromMemory) {
@@ -77,48 +52,100 @@ void project_panel(const Product& product, Range rows, Range steps, Packed<T> x,
   }
 }
 
-template <class T>
-void project_all_tokens(const Product& product, Range rows, Range steps, Packed<T> x,
-                        Index tokens) {
-  project_panel<true>(product, rows, steps, x, {0, smaller(kPanelTokens, tokens)});
-  for (Index token = kPanelTokens; token < tokens; token += kPanelTokens) {
-    project_panel<false>(product, rows, steps, x, {token, smaller(token + kPanelTokens, tokens)});
+// A job as the team divides it: a share of the weight's rows for each thread, in panels.
+class Panels {
+ public:
+  NEVER_INLINE Panels(const Job& job, int threads) : job_(job) {
+    const Matrix& weight = job.projection.weight;
+    if (!weight) return;
+    // A panel stays in L2 while all the tokens pass over it.
+    steps_ = ceil_div(kPanelBytes * (job.rows.size() > kPanelTokens ? 4 : 1),
+                      kTileRows * weight.cols * size_of(weight.dtype));
+    quarter_ = ceil_div(weight.rows, kTileRows * threads);
+    count_ = ceil_div(quarter_, steps_);
   }
-}
 
-// Runs projections of one input as a single job. Biases are added by whoever reads the result.
-template <class T, int kCount>
-void project(Team& team, const Product (&products)[kCount], const Input<T>& x, Index tokens) {
-  const Index element = x.floats.blocks ? sizeof(T) : sizeof(Int8);
-  const Index tile_bytes = kTileRows * products[0].projection.weight.cols * element;
-  // A panel stays in L2 while all the tokens pass over it.
-  const Index steps = ceil_div(kPanelBytes * (tokens > kPanelTokens ? 4 : 1), tile_bytes);
-  Index quarters[kCount], panels[kCount], total = 0;
-  for (int p = 0; p < kCount; ++p) {
-    quarters[p] = ceil_div(products[p].projection.weight.rows, kTileRows * team.size());
-    total += panels[p] = ceil_div(quarters[p], steps);
+  Index count() const { return count_; }
+
+  NEVER_INLINE void run(int owner, Index panel) const {
+    const Matrix& weight = job_.projection.weight;
+    const Index share = quarter_ * kTileRows, tokens = job_.rows.size();
+    const Range rows{owner * share, smaller((owner + 1) * share, weight.rows)};
+    const Range steps{panel * steps_,
+                      smaller((panel + 1) * steps_, ceil_div(rows.size(), kTileRows))};
+    const auto multiply = [&](auto element) {
+      const auto x = job_.input->packed<decltype(element)>(weight.dtype, job_.rows.first);
+      project_panel<true>(job_, rows, steps, x, {0, smaller(kPanelTokens, tokens)});
+      for (Index token = kPanelTokens; token < tokens; token += kPanelTokens) {
+        project_panel<false>(job_, rows, steps, x, {token, smaller(token + kPanelTokens, tokens)});
+      }
+    };
+    weight.dtype == Dtype::kInt8 ? multiply(Int8{}) : with_type(weight.dtype, multiply);
   }
+
+ private:
+  Job job_;
+  Index steps_ = 0, quarter_ = 0, count_ = 0;
+};
+
+// Runs job(0) to job(count - 1) with no barrier between them.
+template <class JobAt>
+void run_jobs(Team& team, Index count, JobAt job) {
+  Index total = 0;
+  for (Index i = 0; i < count; ++i) total += Panels(job(i), team.size()).count();
+  Panels panels({}, team.size());
+  Index next = 0, first = 0;  // the job after `panels`, and how many panels come before them
   team.share(total, [&](int owner, Index panel) {
-    int p = 0;
-    while (p + 1 < kCount && panel >= panels[p]) panel -= panels[p++];
-    const Index share = quarters[p] * kTileRows;
-    const Range rows{owner * share,
-                     smaller((owner + 1) * share, products[p].projection.weight.rows)};
-    const Range part{panel * steps, smaller((panel + 1) * steps, ceil_div(rows.size(), kTileRows))};
-    if (products[p].projection.scale) {
-      project_all_tokens(products[p], rows, part, x.codes, tokens);
-    } else {
-      project_all_tokens(products[p], rows, part, x.floats, tokens);
+    if (panel < first) panels = {{}, team.size()}, next = first = 0;
+    while (panel >= first + panels.count()) {
+      first += panels.count();
+      panels = {job(next++), team.size()};
     }
+    panels.run(owner, panel - first);
   });
 }
 
-// Elements [at, at + count) of a token's projection, with its bias.
-template <class T>
-ALWAYS_INLINE Vec result(const Product& product, Index token, Index at, Index count) {
-  const Vec sums = load(row<float>(product.out, token) + at, count);
-  const Matrix& bias = product.projection.bias;
-  return bias ? sums + load(row<T>(bias, 0) + at, count) : sums;
+// A projection, which may be absent, and room for its results.
+struct Product {
+  const Projection& projection;
+  Matrix out;
+
+  Product(const Projection& of, Index tokens, Arena& arena)
+      : projection(of), out(arena.matrix(of ? tokens : 0, of.weight.rows)) {}
+
+  // Some of a token's results. This adds their bias in place, so it is asked for each only once.
+  float* result(Index index, Range columns) const {
+    float* x = row<float>(out, index) + columns.first;
+    if (projection.bias) add(x, elements(projection.bias, 0) + columns.first, columns.size());
+    return x;
+  }
+  float* result(Index index) const { return result(index, {0, out.cols}); }
+};
+
+NEVER_INLINE void project(Team& team, const Input& x, Index tokens, const Product* const* products,
+                          Index count) {
+  run_jobs(team, count, [&](Index i) {
+    return Job{products[i]->projection, &x, {0, tokens}, products[i]->out};
+  });
+}
+
+// Projections of one input.
+template <int kCount>
+void project(Team& team, const Input& x, Index tokens, const Product* const (&products)[kCount]) {
+  project(team, x, tokens, products, kCount);
+}
+
+// A projection whose rows fall into equal groups, each with an input of its own. Only the last
+// `used` rows of a group count. Row `group * tokens + i` of `x` is token i's input to that group.
+NEVER_INLINE void project_groups(Team& team, const Input& x, Index tokens, const Matrix& weight,
+                                 Index groups, Index used, const Matrix& out) {
+  run_jobs(team, groups, [&](Index group) {
+    Job job{{weight, {}, {}}, &x, {group * tokens, (group + 1) * tokens}, out};
+    job.projection.weight.data = elements(weight, (group + 1) * (weight.rows / groups) - used).data;
+    job.projection.weight.rows = used;
+    job.out.data = row<float>(out, 0) + group * used;
+    return job;
+  });
 }
 
 }  // namespace

@@ -14,6 +14,13 @@ struct Range {
   Index size() const { return last - first; }
 };
 
+// work(chunk) for each run of at most `size` tokens.
+template <class Work>
+ALWAYS_INLINE void in_chunks(Index tokens, Index size, Work work) {
+  for (Index first = 0; first < tokens; first += size)
+    work(Range{first, smaller(first + size, tokens)});
+}
+
 // One thread's view of the team. Every thread calls the same loops in the same order, and each
 // loop ends with a barrier.
 class Team {
@@ -52,6 +59,15 @@ class Team {
     barrier();
   }
 
+  // work(i) for i in [0, count), for items of uneven cost. They are dealt round, the last first.
+  template <class Work>
+  void deal(Index count, Work work) {
+    share(ceil_div(count, size_), [&](int owner, Index turn) {
+      const Index i = count - 1 - turn * size_ - owner;
+      if (i >= 0) work(i);
+    });
+  }
+
   void barrier() {
 #pragma omp barrier
   }
@@ -80,10 +96,10 @@ class Arena {
     return piece;
   }
 
-  template <class T>
-  Matrix matrix(Index rows, Index cols) {
-    const Index stride = (ceil_div(cols * Index(sizeof(T)), kCacheLine) | 1) * kCacheLine;
-    return {take<char>(rows * stride), rows, cols, stride / Index(sizeof(T))};
+  // Rows are whole cache lines, so a vector that starts within one lies within it.
+  NEVER_INLINE Matrix matrix(Index rows, Index cols, Dtype dtype = Dtype::kFloat32) {
+    const Index stride = (ceil_div(cols * size_of(dtype), kCacheLine) | 1) * kCacheLine;
+    return {take<char>(rows * stride), rows, cols, stride / size_of(dtype), dtype};
   }
 
  private:

@@ -88,14 +88,13 @@ struct Packed {
   // What a row's sums start from.
   ALWAYS_INLINE Vec start(Index) const { return Vec{}; }
 
-  // Fills a row with `value(start, count)`, rounded to T as eager's activations are.
-  template <class Value>
-  ALWAYS_INLINE void fill(Index index, Index width, Value value) const {
+  // Rounds to T, as eager's activations are.
+  void fill(Index index, const float* from, Index width) const {
     Block<T>* to = blocks + index * stride;
     for (Index start = 0; start < width; start += kBlock) {
       T rounded[kBlock] = {};
       for (Index at = start; at < smaller(start + kBlock, width); at += kLanes) {
-        store(rounded + (at - start), value(at, width - at), width - at);
+        store(rounded + (at - start), load(from + at, width - at));
       }
       *to++ = Block<T>::from(rounded);
     }

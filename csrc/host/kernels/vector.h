@@ -15,6 +15,7 @@
 #include "../call.h"
 
 #define ALWAYS_INLINE inline __attribute__((always_inline))
+#define NEVER_INLINE __attribute__((noinline))
 
 namespace torch_pypto {
 namespace {
@@ -50,6 +51,18 @@ constexpr N larger(N a, N b) {
   return a > b ? a : b;
 }
 constexpr Index ceil_div(Index a, Index b) { return (a + b - 1) / b; }
+
+constexpr Index size_of(Dtype dtype) {
+  return dtype == Dtype::kInt8 ? 1 : dtype == Dtype::kBFloat16 || dtype == Dtype::kFloat16 ? 2 : 4;
+}
+
+// work(an element of a floating-point dtype), for its type's sake.
+template <class Work>
+ALWAYS_INLINE void with_type(Dtype dtype, Work work) {
+  if (dtype == Dtype::kBFloat16) return work(BFloat16{});
+  if (dtype == Dtype::kFloat16) return work(Float16{});
+  work(float{});
+}
 
 template <class T>
 ALWAYS_INLINE T* row(const Matrix& matrix, Index index) {
