@@ -87,7 +87,8 @@ def test_v4_at_its_real_rates_across_the_wrap_of_the_window(ran):
     real = {"sliding_window": 128, "compress_rates": {SPARSE: 4, HEAVY: 128}, "index_topk": 16}
     plain, (ids, mask) = tiny("deepseek_v4", hc_sinkhorn_iters=20, **real), prompts(390, 262, 135)
     actual = forced_logits(fused(plain), ids, mask, 12, PagedCache())
-    assert ran.launches == launches("deepseek_v4", 13)
+    prefill = launches("deepseek_v4", 1)[:-1]  # it has too many rows for the fused LM head
+    assert ran.launches == prefill + launches("deepseek_v4", 12)
     assert_right(actual, plain, lambda model: forced_logits(model, ids, mask, 12))
 
 

@@ -71,6 +71,8 @@ def odd_sample(seed, contract):
     }
     # The first sequence closes a group at any of these rates, and crosses a chunk now and then.
     contexts = [12 * rng.randint(6, 12), *(rng.randint(1, 150) for _ in range(rng.randint(2, 5)))]
+    # At int8's tolerance, most of so few tokens could be at a near tie.
+    int8 = contract in experts.CONTRACTS and rng.random() < 0.5
     return sample(
         widths,
         dtype=[torch.bfloat16, torch.float16, torch.float32][seed % 3],
@@ -83,10 +85,10 @@ def odd_sample(seed, contract):
         masked=rng.random() < 0.3,
         deinterleave=rng.random() < 0.5,
         index_shift=rng.choice([0, 0, 2]) if widths["top_k"] else 0,
-        int8=contract in experts.CONTRACTS and top_groups == groups and rng.random() < 0.5,
+        int8=int8,
         scoring=rng.choice(list(experts.SCORINGS)),
         groups=(top_groups, groups),
-        hashed=rng.random() < 0.2,
+        hashed=int8 or rng.random() < 0.2,
         held=rng.choice([None, range(first, rng.randint(first + 1, groups * each))]),
         swiglu_limit=rng.choice([None, 0.7]),
         residual=rng.random() < 0.5,

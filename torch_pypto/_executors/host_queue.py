@@ -27,6 +27,12 @@ def flush() -> None:
     state.queue.run(torch.get_num_threads())
 
 
+def stop_deferring() -> None:
+    """For the rest of the `deferred` block, results may be read as usual."""
+    state.is_deferring = False
+    flush()
+
+
 def _is_watched() -> bool:
     """A mode may read an op's result as it returns, and a profiler should see the op's own time."""
     return bool(

@@ -13,7 +13,7 @@ from .int8 import BiasedRMSNorm, Int8Linear
 from .plan import Named
 from .watch import Watch
 
-_PLAIN_TENSORS = (nn.Parameter, Tensor)
+_PLAIN_TENSORS = (nn.Parameter, Tensor, nn.Buffer)  # Dynamo takes a buffer for the last
 
 
 def only_moves_inputs(module: nn.Module, forward: Any) -> bool:

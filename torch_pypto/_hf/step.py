@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .. import _dense_cache
 from .._errors import Refusal
-from .._executors.host_queue import flush
+from .._executors.host_queue import stop_deferring
 from .plan import Layer, Named, Store
 from .settings import Settings
 
@@ -73,7 +73,7 @@ class Step(ABC):
             rows = rows.to(layer.device)
         out = self.launch(layer, rows, supplied, mask).view_as(hidden)
         if layer is self.last:
-            flush()
+            stop_deferring()
         return out
 
     def launch(self, layer: Layer, rows: Tensor, supplied: Named, mask: Tensor | None) -> Tensor:
