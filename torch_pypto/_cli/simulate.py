@@ -27,6 +27,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--int8", action="store_true", help="with the layer's projections in A8W8")
     parser.add_argument("--unfused", action="store_true", help="launch the stages one by one")
     parser.add_argument(
+        "--tp", type=loading.positive, default=1, metavar="N", help="price one of N ranks' shard"
+    )
+    parser.add_argument(
         "--swimlane",
         nargs="?",
         type=int,
@@ -77,19 +80,23 @@ def _progress() -> Iterator[None]:
 
 def _show(result: Simulation) -> None:
     rows: list[list[object]] = [["stage", "cycles", "floor", "ratio"]]
-    for name, cycles, floor in (*result.stages, ("layer", result.cycles, result.floor_cycles)):
+    total = "layer" if result.workload.whole else "all", result.cycles, result.floor_cycles
+    for name, cycles, floor in (*result.stages, total):
         rows.append([name, f"{cycles:>9,}", f"{floor:>9,}", f"{cycles / floor:5.2f}"])
     print(result.timeline.title, "", *table(rows), "", sep="\n")
     print(
         "The model does not cap memory bandwidth. With no stage under its floor: "
-        f"{result.capped_cycles:,} cycles, {result.capped_cycles / result.floor_cycles:.2f} x.\n"
-        f"Modelled time per token: {result.ms_per_token:.1f} ms "
-        f"({result.workload.layers} such layers, and the LM head at its floor)."
+        f"{result.capped_cycles:,} cycles, {result.capped_cycles / result.floor_cycles:.2f} x."
     )
+    if result.ms_per_token is not None:
+        print(
+            f"Modelled time per token: {result.ms_per_token:.1f} ms "
+            f"({result.workload.layers} such layers, and the LM head at its floor)."
+        )
 
 
 def run(options: argparse.Namespace) -> int:
-    step = Step(options.batch, options.context, options.int8, options.unfused)
+    step = Step(options.batch, options.context, options.int8, options.unfused, options.tp)
     workload, level = _shape(options.model).workload(step), Level(options.swimlane)
     keep = Keep(options.output / "pypto", options.keep == "passes") if options.keep else None
     if keep is not None and keep.folder.exists():
@@ -100,7 +107,9 @@ def run(options: argparse.Namespace) -> int:
         result = simulate(workload, f"A layer of {options.model}, {step}", level, keep)
     written = files.save(result.timeline, level, options.output, "swimlane") if level else []
     written += [keep.folder] if keep else []
-    notes = result.timeline.at(level).notes()
+    notes = [*workload.notes, *result.timeline.at(level).notes()]
+    if step.tp > 1:
+        notes.insert(0, "Communication is left out: a layer also needs two all-reduces.")
     if options.json:
         figures = {"model": options.model, **vars(step), **result.figures()}
         print(json.dumps(figures | {"files": list(map(str, written)), "notes": notes}))

@@ -1,20 +1,27 @@
 """Qwen3, Qwen2 and Llama."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-import torch
-
 from .._contracts.contract import Contract
-from .._contracts.dense import DECODE_LAYER, OUTPUT_MLP, PAGED_ATTENTION, QKV_ROPE_CACHE
-from .._contracts.operands import SPECS, Kind, Operands
+from .._contracts.dense import (
+    ATTENTION_BLOCK,
+    DECODE_LAYER,
+    MLP_BLOCK,
+    OUTPUT_MLP,
+    PAGED_ATTENTION,
+    QKV_ROPE_CACHE,
+)
+from .._contracts.operands import Operands
 from .._contracts.samples import Widths
 from .._pypto.cost_model import kernel_for
-from .workload import PAGE_SIZE, Step, Workload
+from .workload import Step, Workload, bytes_of
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")
 
 _STAGES = (QKV_ROPE_CACHE, PAGED_ATTENTION, OUTPUT_MLP)
+_BLOCKS = (ATTENTION_BLOCK, MLP_BLOCK)
 
 
 @dataclass(frozen=True)
@@ -25,43 +32,39 @@ class Dense:
     window: int = 0
 
     def call(self, contract: Contract, step: Step) -> Operands:
-        """Its floats are never touched, and so take no memory."""
-        widths = self.widths
-        sizes = vars(widths) | {
-            "1": 1,
-            "tokens": step.batch,
-            "outputs": widths.inner,
-            "rope_dim": widths.head_dim,
-            "q_width": widths.heads * widths.head_dim,
-            "kv_width": widths.kv_heads * widths.head_dim,
-            "pages": step.pages,
-            "page_size": PAGE_SIZE,
+        w = self.widths
+        heads = step.share(w.heads, "num_attention_heads")
+        kv_heads = step.share(w.kv_heads, "num_key_value_heads")
+        sizes = vars(w) | {
+            "heads": heads,
+            "kv_heads": kv_heads,
+            "inner": step.share(w.inner, "intermediate_size"),
+            "outputs": w.inner,
+            "rope_dim": w.head_dim,
+            "q_width": heads * w.head_dim,
+            "kv_width": kv_heads * w.head_dim,
         }
-        named: dict[str, Any] = {"window": self.window, **step.indices()}
-        if "query_starts" in contract.required:
-            named["query_starts"] = torch.arange(step.batch + 1, dtype=torch.int32)
-        scales = [name for name in contract.names if step.int8 and name.endswith("_weight_scale")]
-        names = (*contract.required.split(), *self.optional, "final_norm", *scales)
-        for name in (name for name in names if name not in named):
-            dtype = torch.float32 if SPECS[name].kind is Kind.FLOAT32 else torch.bfloat16
-            dtype = torch.int8 if f"{name}_scale" in names else dtype
-            named[name] = torch.empty([sizes[a] for a in SPECS[name].axes.split()], dtype=dtype)
-        return contract.bind(contract.positional(named))
+        return step.call(contract, sizes, (*self.optional, "final_norm"), window=self.window)
 
-    def workload(self, step: Step) -> Workload:
-        contracts = _STAGES if step.unfused else (DECODE_LAYER,)
-        kernels = [kernel_for(contract, self.call(contract, step)) for contract in contracts]
-        call = self.call(DECODE_LAYER, step)
+    def front(self, contracts: Sequence[Contract], step: Step) -> Workload:
+        """Kernels that start with the layer, and the stages up to the output projection."""
+        calls = [self.call(contract, step) for contract in contracts]
         seen = step.batch * min(step.context, self.window or step.context)
         stage_bytes = {
-            "qkv": call.q_weight.nbytes + call.k_weight.nbytes + call.v_weight.nbytes,
-            "attention": 2 * seen * call.key_cache[0, 0].nbytes,
-            "output": call.o_weight.nbytes,
-            "gate_up": call.gate_weight.nbytes + call.up_weight.nbytes,
-            "down": call.down_weight.nbytes,
+            "qkv": bytes_of(calls[0], "q", "k", "v"),
+            "attention": 2 * seen * calls[0].key_cache[0, 0].nbytes,
         }
-        head_bytes = self.widths.vocab * call.hidden[0].nbytes
+        if output := sum(bytes_of(call, "o") for call in calls):
+            stage_bytes["output"] = output
+        head_bytes = self.widths.vocab * calls[0].hidden[0].nbytes // step.tp
+        kernels = list(map(kernel_for, contracts, calls))
         return Workload(kernels, stage_bytes, self.layers, head_bytes)
+
+    def workload(self, step: Step) -> Workload:
+        contracts = _BLOCKS if step.tp > 1 else _STAGES if step.unfused else (DECODE_LAYER,)
+        front, call = self.front(contracts, step), self.call(MLP_BLOCK, step)
+        mlp = {"gate_up": bytes_of(call, "gate", "up"), "down": bytes_of(call, "down")}
+        return front._replace(stage_bytes=front.stage_bytes | mlp)
 
 
 PRESETS = {

@@ -39,8 +39,10 @@ class Simulation:
         return sum(max(stage.cycles, stage.floor_cycles) for stage in self.stages)
 
     @property
-    def ms_per_token(self) -> float:
+    def ms_per_token(self) -> float | None:
         """Every layer at `capped_cycles`, and the LM head at its floor."""
+        if not self.workload.whole:
+            return None
         layers = self.workload.layers * self.capped_cycles
         return (layers + self.workload.head_bytes / BYTES_PER_CYCLE) / CYCLES_PER_MICROSECOND / 1000
 

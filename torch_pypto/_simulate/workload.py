@@ -1,12 +1,14 @@
 """What a model family gives to be priced."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch import Tensor
 
+from .._contracts.contract import Contract
+from .._contracts.operands import SPECS, Kind, Operands
 from .._pypto.cost_model import Kernel
 
 PAGE_SIZE = 128
@@ -22,6 +24,7 @@ class Step:
     context: int = 1024
     int8: bool = False  # the layer's projections
     unfused: bool = False  # each stage is a launch of its own
+    tp: int = 1  # the ranks that a layer is split over, of which the first is priced
 
     def __post_init__(self) -> None:
         if self.batch > _MOST_BATCH or self.batch * self.context > _MOST_POSITIONS:
@@ -29,10 +32,18 @@ class Step:
                 f"the limits are a batch of {_MOST_BATCH} and {_MOST_POSITIONS:,} tokens of "
                 f"context in all, and this is {self.batch:,} x {self.context:,}"
             )
+        if self.unfused and self.tp > 1:
+            raise ValueError("a rank's shard is two fused blocks, so it cannot be priced unfused")
 
     def __str__(self) -> str:
         extras = ", int8" * self.int8 + ", unfused" * self.unfused
-        return f"batch {self.batch}, context {self.context:,}{extras}"
+        shard = f", one of {self.tp} ranks" * (self.tp > 1)
+        return f"batch {self.batch}, context {self.context:,}{extras}{shard}"
+
+    def share(self, size: int, name: str) -> int:
+        if size % self.tp:
+            raise ValueError(f"{name} is {size}, which does not divide among {self.tp} ranks")
+        return size // self.tp
 
     @property
     def pages(self) -> int:
@@ -46,6 +57,28 @@ class Step:
             "slots": table[:, -1] * PAGE_SIZE + (self.context - 1) % PAGE_SIZE,
         }
 
+    def call(
+        self, contract: Contract, sizes: Mapping[str, Any], optional: Iterable[str], **scalars: Any
+    ) -> Operands:
+        """With those of `optional` that the op takes. Untouched, its floats take no memory."""
+        sizes = {"1": 1, "tokens": self.batch, "pages": self.pages, "page_size": PAGE_SIZE, **sizes}
+        named = scalars | self.indices()
+        if "query_starts" in contract.required:
+            named["query_starts"] = torch.arange(self.batch + 1, dtype=torch.int32)
+        names = [*contract.required.split(), *(n for n in optional if n in contract.names)]
+        names += [f"{n}_scale" for n in names if self.int8 and f"{n}_scale" in contract.names]
+        for name in (name for name in names if name not in named):
+            dtype = torch.float32 if SPECS[name].kind is Kind.FLOAT32 else torch.bfloat16
+            dtype = torch.int8 if f"{name}_scale" in names else dtype
+            named[name] = torch.empty([sizes[a] for a in SPECS[name].axes.split()], dtype=dtype)
+        return contract.bind(contract.positional(named))
+
+
+def bytes_of(call: Operands, *projections: str) -> int:
+    """Of those weights that the call has."""
+    weights = call.tensors()
+    return sum(weights[name].nbytes for p in projections if (name := f"{p}_weight") in weights)
+
 
 class Workload(NamedTuple):
     """One layer of `layers`, as kernels that run one after another.
@@ -58,6 +91,8 @@ class Workload(NamedTuple):
     stage_bytes: dict[str, int]
     layers: int
     head_bytes: int
+    notes: tuple[str, ...] = ()  # what a reader of the figures must know
+    whole: bool = True  # the kernels are all of a layer
 
 
 class Shape(Protocol):
