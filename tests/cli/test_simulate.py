@@ -3,8 +3,16 @@ from pathlib import Path
 from xml.etree import ElementTree
 
 import pytest
-from transformers import GPT2Config, Qwen2Config, Qwen3Config
+from transformers import (
+    DeepseekV3Config,
+    DeepseekV32Config,
+    GPT2Config,
+    Qwen2Config,
+    Qwen3Config,
+    Qwen3MoeConfig,
+)
 
+from tests import deepseek
 from torch_pypto._pypto import package
 from torch_pypto._simulate.families import PRESETS, shape_of
 from torch_pypto._simulate.workload import Step
@@ -55,6 +63,9 @@ def test_a_config_alone_gives_figures_and_a_swimlane(cli):
     [
         (["qwen3-14b", "--batch", 257], "the limits are a batch of 256"),
         (["qwen3-14b", "--context", 10**12], "the limits are"),
+        (["qwen3-32b", "--tp", 16], "num_key_value_heads is 8, which does not divide among 16"),
+        (["deepseek-v3", "--tp", 3], "num_attention_heads is 128, which does not divide among 3"),
+        (["qwen3-32b", "--tp", 2, "--unfused"], "cannot be priced unfused"),
         (["./missing"], "is not a folder"),
         (["gpt2"], "and this is gpt2"),
         (["wide"], "head_dim is 256"),
@@ -87,3 +98,42 @@ def test_biases_and_a_window_reach_the_kernel():
     assert {"q_bias", "k_bias", "v_bias"} <= qkv.tensors.keys()
     assert attention.spec.window == 100
     assert workload.stage_bytes["attention"] == 100 * 2 * 64 * 2
+
+
+def test_a_ranks_shard_of_qwen3_32b():
+    whole, shard = (PRESETS["qwen3-32b"].workload(Step(tp=tp)) for tp in (1, 4))
+    assert [kernel.spec.op for kernel in shard.kernels] == ["attention_block", "mlp_block"]
+    assert {name: 4 * size for name, size in shard.stage_bytes.items()} == whole.stage_bytes
+
+
+def test_the_floor_of_the_front_of_deepseek_v32():
+    workload = PRESETS["deepseek-v3.2"].workload(Step(batch=16, context=4096))
+    weights = 7168 * (1536 + 576 + 128 + 64) + 1536 * (128 * 192 + 64 * 128) + 512 * 128 * 256
+    assert sum(workload.stage_bytes.values()) == 2 * (weights + 16 * (4096 * 128 + 2048 * 576))
+    assert not workload.whole
+
+
+@pytest.mark.parametrize(
+    ("preset", "config"),
+    [
+        ("deepseek-v3", DeepseekV3Config()),
+        ("deepseek-v3.2", DeepseekV32Config()),
+        ("qwen3-30b-a3b", Qwen3MoeConfig(num_hidden_layers=48, head_dim=128)),
+    ],
+)
+def test_a_config_gives_its_presets_workload(preset, config):
+    ours, theirs = (shape.workload(Step(tp=4)) for shape in (PRESETS[preset], shape_of(config)))
+    assert [kernel.spec for kernel in ours.kernels] == [kernel.spec for kernel in theirs.kernels]
+    assert ours[1:] == theirs[1:]
+
+
+@pytest.mark.slow
+def test_a_shard_of_latent_attention_and_experts(cli):
+    deepseek.tiny("deepseek_v32", index_n_heads=4).config.save_pretrained("model")
+    found = cli("simulate", "model", "--context", 100, "--tp", 2, "--json").json
+    front = ["prolog", "absorb", "indexer", "attention", "values"]
+    assert [stage["name"] for stage in found["stages"]] == [*front, "output", "router", "experts"]
+    assert found["stages"][-1]["floor_cycles"] == (2 * 64 + 32) * 3 * 128 * 2 // 768
+    assert found["cycles"] > found["floor_cycles"]
+    assert "Communication is left out" in found["notes"][0]
+    assert "reads 2 of the 4 experts" in found["notes"][1]

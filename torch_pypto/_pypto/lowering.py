@@ -12,7 +12,7 @@ from .._contracts.contract import Contract, Sizes
 from .._contracts.operands import Operands
 from . import package
 
-OPS = tuple(dense.CONTRACTS)
+OPS = (*dense.CONTRACTS, dense.ATTENTION_BLOCK.name, dense.MLP_BLOCK.name)
 MOST_ELEMENTS = 2**31 - 1  # of a tensor
 
 _ROW_BUCKETS = (1, 16, 32, 64, 128)

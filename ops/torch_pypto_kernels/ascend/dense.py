@@ -66,13 +66,18 @@ def _output_mlp(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
         rows.store(round_like(down + residual, t.out), t.out)
 
 
-def layer(t: Tensors, spec: KernelSpec) -> None:
+def front(t: Tensors, spec: KernelSpec) -> Tensor:
+    """A layer up to its output projection."""
     each = spec.heads if t.query_tiles is None else 1
     shape = [t.hidden.shape[0] * each, t.q_weight.shape[0] // each]
     query, attended = (pypto.tensor(shape, t.hidden.dtype, name) for name in ("query", "attended"))
     _qkv_rope_cache(t, spec, query)
     attend(t, spec, query, attended)
-    _output_mlp(t, spec, attended)
+    return attended
+
+
+def layer(t: Tensors, spec: KernelSpec) -> None:
+    _output_mlp(t, spec, front(t, spec))
 
 
 def lm_head(t: Tensors, spec: KernelSpec) -> None:

@@ -7,12 +7,11 @@ from typing import Any
 import pypto
 
 from ..spec import KernelSpec, Parameter
-from . import dense, experts, latent, tiles
+from . import blocks, dense, experts, latent, tiles
 from .tensors import Tensors
 
-_KERNELS = {
-    op: kernel for family in (dense, latent, experts) for op, kernel in family.KERNELS.items()
-}
+_FAMILIES = (dense, blocks, latent, experts)
+_KERNELS = {op: kernel for family in _FAMILIES for op, kernel in family.KERNELS.items()}
 _DTYPES = {
     "bfloat16": "DT_BF16",
     "float16": "DT_FP16",

@@ -15,7 +15,7 @@ from pypto import DT_FP32, DT_INT32, Tensor
 
 from ..selection import SELECTED_STRETCH, selection_width
 from ..spec import KernelSpec
-from . import cache, row_tiles, tiles
+from . import blocks, cache, row_tiles, tiles
 from .attention import Softmax
 from .indexer import Index, Label, select
 from .latent_pieces import evens_first, layer_norm, on_part, project_narrow
@@ -28,7 +28,6 @@ from .pieces import (
     rotate,
     round_like,
     split_heads,
-    widen,
 )
 from .tensors import Rows, Scalar, Tensors, chunks, least, most
 
@@ -269,10 +268,7 @@ def latent_attention(t: Tensors, spec: KernelSpec) -> None:
 def mla_block(t: Tensors, spec: KernelSpec) -> None:
     attended = pypto.tensor([t.hidden.shape[0], t.o_weight.shape[1]], t.hidden.dtype, "attended")
     _front(t, spec, attended)
-    for rows in chunks(t.hidden.shape[0], spec.rows, "output"):
-        pypto.set_semantic_label("output")
-        (y,) = project(rows.of(attended), Projection.named(t, "o"))
-        rows.store(y + widen(rows.of(t.hidden)) if spec.residual else y, t.out)
+    blocks.output(t, spec, attended)
 
 
 KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {
