@@ -3,9 +3,16 @@
 
 typedef uint64_t Line __attribute__((vector_size(64), aligned(1)));
 
-// Four streams a thread were faster than one, two or eight.
+#if defined(__x86_64__)
+#define IS_AMD __builtin_cpu_is("amd")
+#else
+#define IS_AMD 0
+#endif
+
+// Four streams a thread were faster than one, two or eight. It prefetches as the kernels do.
 uint64_t read_all(const char** starts, const int64_t* sizes, int count, int threads) {
   uint64_t seen = 0;
+  const int is_amd = IS_AMD;
 #pragma omp parallel num_threads(threads) reduction(^ : seen)
   for (int i = 0; i < count; ++i) {
     const int64_t quarter = sizes[i] / sizeof(Line) / 4;
@@ -14,7 +21,7 @@ uint64_t read_all(const char** starts, const int64_t* sizes, int count, int thre
     for (int64_t at = 0; at < quarter; ++at) {
       for (int stream = 0; stream < 4; ++stream) {
         const Line* line = (const Line*)starts[i] + stream * quarter + at;
-        __builtin_prefetch(line + 32, 0, 2);
+        is_amd ? __builtin_prefetch(line + 24, 0, 0) : __builtin_prefetch(line + 32, 0, 2);
         all ^= *line;
       }
     }

@@ -49,7 +49,8 @@ class Absorbed {
   }
 
  private:
-  static constexpr Index kWidened = 8;  // rows of the weight at a time
+  static constexpr Index kWidened = 4;  // rows of the weight at a time
+  static constexpr Index kLeadRows = 2;
 
   void absorb(const Team& team, Index tokens, const Matrix& query, Index head) const {
     const Matrix key_up = from_row(key_up_, team.rank() * kWidened);
@@ -58,11 +59,16 @@ class Absorbed {
     Matrix sums = absorbed_;
     sums.data = row<float>(absorbed_, 0) + head * head_stride_;
     for (Index i = 0; i < tokens; ++i) set(row<float>(sums, i), head_stride_, 0);
-    for (Index first = 0; first < plain_dim_; first += kWidened) {
-      const Index depth = smaller(kWidened, plain_dim_ - first);
-      for (Index d = 0; d < depth; ++d)
-        load_row(row<float>(key_up, d), elements(up_, first_row + first + d), rank_);
-      multiply_add(sums, tokens, {plain + first, query.stride, 1}, key_up, depth);
+    // Rows far apart make several streams of memory.
+    const Index apart = ceil_div(plain_dim_, kWidened);
+    for (Index first = 0; first < apart; ++first) {
+      const Index depth = ceil_div(plain_dim_ - first, apart);
+      for (Index d = 0; d < depth; ++d) {
+        const Index index = first_row + first + d * apart;
+        request_row(elements(up_, smaller(index + kLeadRows, up_.rows - 1)), rank_);
+        load_row(row<float>(key_up, d), elements(up_, index), rank_);
+      }
+      multiply_add(sums, tokens, {plain + first, query.stride, apart}, key_up, depth);
     }
     for (Index i = 0; i < tokens; ++i) {
       round_row(row<float>(sums, i), rank_, call_.dtype);

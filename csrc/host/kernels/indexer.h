@@ -52,6 +52,8 @@ class Indexer {
   }
 
  private:
+  static constexpr Index kLeadRows = 16;
+
   bool takes_all(Index token) const { return paging_.lengths[token] <= call_.indexer.top_k; }
 
   // A column for each head: its query, and then its weight.
@@ -60,9 +62,11 @@ class Indexer {
   void score(const Team& team, Index i, Index token, Range positions) const {
     const Matrix rows = from_row(rows_, team.rank() * kGathered), query = query_of(i);
     const Matrix products = from_row(products_, team.rank() * kGathered);
+    const Index last = paging_.lengths[token] - 1;
     for (Index r = 0; r < positions.size(); ++r) {
-      load_row(row<float>(rows, r), row_at(keys_, paging_, token, positions.first + r),
-               keys_.width);
+      const Index position = positions.first + r;
+      request_row(row_at(keys_, paging_, token, smaller(position + kLeadRows, last)), keys_.width);
+      load_row(row<float>(rows, r), row_at(keys_, paging_, token, position), keys_.width);
     }
     clear(products, positions.size());
     multiply_add(products, positions.size(), by_row(rows), query, keys_.width);

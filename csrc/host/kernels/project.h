@@ -6,7 +6,7 @@
 namespace torch_pypto {
 namespace {
 
-constexpr Index kLeadBytes = 2 << 10;
+constexpr Index kLeadBytes = 2 << 10, kOnceLeadBytes = 1536;
 constexpr Index kPanelBytes = 64 << 10;  // the weights that a thread takes on at a time
 constexpr Index kPanelTokens = 16;
 
@@ -28,8 +28,9 @@ void project_panel(const Job& job, Range rows, Range steps, Packed<T> x, Range t
   const Index quarter = ceil_div(rows.size(), kTileRows);
   // While the tokens pass over one row, the next is requested at an even pace.
   const Index passes = ceil_div(tokens.size(), kTileTokens), pace = ceil_div(kBlockBytes, passes);
+  const bool once = passes == 1 && favours_request_once();
   const Index lead =
-      passes == 1 ? kLeadBytes : larger<Index>(weight.stride * sizeof(T), kLeadBytes);
+      once ? kOnceLeadBytes : larger<Index>(passes > 1 ? weight.stride * sizeof(T) : 0, kLeadBytes);
   for (Index step = steps.first; step < steps.last; ++step) {
     Index index[kTileRows], offset = lead;
     const T* tile_rows[kTileRows];
@@ -41,7 +42,10 @@ void project_panel(const Job& job, Range rows, Range steps, Packed<T> x, Range t
     }
     const auto ahead = [&]() __attribute__((always_inline)) {
       if constexpr (kFromMemory) {
-        for (const T* from : tile_rows) request(std::uintptr_t(from) + offset, kBlockBytes);
+        for (const T* from : tile_rows) {
+          const std::uintptr_t address = std::uintptr_t(from) + offset;
+          once ? request<true>(address, kBlockBytes) : request(address, kBlockBytes);
+        }
         offset += pace;
       }
     };

@@ -2,7 +2,7 @@
 // they are compiled once and not for each dtype.
 #pragma once
 
-#include "vector.h"
+#include "tile.h"
 
 namespace torch_pypto {
 namespace {
@@ -22,6 +22,10 @@ inline Elements elements(const Matrix& matrix, Index index) {
 }
 
 inline Elements floats(float* x) { return {x, Dtype::kFloat32}; }
+
+inline void request_row(Elements from, Index width) {
+  request(std::uintptr_t(from.data), width * size_of(from.dtype));
+}
 
 inline Matrix from_row(Matrix matrix, Index first) {
   if (matrix) matrix.data = elements(matrix, first).data, matrix.rows -= first;

@@ -12,6 +12,11 @@ namespace {
 constexpr Index kSharedChunkTokens = 64;  // a token's queries and sums take hundreds of KB
 constexpr Index kGathered = 64;           // rows between updates of the softmax
 
+// Where one position lies.
+struct Found {
+  Elements row, key_tail;
+};
+
 // Rows that tokens attend to: all that they see of a cache, or those among them that are selected.
 struct Source {
   Cache cache;
@@ -29,6 +34,10 @@ struct Source {
     const Range seen = visible(paging, tokens.first + i);
     const Index at = selected ? index_at(selected, i, candidate) : seen.first + candidate;
     return at >= seen.first && at < seen.last ? at : -1;
+  }
+
+  Found find(Index token, Index position) const {
+    return {row_at(cache, paging, token, position), row_at(key_tail, paging, token, position)};
   }
 };
 
@@ -112,6 +121,7 @@ class SharedAttention {
 
     for (Index next = all * part / parts; next < last;) {
       float biases[kGathered];
+      Found found[kGathered];
       Index count = 0;
       for (; next < last && count < kGathered; ++next) {
         const Source& source = sources[next >= in_first];
@@ -119,9 +129,9 @@ class SharedAttention {
             source.position(tokens, i, next >= in_first ? next - in_first : next);
         if (position < 0) continue;
         biases[count] = source.mask ? row<float>(source.mask, token)[position] : 0;
-        if (biases[count] != kMinusInfinity)
-          gather(source, token, position, row<float>(rows, count++));
+        if (biases[count] != kMinusInfinity) found[count++] = source.find(token, position);
       }
+      gather(found, count, rows);
       clear(scores, count);
       multiply_add(scores, count, by_row(rows), from_row(queries_, i * key_width_), key_width_);
       for (Index head = 0; head < call_.heads; head += kLanes)
@@ -130,11 +140,18 @@ class SharedAttention {
     }
   }
 
-  void gather(const Source& source, Index token, Index position, float* to) const {
-    load_row(to, row_at(source.cache, source.paging, token, position), value_width_);
-    if (!source.key_tail) return;
-    load_row(to + value_width_, row_at(source.key_tail, source.paging, token, position),
-             source.key_tail.width);
+  void gather(const Found* found, Index count, const Matrix& rows) const {
+    constexpr Index kLead = 8;  // rows; the processor cannot guess where selected ones lie
+    const Index tail_width = key_width_ - value_width_;
+    for (Index r = -kLead; r < count; ++r) {
+      if (r + kLead < count) {
+        request_row(found[r + kLead].row, value_width_);
+        request_row(found[r + kLead].key_tail, tail_width);
+      }
+      if (r < 0) continue;
+      load_row(row<float>(rows, r), found[r].row, value_width_);
+      load_row(row<float>(rows, r) + value_width_, found[r].key_tail, tail_width);
+    }
   }
 
   // Turns a vector of heads' scores into weights, and rescales their running softmax to match.

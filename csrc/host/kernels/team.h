@@ -2,6 +2,9 @@
 #pragma once
 
 #include <omp.h>
+#if defined(__SANITIZE_ADDRESS__)
+#include <sanitizer/asan_interface.h>
+#endif
 
 #include "vector.h"
 
@@ -92,7 +95,17 @@ class Arena {
   template <class T>
   T* take(Index count) {
     T* piece = base_ ? reinterpret_cast<T*>(base_ + used_) : nullptr;
-    used_ += ceil_div(count * Index(sizeof(T)), kCacheLine) * kCacheLine;
+    const Index bytes = ceil_div(count * Index(sizeof(T)), kCacheLine) * kCacheLine;
+    used_ += bytes;
+#if defined(__SANITIZE_ADDRESS__)
+    // To the sanitizer the arena is one block, so each piece is followed by a gap that it guards.
+    constexpr Index kGap = 4 * kCacheLine;
+    if (base_) {
+      ASAN_UNPOISON_MEMORY_REGION(piece, bytes);
+      ASAN_POISON_MEMORY_REGION(base_ + used_, kGap);
+    }
+    used_ += kGap;
+#endif
     return piece;
   }
 

@@ -108,12 +108,23 @@ struct Packed {
   }
 };
 
-// Asks for the cache lines of `bytes` bytes to be brought to L2. The address is an integer because
-// it may lie past the tensor, which is harmless to a prefetch.
+// Asks for the cache lines of `bytes` bytes to be brought to L2 or, if they are used only once, to
+// L1 and nowhere else. The address is an integer because it may lie past the tensor, which is
+// harmless to a prefetch.
+template <bool kOnce = false>
 ALWAYS_INLINE void request(std::uintptr_t address, Index bytes) {
   for (Index at = 0; at < bytes; at += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, kOnce ? 0 : 2);
   }
+}
+
+// AMD's cores stream about a tenth faster that way. It is unmeasured on others.
+inline bool favours_request_once() {
+#if defined(__x86_64__)
+  return __builtin_cpu_is("amd");
+#else
+  return false;
+#endif
 }
 
 // emit(token, the four rows' dot products with that token), for kTokens tokens from `first`.

@@ -92,7 +92,14 @@ ALWAYS_INLINE Vec load(const float* from) { return read<Vec>(from); }
 ALWAYS_INLINE void store(float* to, Vec v) { write(to, v); }
 
 ALWAYS_INLINE Vec load(const BFloat16* from) {
+  // GCC 12 widens a generic vector a half at a time.
+#if defined(__AVX512F__)
+  return Vec(Bits(_mm512_cvtepu16_epi32(read<__m256i>(from))) << 16);
+#elif defined(__AVX2__)
+  return Vec(Bits(_mm256_cvtepu16_epi32(read<__m128i>(from))) << 16);
+#else
   return Vec(__builtin_convertvector(read<Shorts>(from), Bits) << 16);
+#endif
 }
 ALWAYS_INLINE void store(BFloat16* to, Vec v) {
   write(to, __builtin_convertvector(round_to_bf16(v) >> 16, Shorts));
