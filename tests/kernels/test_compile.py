@@ -8,25 +8,35 @@ import pytest
 import torch
 
 from torch_pypto._contracts.checks import check
-from torch_pypto._contracts.dense import CONTRACTS, DECODE_LAYER, PAGED_ATTENTION, PREFILL_LAYER
-from torch_pypto._contracts.samples import Sample, Widths
+from torch_pypto._contracts.dense import (
+    CONTRACTS,
+    DECODE_LAYER,
+    LM_HEAD,
+    PAGED_ATTENTION,
+    PREFILL_LAYER,
+)
+from torch_pypto._contracts.samples import PROJECTIONS, Sample, Widths
 from torch_pypto._pypto import calculator, families, interpreter, lowering, package
 from torch_pypto._pypto.worker import Worker
 
 pytestmark = pytest.mark.skipif(package.problem() is not None, reason="needs PyPTO")
 
 SMALL = Widths(hidden=64, heads=4, kv_heads=2, head_dim=64, inner=96, vocab=6200)
+FLOAT = Sample(SMALL)
+INT8 = Sample(SMALL, int8=PROJECTIONS, biases=True, norm_biases=True)
+LONGEST = {"paged_attention": 1030, "prefill_layer": 260}
 LAST_PASS = "CodegenPreproc"
 
 
-def single(contract, contexts):
-    return (1,) * len(contexts) if contract is PREFILL_LAYER else None
+def one_token_each(contract, contexts, sample=FLOAT):
+    new_tokens = (1,) * len(contexts) if contract is PREFILL_LAYER else None
+    return replace(sample, contexts=contexts, new_tokens=new_tokens)
 
 
-def batch_of(contract, batch):
-    """The first sequence has a first, a middle and a last turn of the loop over its context."""
-    contexts = (140 if contract is PREFILL_LAYER and batch > 1 else 1100, *range(1, batch))
-    return Sample(SMALL, contexts=contexts, new_tokens=single(contract, contexts))
+def batches(contract, sample, longest):
+    """Batches of 3 and 16 share a kernel, so one of them is enough for a long context."""
+    contexts = (2 * longest,), (longest, 1, 2), tuple(range(1, 17))
+    return [(contract, one_token_each(contract, each, sample)) for each in contexts]
 
 
 def lowered(contract, sample):
@@ -38,22 +48,9 @@ def lowered(contract, sample):
     return family.kernel_spec(contract, call, sizes, tensors), tensors
 
 
-def assert_compiles_unchanged(contract, sample):
-    with Worker() as worker:
-        report = worker.call(
-            interpreter.compile_verified,
-            *lowered(contract, sample),
-            calculator.build(),
-            [LAST_PASS],
-        )
-        worker.finish()
-        rows = list(csv.DictReader(report.read_text().splitlines()))
-        functions = json.loads((report.parents[1] / "program.json").read_bytes())["functions"]
-        (source,) = report.parents[1].glob("kernel_aicpu/controlFlow_host*.cpp")
-        control_flow = source.read_text()
-    assert {row["verifyResult"] for row in rows if LAST_PASS in row["passName"]} == {"PASS"}
-
+def assert_runnable(folder):
     # PyPTO can be made to put a product and vector arithmetic in one task, which no core can run.
+    functions = json.loads((folder / "program.json").read_bytes())["functions"]
     tasks = [f for f in functions if "leaf" in f["func_magicname"]]
     opcodes = [{operation["opcode"] for operation in task["operations"]} for task in tasks]
     products = [each for each in opcodes if "A_MUL_B" in each]
@@ -61,45 +58,70 @@ def assert_compiles_unchanged(contract, sample):
     assert not any(each & {"ADD", "MUL", "MULS", "CAST", "EXP"} for each in products)
 
     # In a graph, the AI CPU runs this much of its program before earlier work has finished.
-    assert "GetInputData" not in control_flow.partition("WaitAicoreStart")[0]
+    (control_flow,) = folder.glob("kernel_aicpu/controlFlow_host*.cpp")
+    assert "GetInputData" not in control_flow.read_text().partition("WaitAicoreStart")[0]
+
+
+def assert_compile_unchanged(cases):
+    """The cases share a process, which takes as long to start as a small kernel to compile."""
+    library, reports = calculator.build(), {}
+    with Worker() as worker:
+        for contract, sample in cases:
+            arguments = *lowered(contract, sample), library, [LAST_PASS]
+            report = worker.call(interpreter.compile_verified, *arguments)
+            assert report not in reports
+            assert_runnable(report.parents[1])
+            reports[report] = contract.name, sample
+        worker.finish()
+        for report, case in reports.items():
+            rows = csv.DictReader(report.read_text().splitlines())
+            verdicts = {row["verifyResult"] for row in rows if LAST_PASS in row["passName"]}
+            assert verdicts == {"PASS"}, case
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("batch", [1, 3, 16])
-@pytest.mark.parametrize("op", CONTRACTS)
-def test_every_kernel(op, batch):
-    assert_compiles_unchanged(CONTRACTS[op], batch_of(CONTRACTS[op], batch))
-
-
-WIDE = replace(SMALL, heads=40, kv_heads=8, head_dim=128)
-VARIANTS = {
-    "Qwen3-14B's heads": (PAGED_ATTENTION, Sample(WIDE, contexts=(1100,))),
-    "Qwen3-32B's heads": (PAGED_ATTENTION, Sample(replace(WIDE, heads=64), contexts=(1100, 5))),
-    "head-major, windowed and masked": (
-        PAGED_ATTENTION,
-        Sample(SMALL, contexts=(1100, 5), head_major=True, page_size=1200, window=900, masked=True),
-    ),
-    "small pages, biases and interleaved RoPE": (
-        DECODE_LAYER,
-        Sample(SMALL, contexts=(40, 5), page_size=16, biases=True, interleaved=True),
-    ),
-    "a prompt of two chunks": (PREFILL_LAYER, Sample(SMALL, contexts=(140,), new_tokens=(130,))),
-}
+def test_every_kernel_at_batch_1_3_and_16():
+    """The loop over the longest context has a first, a middle and a last turn."""
+    assert_compile_unchanged(
+        case
+        for contract in CONTRACTS.values()
+        for case in batches(contract, FLOAT, LONGEST.get(contract.name, 5))
+    )
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("case", VARIANTS)
-def test_variants(case):
-    assert_compiles_unchanged(*VARIANTS[case])
+def test_int8_at_batch_1_3_and_16():
+    """The stages' kernels are parts of a layer's. A row of `down` is longer than a tile."""
+    long_rows = replace(INT8, widths=replace(SMALL, inner=8704))
+    assert_compile_unchanged(
+        [
+            *batches(DECODE_LAYER, long_rows, 5),
+            *batches(PREFILL_LAYER, INT8, 5),
+            *batches(LM_HEAD, INT8, 5),
+        ]
+    )
 
 
-@pytest.mark.parametrize("op", CONTRACTS)
-def test_context_and_batch_within_a_bucket_share_a_kernel(op):
+@pytest.mark.slow
+def test_real_models_heads_and_the_options():
+    wide = replace(SMALL, heads=40, kv_heads=8, head_dim=128)
+    head_major = replace(FLOAT, head_major=True, page_size=700, window=600, masked=True)
+    small_pages = replace(FLOAT, page_size=16, biases=True, interleaved=True)
+    assert_compile_unchanged(
+        [
+            (PAGED_ATTENTION, Sample(wide, contexts=(1100,))),
+            (PAGED_ATTENTION, Sample(replace(wide, heads=64), contexts=(600, 5))),
+            (PAGED_ATTENTION, replace(head_major, contexts=(700, 5))),
+            (DECODE_LAYER, replace(small_pages, contexts=(40, 5))),
+            (PREFILL_LAYER, replace(FLOAT, contexts=(140,), new_tokens=(130,), int8=("down",))),
+        ]
+    )
+
+
+@pytest.mark.parametrize("contract", CONTRACTS.values(), ids=CONTRACTS)
+def test_context_and_batch_within_a_bucket_share_a_kernel(contract):
     batches = [(5, 9, 2), (5000, 129, 1), tuple(range(100, 116))]
-    contract = CONTRACTS[op]
-    samples = (Sample(SMALL, contexts=each, new_tokens=single(contract, each)) for each in batches)
-    specs = {lowered(contract, sample)[0] for sample in samples}
-    assert len(specs) == 1
+    assert len({lowered(contract, one_token_each(contract, each))[0] for each in batches}) == 1
 
 
 def test_a_cache_that_grows_by_a_token_keeps_its_kernel():

@@ -12,7 +12,7 @@ from ..spec import CONTEXT_TILE, QUERY_TILE, KernelSpec
 from . import tiles
 from .cache import Stretch, stretches, visible
 from .pieces import round_like
-from .tensors import Scalar, Tensors, chunks, least, most
+from .tensors import Scalar, Tensors, chunks, in_turn, least, most
 
 _LOWEST = -3.4028234663852886e38
 
@@ -102,7 +102,7 @@ def _spread(spec: KernelSpec, query: Tensor, bundle: int) -> Tensor:
     tokens = query.shape[0] // spec.heads
     spread = pypto.tensor([tokens, spec.heads, bundle * width], query.dtype, "spread")
     zero = pypto.Element(query.dtype, 0.0)
-    for _ in pypto.loop(1, name="by_head", idx_name="by_head"):
+    for _ in in_turn("by_head"):
         by_head = pypto.reshape(query, [tokens, spec.heads, width], inplace=True)
     for rows in chunks(tokens, spec.rows, "spread"):
         pypto.set_semantic_label("attention")
@@ -115,7 +115,7 @@ def _spread(spec: KernelSpec, query: Tensor, bundle: int) -> Tensor:
                 if start < stop:
                     zeros = pypto.full([rows.size, group, stop - start], zero, query.dtype)
                     pypto.assemble(zeros, [*corner, start], spread)
-    for _ in pypto.loop(1, name="by_row", idx_name="by_row"):
+    for _ in in_turn("by_row"):
         flat = pypto.reshape(spread, [query.shape[0], bundle * width], inplace=True)
     return flat
 
@@ -147,7 +147,7 @@ def _stretch_step(
 
     tiles.for_keys(spec, rows, stretch.piece, width)
     scores = pypto.matmul(bundle.q, keys, DT_FP32, b_trans=True)
-    tiles.for_scores(rows, stretch.size)
+    tiles.for_softmax(spec, rows, stretch.size)
     # From here to the weights is a task of its own. PyPTO would otherwise join it to the update of
     # the running softmax, and each stretch's product would wait for the one before.
     pypto.set_pass_options(sg_set_scope=1)
@@ -157,7 +157,7 @@ def _stretch_step(
 
 def _attend_one_token(t: Tensors, spec: KernelSpec, query: Tensor, attended: Tensor) -> None:
     """query, attended: [tokens * heads, head_dim]"""
-    bundle, size = tiles.bundle_for(spec), tiles.stretch_for(spec)
+    bundle, size = tiles.bundle_for(spec), tiles.bundle_stretch_for(spec)
     rows = bundle * spec.heads // spec.kv_heads
     query = _spread(spec, query, bundle) if bundle > 1 else query
     tokens = t.lengths.shape[0]
@@ -232,7 +232,7 @@ def _await_earlier_work(t: Tensors, attended: Tensor) -> None:
     it wait before it reads an input for a task's address, and not before it reads one for a bound.
     So here is a task with such an address. Attention overwrites what it stores, after its barrier.
     """
-    for _ in pypto.loop(1, name="earlier_work", idx_name="earlier_work"):
+    for _ in in_turn("earlier_work"):
         pypto.set_semantic_label("attention")
         pypto.set_vec_tile_shapes(1, 64)
         zeros = round_like(pypto.full([1, 64], 0.0, DT_FP32), attended)

@@ -7,7 +7,7 @@ from pypto import Tensor
 
 from ..spec import KernelSpec
 from .dense import front
-from .pieces import Projection, normed_input, project, swiglu, widen
+from .pieces import Projection, apart_if_int8, normed_input, project, swiglu, widen
 from .tensors import Rows, Tensors, chunks
 
 
@@ -32,8 +32,10 @@ def mlp_block(t: Tensors, spec: KernelSpec) -> None:
         pypto.set_semantic_label("gate_up")
         normed = normed_input(rows.of(t.hidden), t.mlp_norm, spec.eps, t.mlp_norm_bias)
         gated = swiglu(*project(normed, *(Projection.named(t, name) for name in ("gate", "up"))))
-        pypto.set_semantic_label("down")
-        _store(t, spec, rows, *project(gated, Projection.named(t, "down")))
+        down = Projection.named(t, "down")
+        for _ in apart_if_int8(down, "down"):
+            pypto.set_semantic_label("down")
+            _store(t, spec, rows, *project(gated, down))
 
 
 KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {

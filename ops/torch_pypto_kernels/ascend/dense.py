@@ -10,6 +10,7 @@ from . import cache, tiles
 from .attention import attend
 from .pieces import (
     Projection,
+    apart_if_int8,
     as_rows_of,
     normed_input,
     project,
@@ -30,6 +31,7 @@ def _qkv_rope_cache(t: Tensors, spec: KernelSpec, query: Tensor) -> None:
         q, k, v = project(
             normed_input(rows.of(t.hidden), t.attn_norm, spec.eps, t.attn_norm_bias),
             *(Projection.named(t, name) for name in ("q", "k", "v")),
+            by_row=True,
         )
         rope = rows.of(t.cos), rows.of(t.sin), spec.interleaved
         q = as_rows_of(rotate(split_heads(q, spec.head_dim, t.q_norm, spec.qk_eps), *rope), query)
@@ -45,15 +47,16 @@ def _output_mlp(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
     """attended: [tokens, heads * head_dim], or [tokens * heads, head_dim]"""
     width = t.o_weight.shape[1]
     each = width // attended.shape[1]
-    for rows in chunks(t.hidden.shape[0], spec.rows, "mlp"):
+    # Every task needs all of attention, and the schedulers would resolve those edges one by one.
+    for rows in chunks(t.hidden.shape[0], spec.rows, "mlp", barrier=True):
         pypto.set_semantic_label("output")
         pypto.set_vec_tile_shapes(each, attended.shape[1])
         x = rows.times(each).of(attended)
         (mixed,) = project(
             pypto.reshape(x, [rows.size, width]) if each > 1 else x,
             Projection.named(t, "o"),
+            by_row=True,
         )
-        tiles.for_whole_rows(mixed.shape[1])
         residual = mixed + widen(rows.of(t.hidden))
         pypto.set_semantic_label("gate_up")
         gate, up = project(
@@ -61,9 +64,11 @@ def _output_mlp(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
             *(Projection.named(t, name) for name in ("gate", "up")),
         )
         gated = swiglu(gate, up)
-        pypto.set_semantic_label("down")
-        (down,) = project(gated, Projection.named(t, "down"))
-        rows.store(round_like(down + residual, t.out), t.out)
+        down = Projection.named(t, "down")
+        for _ in apart_if_int8(down, "down"):
+            pypto.set_semantic_label("down")
+            (y,) = project(gated, down)
+            rows.store(round_like(y + residual, t.out), t.out)
 
 
 def front(t: Tensors, spec: KernelSpec) -> Tensor:

@@ -1,13 +1,14 @@
 """Pieces that work on a run of tokens. They compute in fp32."""
 
 import math
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import pypto
 from pypto import DT_FP32, Tensor
 
 from . import int8, tiles
-from .tensors import Scalar, Tensors
+from .tensors import Scalar, Tensors, in_turn
 
 
 class Projection(NamedTuple):
@@ -47,6 +48,8 @@ def rms_norm(x: Tensor, weight: Tensor, eps: float) -> Tensor:
 def normed_input(x: Tensor, weight: Tensor, eps: float, bias: Tensor | None = None) -> Tensor:
     """[rows, hidden] -> fp32"""
     tiles.for_whole_rows(x.shape[1])
+    # Widening a weight once for all rows would be a task of its own, which they all wait for.
+    weight = weight if x.shape[0] == 1 else pypto.expand_clone(weight, x.shape)
     return _plus(rms_norm(x, weight, eps), bias)
 
 
@@ -54,11 +57,12 @@ def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + widen(bias)
 
 
-def project(x: Tensor, *projections: Projection) -> list[Tensor]:
+def project(x: Tensor, *projections: Projection, by_row: bool = False) -> list[Tensor]:
     """x: [rows, in] -> fp32 [rows, out] for each projection.
 
-    `x` is rounded in the vector tile that made it, or quantised, once for all of them. The vector
-    tile is left cut to match the results.
+    `x` is rounded in the vector tile that made it, or quantised, once for all of them. Scales and
+    biases are applied in the tile that is left set, so that they share a task with what follows:
+    the product's own, or whole rows with `by_row`.
     """
     rows, depth = x.shape
     floats = [each.weight for each in projections if each.scale is None]
@@ -66,12 +70,15 @@ def project(x: Tensor, *projections: Projection) -> list[Tensor]:
     if floats:
         rounded = round_like(x, floats[0])
     if any_int8:
-        tiles.for_whole_rows(depth)
-        quantized = int8.quantize(widen(x))
+        with tiles.for_quantizing(depth):
+            quantized = int8.quantize(widen(x))
     columns = tiles.columns_for(rows, [each.weight.shape[0] for each in projections], any_int8)
-    tiles.for_columns(rows, columns)
     results = []
     for weight, bias, scale in projections:
+        if by_row:
+            tiles.for_whole_rows(weight.shape[0])
+        else:
+            tiles.for_columns(rows, columns)
         tiles.for_projection(rows, depth, columns, scale is not None)
         if scale is None:
             y = pypto.matmul(rounded, weight, DT_FP32, b_trans=True)
@@ -79,6 +86,14 @@ def project(x: Tensor, *projections: Projection) -> list[Tensor]:
             y = int8.multiply(quantized, weight, scale)
         results.append(_plus(y, bias))
     return results
+
+
+def apart_if_int8(projection: Projection, name: str) -> Iterable[object]:
+    """One turn, around the projection of a result that was computed column by column.
+
+    To quantise its rows PyPTO would gather them all on one core, and finish computing them there.
+    """
+    return range(1) if projection.scale is None else in_turn(name, barrier=True)
 
 
 def split_heads(x: Tensor, head_dim: int, norm: Tensor | None, eps: float) -> Tensor:

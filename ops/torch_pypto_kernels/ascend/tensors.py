@@ -1,6 +1,6 @@
 """The tensor arguments of the kernels, and the run of tokens that a piece works on."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from types import SimpleNamespace
 from typing import NamedTuple, TypeAlias
 
@@ -71,12 +71,18 @@ class Rows(NamedTuple):
         pypto.assemble(x, [self.first, 0], tensor)
 
 
-def chunks(tokens: Scalar, size: int, name: str) -> Iterator[Rows]:
+def in_turn(name: str, barrier: bool = False) -> Iterable[object]:
+    """A loop of one turn. Its body is a function of its own, whose inputs come from memory."""
+    return pypto.loop(1, name=name, idx_name=name, submit_before_loop=barrier)
+
+
+def chunks(tokens: Scalar, size: int, name: str, barrier: bool = False) -> Iterator[Rows]:
     """A device loop over the tokens.
 
-    PyPTO tracks who waits for whom tile by tile only in tensors of a fixed size. Otherwise the loop
-    starts once all earlier work has finished.
+    PyPTO tracks who waits for whom tile by tile only in tensors of a fixed size. Otherwise, or with
+    `barrier`, the loop starts once all earlier work has finished.
     """
     fixed = isinstance(tokens, int)
-    for index in pypto.loop(tokens // size, name=name, idx_name=name, submit_before_loop=not fixed):
+    barrier = barrier or not fixed
+    for index in pypto.loop(tokens // size, name=name, idx_name=name, submit_before_loop=barrier):
         yield Rows(0 if fixed else index * size, size)

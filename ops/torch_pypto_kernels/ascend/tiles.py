@@ -1,5 +1,8 @@
 """Tile sizes for the A2 and A3: 24 cube cores, 48 vector cores."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import pypto
 
 from ..spec import CONTEXT_TILE, KernelSpec
@@ -7,6 +10,7 @@ from ..spec import CONTEXT_TILE, KernelSpec
 CUBE_CORES = 24
 _L0_ELEMENTS = 16 << 10  # half of L0A or L0B in 16-bit elements, so that loads are double-buffered
 _L1_INPUTS, _L1_WEIGHTS = 32 << 10, 96 << 10  # together, likewise half of L1
+_RUN = 128  # a load takes a multiple of so many 16-bit elements from each row
 _VECTOR_ELEMENTS = 8 << 10  # in fp32; a piece holds a few such tiles in its 192 KiB
 
 WAVE = CUBE_CORES * 256  # columns that fill every core once
@@ -52,10 +56,10 @@ def for_projection(rows: int, depth: int, columns: int, int8: bool = False) -> N
     rows, packing = _ceil(rows, 16) * 16, 2 if int8 else 1
     room_rows = _ceil(rows, 16 * packing) * 16 * packing
     near = _near(room_rows, columns) * packing
-    inputs, weights = (
-        max(min(_power_of_two_within(room // height), _ceil(depth, near) * near), near)
-        for room, height in ((_L1_INPUTS * packing, room_rows), (_L1_WEIGHTS * packing, columns))
-    )
+    step, whole = max(near, _RUN * packing), _ceil(depth, near) * near
+    weights = _L1_WEIGHTS * packing // columns // step * step
+    weights = min(weights, _L1_INPUTS * packing // room_rows // step * step, whole)
+    inputs = min(_L1_INPUTS * packing // room_rows // weights, _ceil(depth, weights)) * weights
     # Left to itself PyPTO pairs tasks that share their input, and half of the cores then idle.
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
     pypto.set_cube_tile_shapes([rows, rows], [near, inputs, weights], [columns, columns])
@@ -71,13 +75,23 @@ def for_whole_rows(width: int) -> None:
     pypto.set_vec_tile_shapes(1, min(width, _VECTOR_ELEMENTS))
 
 
+@contextmanager
+def for_quantizing(width: int) -> Iterator[None]:
+    """One task for each row. PyPTO would cut a long chain, or a row of several tiles, in parts."""
+    for_whole_rows(width)
+    pypto.set_options(pass_options={"pg_upper_bound": 40000})  # a task's most cycles
+    pypto.set_pass_options(sg_set_scope=2 if width > _VECTOR_ELEMENTS else -1)
+    yield
+    pypto.set_pass_options(sg_set_scope=-1)
+
+
 def for_columns(rows: int, columns: int) -> None:
     """For elementwise work on a projection's result, cut as its tasks are."""
     pypto.set_vec_tile_shapes(min(rows, _VECTOR_ELEMENTS // columns), columns)
 
 
 def for_heads(heads: int, head_dim: int) -> None:
-    pypto.set_vec_tile_shapes(1, min(heads, _VECTOR_ELEMENTS // 2 // head_dim), head_dim)
+    pypto.set_vec_tile_shapes(1, min(heads, _VECTOR_ELEMENTS // head_dim), head_dim)
 
 
 def for_scores(rows: int, positions: int) -> None:
@@ -94,6 +108,18 @@ def bundle_for(spec: KernelSpec) -> int:
 def stretch_for(spec: KernelSpec) -> int:
     """The positions that a decode step takes in one turn of its loop."""
     return 4 * CONTEXT_TILE if spec.whole_tiles or spec.head_major else CONTEXT_TILE
+
+
+def bundle_stretch_for(spec: KernelSpec) -> int:
+    """Turns join the running softmax one by one, and a lone token has no work to hide that."""
+    size = stretch_for(spec)
+    return 2 * size if spec.rows == 1 and size > CONTEXT_TILE else size
+
+
+def for_softmax(spec: KernelSpec, rows: int, positions: int) -> None:
+    """A tile keeps the heads of a KV head together where it can, as they are stored together."""
+    group, most = spec.heads // spec.kv_heads, 2 * _VECTOR_ELEMENTS // positions
+    for_scores(min(rows, max(most // group, 1) * group), positions)
 
 
 def for_keys(spec: KernelSpec, rows: int, piece: int, width: int) -> None:
