@@ -8,7 +8,6 @@ import platform
 import shutil
 import subprocess
 import tempfile
-from importlib import metadata
 from pathlib import Path
 
 import torch
@@ -53,7 +52,7 @@ def build() -> Path:
 
 
 def _run_cmake(folder: str) -> None:
-    source = metadata.distribution("pypto").locate_file("pypto/lib/calculator")
+    source = package.file("lib/calculator")
     configure = [
         *("-S", str(source), "-B", folder, "-DCMAKE_BUILD_TYPE=Release"),
         f"-DPY3_MOD_TORCH_VERSION={torch.__version__}",

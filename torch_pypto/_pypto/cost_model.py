@@ -1,5 +1,7 @@
 """Prices a kernel with PyPTO's A2/A3 cost model."""
 
+import json
+import os
 import shutil
 from pathlib import Path
 from typing import NamedTuple
@@ -53,21 +55,40 @@ def kernel_for(contract: Contract, call: Operands) -> Kernel:
     return Kernel(family.kernel_spec(contract, call, sizes, tensors), steering)
 
 
+def _configure(dump_passes: bool) -> None:
+    """The cost model ignores `set_global_config`. It reads a file, once, as PyPTO is imported."""
+    config = json.loads(package.file("lib/configs/tile_fwk_config.json").read_bytes())
+    config["global"]["platform"]["dump_source_location"] = dump_passes
+    simulation = config["global"]["simulation"]
+    simulation["draw_function_graph"] = False
+    # A short run would otherwise shell out to `python3` for plots of its own.
+    simulation["args"].append("Model.drawPngThresholdCycle=0")
+    path = Path("config.json").absolute()
+    path.write_text(json.dumps(config))
+    os.environ["TILEFWK_CONFIG_PATH"] = str(path)
+
+
 def _run(kernel: Kernel, dump_passes: bool) -> Path:
-    """Inside a Worker. Returns the folder of reports."""
+    """Inside a new Worker. Returns the folder of reports."""
+    _configure(dump_passes)
     pypto = package.load()
     from torch_pypto_kernels.ascend.entry import jit
 
-    # A short run would otherwise shell out to `python3` for plots of its own.
-    arguments = [*pypto.get_global_config("simulation.args"), "Model.drawPngThresholdCycle=0"]
-    pypto.set_global_config("simulation.args", arguments)
-    pypto.set_global_config("simulation.draw_function_graph", False)
-    pypto.set_global_config("platform.dump_source_location", dump_passes)
     tensors = [
         torch.empty_like(t, device="cpu") if t.is_meta else t for t in kernel.tensors.values()
     ]
     debug_options = {"compile_debug_mode": int(dump_passes)}
-    jit(kernel.spec, pypto.RunMode.SIM, debug_options=debug_options)(*tensors)
+    compiled = jit(kernel.spec, pypto.RunMode.SIM, debug_options=debug_options)
+    # The model copies each argument twice, though of floats it reads only the dynamic sizes.
+    stand_ins = [
+        t.new_zeros([1] * t.dim()) if given.is_meta and None not in parameter.shape else t
+        for t, given, parameter in zip(
+            tensors, kernel.tensors.values(), kernel.spec.parameters, strict=True
+        )
+    ]
+    run = compiled._run_with_cpu
+    compiled._run_with_cpu = lambda *_: run([pypto.from_torch(t) for t in stand_ins], [])
+    compiled(*tensors)
     return Path(pypto.pypto_impl.LogTopFolder())
 
 
@@ -75,7 +96,6 @@ def price(kernel: Kernel, level: Level = Level.OFF, keep: Keep | None = None) ->
     """Compiles the kernel and runs the model, which at a real model's size takes minutes."""
     with Worker() as worker:
         folder = worker.call(_run, kernel, keep is not None and keep.passes)
-        worker.finish()
         title = f"{kernel.spec.op}: {CAVEAT}"
         found = Price(reports.total_cycles(folder), reports.timeline(folder, title, level))
         if keep is not None:

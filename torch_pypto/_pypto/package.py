@@ -26,6 +26,11 @@ def problem() -> str | None:
     return None
 
 
+def file(name: str) -> Path:
+    """A path in the installed package. Imports nothing."""
+    return Path(str(metadata.distribution("pypto").locate_file(f"pypto/{name}")))
+
+
 @cache
 def load() -> ModuleType:
     # On import PyPTO sets the root logger to print everything, unless it has a handler already.

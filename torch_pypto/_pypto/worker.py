@@ -19,6 +19,9 @@ from typing import IO, Any, ParamSpec, TypeVar, cast
 P = ParamSpec("P")
 R = TypeVar("R")
 
+# Collecting garbage among torch's modules, as they load and ever after, would slow a short run.
+_START = f"import gc; gc.disable(); from {__name__} import serve; gc.freeze(); gc.enable(); serve()"
+
 
 class PyptoError(RuntimeError):
     """PyPTO refused a kernel, or its process died."""
@@ -50,7 +53,7 @@ class Worker:
         }
         with (self.folder / "log").open("wb") as log:
             self._process = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve()"],
+                [sys.executable, "-c", _START],
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,
