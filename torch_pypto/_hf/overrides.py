@@ -13,7 +13,7 @@ from .._errors import DeclinedError
 from . import sharding
 from .families import classes_of, hyper
 from .plan import Layer
-from .reading import Reading
+from .reading import Reading, only_moves_inputs
 from .settings import Settings
 from .step import Step
 
@@ -79,6 +79,8 @@ class HeadForward(Override):
             weight, scale, bias = (
                 x if x is None else split.local(x) for x in (weight, scale, bias)
             )
+        elif self.displaced is not None and only_moves_inputs(module, self.displaced):
+            input = input.to(weight.device)
         elif self.displaced is not None or type(weight) is not nn.Parameter:
             return self.plain(input)
         if (

@@ -20,7 +20,7 @@ from tests.npu.stand_in.inputs import (
     twins,
 )
 from tests.npu.stand_in.plugin import CARD, no_waiting
-from torch_pypto import FusionError, FusionWarning
+from torch_pypto import FusionError, FusionWarning, from_pretrained
 from torch_pypto._cli import doctor
 from torch_pypto._contracts.dense import CONTRACTS, DECODE_LAYER, LM_HEAD
 from torch_pypto._contracts.samples import Sample, Widths
@@ -183,6 +183,18 @@ def test_a_second_card_gets_the_reference_and_a_warning(ran):
         out = run(LM_HEAD, on_card(SAMPLE.operands(LM_HEAD), "npu:0"))
     assert ran.launches == [("lm_head", "ascend"), ("lm_head", "reference")]
     assert error(out, LM_HEAD.reference(SAMPLE.operands(LM_HEAD))) <= TOLERANCE[torch.float32]
+
+
+def test_layers_that_a_device_map_spreads_fuse_where_they_lie(ran, tmp_path):
+    plain = twins()[0]
+    plain.save_pretrained(tmp_path)
+    places = dict.fromkeys(("embed_tokens", "rotary_emb", "layers.0", "norm"), str(CARD))
+    places = {f"model.{name}": place for name, place in (places | {"layers.1": "npu:0"}).items()}
+    model = from_pretrained(tmp_path, device_map=places | {"lm_head": str(CARD)})
+    with pytest.warns(FusionWarning, match="one card in a process"):
+        assert_decodes_right(model, plain, (9, 5), 2, "paged")
+    step = [("decode_layer", "ascend"), ("decode_layer", "reference"), ("lm_head", "ascend")]
+    assert ran.launches[-3:] == step
 
 
 def as_nz(tensor):

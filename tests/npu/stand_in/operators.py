@@ -64,6 +64,8 @@ def _operator(op, *args, **kwargs):
 def _copy(keys, target, source, non_blocking=False):
     if target.device == source.device:
         return _operator(torch.ops.aten.copy_.default, target, source)
+    if target.is_npu and source.is_npu:  # the stand-in's cards have no link between them
+        source = source.cpu()
     # What is left to torch_npu is one plain transfer, which needs no operator.
     source = source.to(target.dtype).expand_as(target).contiguous()
     if target.is_contiguous():
