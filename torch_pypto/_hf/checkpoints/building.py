@@ -52,9 +52,9 @@ class _Quantizer(HfQuantizer):
         # The scales of experts are split over ranks as their weights are.
         plan = getattr(model, "_ep_plan", None) or {}
         for name in dict(model.named_parameters()):
-            stack = name.removesuffix("_scale")
-            if style := plan.get(stack, plan.get(re.sub(r"\.\d+\.", ".*.", stack))):
-                plan[name] = style
+            rule = re.sub(r"\.\d+\.", ".*.", name)  # one that names a layer is ignored
+            if style := plan.get(rule.removesuffix("_scale")):
+                plan[rule] = style
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for module in list[Any](model.modules()):
