@@ -71,8 +71,9 @@ def odd_sample(seed, contract):
     }
     # The first sequence closes a group at any of these rates, and crosses a chunk now and then.
     contexts = [12 * rng.randint(6, 12), *(rng.randint(1, 150) for _ in range(rng.randint(2, 5)))]
-    # At int8's tolerance, most of so few tokens could be at a near tie.
-    int8 = contract in experts.CONTRACTS and rng.random() < 0.5
+    # At int8's tolerance most of so few tokens could be at a near tie, so none has a choice.
+    if int8 := seed % 4 == 3 and contract is not hyper.HYPER_ATTENTION:
+        widths["top_k"] = widths["top_k"] and 1000
     return sample(
         widths,
         dtype=[torch.bfloat16, torch.float16, torch.float32][seed % 3],

@@ -12,6 +12,8 @@ from tests.calls import INSTRUCTION_SETS, assert_conforms, launch, use_instructi
 from torch_pypto._contracts import dense
 from torch_pypto._contracts.samples import PROJECTIONS, Sample, Widths
 
+CONTRACTS = (*dense.CONTRACTS.values(), dense.ATTENTION_BLOCK, dense.MLP_BLOCK)
+
 
 def odd_sample(seed):
     rng = random.Random(seed)
@@ -45,7 +47,7 @@ def test_odd_shapes(seed, name, monkeypatch, threads):
     use_instruction_set(monkeypatch, name)
     threads(1 + seed % 4)
     sample = odd_sample(seed)
-    for contract in dense.CONTRACTS.values():
+    for contract in CONTRACTS:
         assert_conforms(contract, lambda contract=contract: sample.operands(contract), "cpu")
 
 
@@ -56,7 +58,7 @@ def test_odd_shapes_in_int8(seed, name, monkeypatch, threads):
     threads(1 + seed % 4)
     int8 = tuple(random.Random(seed).sample(PROJECTIONS, len(PROJECTIONS) - seed // 2))
     sample = replace(odd_sample(seed), int8=int8, norm_biases=seed % 3 == 0)
-    for contract in dense.CONTRACTS.values():
+    for contract in CONTRACTS:
         assert_conforms(contract, lambda contract=contract: sample.operands(contract), "cpu")
 
 
