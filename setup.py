@@ -1,5 +1,6 @@
 """Builds the host kernels. Everything else is in pyproject.toml."""
 
+import os
 import platform
 from pathlib import Path
 
@@ -17,6 +18,8 @@ X86_FLAGS = {
 }
 INSTRUCTION_SETS = {"portable": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
 HOST = Path("csrc/host")
+# The extension's own flags come last, so a level in CXXFLAGS holds only if they name none.
+LEVEL = [] if any(f.startswith("-O") for f in os.getenv("CXXFLAGS", "").split()) else ["-O3"]
 
 
 class BuildPerInstructionSet(build_ext):
@@ -44,7 +47,7 @@ setup(
             + sorted(map(str, HOST.glob("*.cpp"))),
             depends=sorted(map(str, HOST.rglob("*.h"))),
             cxx_std=17,
-            extra_compile_args=["-O3", "-fopenmp", "-ffp-contract=fast", "-fno-math-errno"],
+            extra_compile_args=[*LEVEL, "-fopenmp", "-ffp-contract=fast", "-fno-math-errno"],
             extra_link_args=["-fopenmp"],
         )
     ],
