@@ -25,6 +25,14 @@ class Routing(NamedTuple):
     swiglu_limit: float | None
 
 
+class Mixing(NamedTuple):
+    """The scalars of a hyper-connection."""
+
+    streams: int
+    eps: float
+    sinkhorn_steps: int
+
+
 @dataclass(frozen=True)
 class KernelSpec:
     """Everything that the generated code depends on, and so the key of a compiled kernel."""
@@ -47,6 +55,7 @@ class KernelSpec:
     top_k: int = 0
     index_eps: float = 0.0
     routing: Routing | None = None
+    mixing: Mixing | None = None
 
 
 # Tokens of one sequence that share a pass over its cache in a prefill.

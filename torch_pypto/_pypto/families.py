@@ -7,7 +7,7 @@ from torch_pypto_kernels.spec import KernelSpec
 
 from .._contracts.contract import Contract, Sizes
 from .._contracts.operands import Operands
-from . import experts, latent, lowering
+from . import experts, hyper, latent, lowering
 
 
 class Family(Protocol):
@@ -25,7 +25,7 @@ class Family(Protocol):
     ) -> KernelSpec: ...
 
 
-_FAMILIES: tuple[Family, ...] = (lowering, latent, experts)
+_FAMILIES: tuple[Family, ...] = (lowering, latent, experts, hyper)
 BY_OP = {name: family for family in _FAMILIES for name in family.OPS}
 
 

@@ -7,10 +7,10 @@ from typing import Any
 import pypto
 
 from ..spec import KernelSpec, Parameter
-from . import blocks, dense, experts, latent, tiles
+from . import blocks, dense, experts, hyper, latent, tiles
 from .tensors import Tensors
 
-_FAMILIES = (dense, blocks, latent, experts)
+_FAMILIES = (dense, blocks, latent, experts, hyper)
 _KERNELS = {op: kernel for family in _FAMILIES for op, kernel in family.KERNELS.items()}
 _DTYPES = {
     "bfloat16": "DT_BF16",

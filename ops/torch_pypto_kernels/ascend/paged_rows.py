@@ -58,6 +58,11 @@ def gather(t: Tensors, cache: Tensor, rows: Tensor, as_keys: bool) -> Tensor:
     )
 
 
+def gather_for_vectors(t: Tensors, cache: Tensor, rows: Tensor) -> Tensor:
+    """As `gather`, in the vector tile that is set."""
+    return pypto.experimental.gather_in_ub(cache, rows, t.page_zero, _ONE_PAGE, -2)
+
+
 class Selection(NamedTuple):
     """The rows of a cache that each token attends to."""
 

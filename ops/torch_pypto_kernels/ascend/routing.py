@@ -10,12 +10,12 @@ from . import row_tiles
 from .pieces import widen
 
 
-def _softmax(x: Tensor) -> Tensor:
+def softmax(x: Tensor) -> Tensor:
     weights = pypto.exp(x - pypto.amax(x, dim=-1, keepdim=True))
     return weights / pypto.sum(weights, dim=-1, keepdim=True)
 
 
-def _sigmoid(x: Tensor) -> Tensor:
+def sigmoid(x: Tensor) -> Tensor:
     # The reciprocal instruction is an approximation.
     return pypto.full(x.shape, 1.0, DT_FP32) / (pypto.exp(x * -1.0) + 1.0)
 
@@ -27,7 +27,7 @@ def _sqrt_softplus(x: Tensor) -> Tensor:
     return pypto.sqrt(pypto.maximum(x, 0.0) + log)
 
 
-_SCORINGS = {"softmax": _softmax, "sigmoid": _sigmoid, "sqrt_softplus": _sqrt_softplus}
+_SCORINGS = {"softmax": softmax, "sigmoid": sigmoid, "sqrt_softplus": _sqrt_softplus}
 
 
 def _marks(indices: Tensor, shape: list[int]) -> Tensor:

@@ -1,0 +1,170 @@
+"""The kernels of DeepSeek V4.
+
+Whatever reads a cache that the call writes waits behind a barrier. The query's large projection is
+queued last before attention's barrier, so that it runs beside the compressor or the indexer.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+
+import pypto
+from pypto import DT_FP32, Tensor
+
+from ..selection import SELECTED_STRETCH, selection_width
+from ..spec import KernelSpec
+from . import cache, stream_tiles, tiles
+from .compressor import Compressor, compress
+from .experts import mixture
+from .indexer import Index, Label, select
+from .latent_pieces import project_narrow
+from .paged_rows import Selection, after_earlier_work
+from .pieces import Projection, normed_input, project, round_like
+from .sparse import Entries, attend
+from .streams import Connection, columns
+from .tails import Tail
+from .tensors import Rows, Scalar, Tensors, chunks
+
+
+def _stage(t: Tensors, spec: KernelSpec, name: str, work: Callable[[Rows], None]) -> None:
+    for rows in chunks(t.streams.shape[0], spec.rows, name):
+        pypto.set_semantic_label(name)
+        work(rows)
+
+
+def _temporary(t: Tensors, width: int, name: str) -> Tensor:
+    return pypto.tensor([t.streams.shape[0], width], t.streams.dtype, name)
+
+
+def _after_barrier(x: Tensor, shape: list[Scalar], name: str) -> Tensor:
+    """The same memory, reshaped. A barrier is cheaper than an edge from each head to each user."""
+    for _ in pypto.loop(1, name=name, idx_name=name, submit_before_loop=True):
+        result = pypto.reshape(x, shape, inplace=True)
+    return result
+
+
+def _prolog(
+    t: Tensors,
+    spec: KernelSpec,
+    connection: Connection,
+    compressors: Sequence[Compressor],
+    low: Tensor,
+    index: Index | None,
+    rows: Rows,
+) -> None:
+    """Writes the window's row, the compressors' states, the query's low rank and index weights."""
+    normed = connection.read(rows)
+    pypto.set_semantic_label("prolog")
+    names = ["q_down", "kv_down", *(name for each in compressors for name in each.projections)]
+    y = dict(zip(names, project(normed, *(Projection.named(t, n) for n in names)), strict=True))
+    rows.store(round_like(normed_input(y["q_down"], t.q_down_norm, spec.eps), low), low)
+    width = t.latent_cache.shape[1]
+    gain = pypto.view(t.kv_norm, [1, width], [after_earlier_work(t), 0])
+    row = Tail.of(t, rows).turn(normed_input(y["kv_down"], gain, spec.eps))
+    cache.write(t.latent_cache, rows.of(t.slots), row)
+    for each in compressors:
+        each.keep(rows.of(t.state_slots), *(y[name] for name in each.projections))
+    if index is not None:
+        rows.store(project_narrow(normed, t.index_head_weight, t.streams), index.weights)
+
+
+def _queries(
+    t: Tensors, name: str, width: int, eps: float | None, low: Tensor, out: Tensor, rows: Rows
+) -> None:
+    """Heads of `width`, which are normalised where there is an `eps`."""
+    tiles.for_columns(rows.size, width)
+    stream_tiles.for_whole_heads(rows.size, low.shape[1], width)
+    y = pypto.matmul(rows.of(low), Projection.named(t, name).weight, DT_FP32, b_trans=True)
+    for first in range(0, y.shape[1], width):
+        head = pypto.view(y, [rows.size, width], [0, first])
+        if eps is not None:
+            head /= pypto.sqrt(pypto.sum(head * head, dim=-1, keepdim=True) * (1.0 / width) + eps)
+        Tail.of(t, rows).store(head, rows.first, first, out)
+
+
+def _index(t: Tensors) -> Index:
+    tokens, heads = t.streams.shape[0], t.index_head_weight.shape[0]
+    return Index(
+        query=_temporary(t, t.index_q_weight.shape[0], "index_query"),
+        weights=pypto.tensor([tokens, heads], DT_FP32, "index_weights"),
+        cache=t.index_entry_cache,
+        rows=t.entry_rows,
+        whole_tiles=False,
+        lengths=t.closed,
+        mask=None,
+    )
+
+
+def _chosen_entries(t: Tensors, spec: KernelSpec, index: Index, low: Tensor) -> Entries:
+    width = index.cache.shape[1]
+    _stage(t, spec, "index_query", partial(_queries, t, "index_q", width, None, low, index.query))
+    selection = Selection.empty(t.streams.shape[0], selection_width(spec.top_k))
+
+    def store(token: Scalar, bias: Tensor, rows: Tensor) -> None:
+        selection.store(token, bias, rows)
+
+    select(t, spec, index._replace(whole_tiles=spec.whole_tiles), [Label(t.entry_rows)], store)
+    return Entries(selection.rows, True, spec.top_k, min(selection.rows.shape[1], SELECTED_STRETCH))
+
+
+def _groups(t: Tensors, attended: Tensor, out: Tensor, rows: Rows) -> None:
+    """Each group of heads goes through its own rows of `o_down_weight`."""
+    ranks, depth = t.o_down_weight.shape
+    groups = attended.shape[1] // depth
+    rank = ranks // groups
+    each = tiles.columns_for(rows.size, [rank] * groups)
+    tiles.for_columns(rows.size, each)
+    tiles.for_projection(rows.size, depth, each)
+    for group in range(groups):
+        x = columns(rows, attended, group * depth, depth)
+        y = pypto.matmul(x, Rows(group * rank, rank).of(t.o_down_weight), out.dtype, b_trans=True)
+        pypto.assemble(y, [rows.first, group * rank], out)
+
+
+def _output(t: Tensors, connection: Connection, low: Tensor, rows: Rows) -> None:
+    connection.write(rows, *project(rows.of(low), Projection.named(t, "o_up")))
+
+
+def hyper_attention(t: Tensors, spec: KernelSpec) -> None:
+    tokens, width = t.streams.shape[0], t.latent_cache.shape[1]
+    by_token, by_head = [tokens, spec.heads * width], [tokens * spec.heads, width]
+    low = _temporary(t, t.q_down_weight.shape[0], "low_query")
+    query = _temporary(t, spec.heads * width, "query")
+    mixed = pypto.tensor(by_head, query.dtype, "mixed")
+    compressors, index = Compressor.all_of(t), _index(t) if spec.top_k else None
+
+    connection, entries = Connection(t, spec), None
+    _stage(t, spec, "prolog", partial(_prolog, t, spec, connection, compressors, low, index))
+    if compressors:
+        compress(t, compressors, spec.eps)
+        entries = Entries(t.entry_rows, False, t.entry_rows.shape[1], stream_tiles.ENTRY_STRETCH)
+    if index is not None:
+        entries = _chosen_entries(t, spec, index, low)
+    _stage(t, spec, "query", partial(_queries, t, "q_up", width, spec.eps, low, query))
+    connection.carry()
+    attend(t, spec, _after_barrier(query, by_head, "query_heads"), entries, mixed)
+    attended = _after_barrier(mixed, by_token, "attended")
+    low = _temporary(t, t.o_down_weight.shape[0], "low_output")
+    _stage(t, spec, "groups", partial(_groups, t, attended, low))
+    # In one function, PyPTO hands a narrow product to the next within a core, and spoils it.
+    for _ in pypto.loop(1, name="grouped", idx_name="grouped", submit_before_loop=True):
+        _stage(t, spec, "output", partial(_output, t, connection, low))
+
+
+def hyper_moe(t: Tensors, spec: KernelSpec) -> None:
+    connection = Connection(t, spec)
+    connection.carry()
+    mixture(t, spec, t.streams, lambda rows: (connection.read(rows), None), connection.write)
+
+
+def hyper_head(t: Tensors, spec: KernelSpec) -> None:
+    connection = Connection(t, spec)
+    _stage(
+        t, spec, "head", lambda rows: rows.store(round_like(connection.read(rows), t.out), t.out)
+    )
+
+
+KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {
+    "hyper_attention": hyper_attention,
+    "hyper_moe": hyper_moe,
+    "hyper_head": hyper_head,
+}

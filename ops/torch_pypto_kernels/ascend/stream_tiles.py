@@ -1,0 +1,51 @@
+"""Tile sizes for hyper-connections, compressors and the attention over their entries."""
+
+import pypto
+
+from . import tiles
+
+# The depth of one task of the product with `mix_weight`, which has too few rows to split by.
+MIX_DEPTH = 2048
+# Entries that attention takes in one turn, where it takes them all.
+ENTRY_STRETCH = 256
+
+
+def _aligned(count: int) -> int:
+    """Whole blocks of 32 bytes, in fp32."""
+    return count + -count % 8
+
+
+def for_widening(rows: int, depth: int) -> None:
+    pypto.set_vec_tile_shapes(min(rows, 16), min(depth, 1024 if rows > 1 else MIX_DEPTH))
+
+
+def for_mix_product(rows: int) -> None:
+    rows += -rows % 16
+    near = min(256, 8192 // rows)
+    pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
+    pypto.set_cube_tile_shapes([rows, rows], [near, 4 * near], [32, 32])
+
+
+def for_mixes(rows: int, count: int) -> None:
+    pypto.set_vec_tile_shapes(min(rows, 16), _aligned(count))
+
+
+def for_sinkhorn(rows: int, streams: int) -> None:
+    """Each token's matrix takes instructions of its own, so few share a core."""
+    pypto.set_vec_tile_shapes(min(rows, 4), streams, _aligned(streams))
+
+
+def for_streams(rows: int, hidden: int) -> None:
+    """For weighted sums of the streams, column by column."""
+    tiles.for_columns(rows, min(hidden, 512))
+
+
+def for_whole_heads(rows: int, depth: int, width: int) -> None:
+    """A projection's tasks end where heads do, so that a head's norm waits for its own only."""
+    most = 512 if rows <= 32 else 256
+    tiles.for_projection(rows, depth, min(width * max(most // width, 1), most))
+
+
+def for_pooling(rate: int, width: int) -> None:
+    """A group's positions stay together, and its columns are spread."""
+    pypto.set_vec_tile_shapes(rate, min(width, max(4096 // rate // 16, 1) * 16))

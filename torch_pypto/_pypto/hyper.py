@@ -1,0 +1,157 @@
+"""The arguments of DeepSeek V4's ops as the PyPTO kernels take them."""
+
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+from torch_pypto_kernels.selection import SELECTED_STRETCH, selection_width
+from torch_pypto_kernels.spec import CONTEXT_TILE, KernelSpec, Mixing
+
+from .._contracts import compressed, hyper
+from .._contracts.contract import Contract, Sizes
+from .._contracts.operands import Operands
+from .._contracts.paged_rows import capacity, sequence_of_tokens, slots_of
+from .._sharing import STEP_TENSORS, once
+from . import experts, lowering, paged_rows
+
+OPS = tuple(contract.name for contract in hyper.CONTRACTS)
+
+_STEP = (*STEP_TENSORS, *compressed.POOL_PAGING.split())
+_CACHES = hyper.HYPER_ATTENTION.written
+_BY_TOKEN = ("streams", "state_slots", *experts.BY_TOKEN)
+_BY_REAL_TOKEN = "window_rows window_bias sequences counts closed state_rows entry_cos entry_sin"
+_DYNAMIC_AXES = {
+    **{name: {0} for name in (*_CACHES, *_BY_REAL_TOKEN.split())},
+    "entry_rows": {0, 1},
+    **experts.DYNAMIC_AXES,
+}
+_MOST_WIDTH = 1024
+_MOST_ROWS = 128  # of a tile of tokens, heads or positions
+
+
+def _attends(call: Operands) -> bool:
+    return "latent_cache" in vars(call)
+
+
+def _is_mixture(call: Operands) -> bool:
+    return "router_weight" in vars(call)
+
+
+def declines(call: Operands) -> str | None:
+    if reason := (experts if _is_mixture(call) else lowering).declines(call):
+        return reason
+    tokens, streams, hidden = call.streams.shape
+    if hidden % 16:
+        return f"a stream is {hidden} wide, which is not a multiple of 16"
+    limits = {"sinkhorn_steps": (call.sinkhorn_steps, 100)}  # they are unrolled
+    widest = streams * hidden
+    if _attends(call):
+        if reason := paged_rows.declines(call):
+            return reason
+        if (rope_dim := call.cos.shape[1]) % 16:
+            return f"cos is {rope_dim} wide, which is not a multiple of 16"
+        widest = max(widest, len(call.q_up_weight))
+        limits["window"] = call.window, SELECTED_STRETCH
+        limits["the number of heads"] = len(call.sinks), _MOST_ROWS
+        limits["a head's width"] = len(call.kv_norm), _MOST_WIDTH
+        if call.pool_offsets is not None:
+            limits["the rate of compression"] = len(call.pool_offsets), _MOST_ROWS
+        if call.index_head_weight is not None and call.index_pool_norm is not None:
+            limits["the number of index heads"] = len(call.index_head_weight), _MOST_ROWS
+            limits["an index head's width"] = len(call.index_pool_norm), _MOST_WIDTH
+    limits["the number of tokens"] = tokens, lowering.MOST_ELEMENTS // widest // 128 * 128
+    for name, (value, most) in limits.items():
+        if value > most:
+            return f"{name} is {value:,}, and the PyPTO kernels take {most:,}"
+    return None
+
+
+def _signed(sin: Tensor) -> Tensor:
+    return torch.stack([-sin[:, ::2], sin[:, 1::2]], 2).flatten(1)
+
+
+def _window_tensors(call: Operands, sequences: Tensor, tokens: int) -> dict[str, Tensor]:
+    back = torch.arange(selection_width(call.window), device=sequences.device)
+    at = call.lengths[:, None] - 1 - back
+    elements = torch.arange(call.cos.shape[1], dtype=torch.int32, device=at.device)
+    found = {
+        "slots": paged_rows.written_rows(call.slots, call.latent_cache, tokens),
+        "cos": lowering.padded(call.cos, tokens),
+        "sin": lowering.padded(_signed(call.sin), tokens),
+        "neighbours": (elements + 1 - elements % 2 * 2).expand(_MOST_ROWS, -1),
+        "lengths": call.lengths.int()[:, None],
+        "window_rows": slots_of(call.latent_cache, call.block_table[sequences], at).int(),
+    }
+    found["page_zero"] = found["lengths"].new_zeros(1, 8)
+    if call.mask is not None:
+        found["window_bias"] = paged_rows.bias_at(at, call.lengths, call.mask)
+    return found
+
+
+def _pool_tensors(call: Operands, sequences: Tensor, tokens: int) -> dict[str, Tensor]:
+    counts, cos, sin, entry_table, table, lengths = (
+        getattr(call, name) for name in compressed.POOL_PAGING.split()
+    )
+    _, _, offsets, _, states, entries = (getattr(call, name) for name in compressed.POOL.split())
+    rate = len(offsets)
+    at = lengths[:, None] + torch.arange(-2 * rate, 0, device=sequences.device)
+    rows = slots_of(states, table[sequences], at).int()
+    positions = paged_rows.positions(entries, entry_table)
+    found = {
+        "sequences": sequences.int()[:, None],
+        "counts": counts.int()[:, None],
+        "closed": (counts // rate).clamp(0, capacity(entries, entry_table)).int()[:, None],
+        "entry_cos": cos,
+        "entry_sin": _signed(sin),
+        "state_rows": rows,
+        "state_slots": paged_rows.written_rows(rows[:, -1].where(counts > 0, -1), states, tokens),
+        "entry_rows": paged_rows.cache_rows(entries, entry_table, positions),
+    }
+    return found if call.index_entry_cache is None else found | {"positions": positions}
+
+
+def _step_tensors(call: Operands, tokens: int) -> dict[str, Tensor]:
+    """Every row of a cache that these name lies within it, whatever the call's indices."""
+    sequences = sequence_of_tokens(call)
+    found = _window_tensors(call, sequences, tokens)
+    if call.entry_cache is not None:
+        found |= _pool_tensors(call, sequences, tokens)
+    return {name: tensor.contiguous() for name, tensor in found.items()}
+
+
+def kernel_tensors(call: Operands, out: Tensor) -> dict[str, Tensor]:
+    own = {name: value for name, value in vars(call).items() if name not in _STEP}
+    tensors = lowering.kernel_tensors(Operands(**own), out.flatten(1))
+    tensors["streams"] = lowering.padded(tensors["streams"].flatten(1), len(out))
+    tensors["mix_base"] = tensors["mix_base"][None]
+    if _is_mixture(call):
+        return experts.with_experts(tensors, len(call.streams))
+    if not _attends(call):
+        return tensors
+    caches = {name: tensors[name] for name in _CACHES if name in tensors}
+    tensors |= {name: cache.flatten(0, 1) for name, cache in caches.items()}
+    tensors["sinks"] = tensors["sinks"][:, None]
+    rate = 0 if call.pool_offsets is None else len(call.pool_offsets)
+    form = __name__, call.window, rate, *(cache.shape[:2] for cache in caches.values())
+    shared = [getattr(call, name) for name in _STEP]
+    return tensors | once(form, shared, lambda: _step_tensors(call, len(out)))
+
+
+def kernel_spec(
+    contract: Contract, call: Operands, sizes: Sizes, tensors: dict[str, Tensor]
+) -> KernelSpec:
+    spec = replace(
+        lowering.kernel_spec(contract, call, sizes, tensors),
+        parameters=lowering.parameters(tensors, sizes["tokens"], _BY_TOKEN, _DYNAMIC_AXES),
+        mixing=Mixing(sizes["streams"], call.mix_eps, call.sinkhorn_steps),
+        routing=experts.routing(call) if _is_mixture(call) else None,
+    )
+    if not _attends(call):
+        return spec
+    has_indexer = call.index_entry_cache is not None
+    return replace(
+        spec,
+        scale=sizes["kv_rank"] ** -0.5 if call.scale is None else call.scale,
+        top_k=call.top_k if has_indexer else 0,
+        whole_tiles=has_indexer and sizes["entry_page_size"] % CONTEXT_TILE == 0,
+    )
