@@ -2,10 +2,10 @@
 
 from typing import Any
 
-from . import dense, latent, qwen_moe
+from . import dense, hyper, latent, qwen_moe
 from .workload import Family, Shape
 
-_FAMILIES: tuple[Family, ...] = (dense, qwen_moe, latent)
+_FAMILIES: tuple[Family, ...] = (dense, qwen_moe, latent, hyper)
 _BY_TYPE = {name: family for family in _FAMILIES for name in family.MODEL_TYPES}
 
 PRESETS = {name: shape for family in _FAMILIES for name, shape in family.PRESETS.items()}

@@ -59,13 +59,16 @@ class Simulation:
         }
 
 
-def _stages(workload: Workload, timeline: Timeline, cycles: int) -> list[Stage]:
+def _end_of(label: str, timeline: Timeline) -> int:
+    last = max(span.end for span in timeline.spans if span.name == label)
+    return round(last * CYCLES_PER_MICROSECOND)
+
+
+def _stages(workload: Workload, ends: list[int]) -> list[Stage]:
     stages: list[Stage] = []
     reached = 0
-    for name, size in workload.stage_bytes.items():
-        last = max(span.end for span in timeline.spans if span.name == name)
-        end = max(round(last * CYCLES_PER_MICROSECOND), reached)
-        end = cycles if len(stages) + 1 == len(workload.stage_bytes) else end
+    for (name, size), last in zip(workload.stage_bytes.items(), ends, strict=True):
+        end = max(last, reached)
         stages.append(Stage(name, end - reached, -(-size // BYTES_PER_CYCLE)))
         reached = end
     return stages
@@ -76,8 +79,12 @@ def simulate(
 ) -> Simulation:
     """A kernel starts in the cycle in which the one before ends: a launch itself is not priced."""
     timeline, cycles = Timeline(f"{title}: {cost_model.CAVEAT}"), 0
+    ends = []
     for kernel in workload.kernels:
         price = cost_model.price(kernel, level, keep)
         timeline.extend(price.timeline, cycles / CYCLES_PER_MICROSECOND)
         cycles += price.cycles
-    return Simulation(workload, _stages(workload, timeline, cycles), timeline)
+        ends.append(cycles)
+    if not workload.by_kernel:
+        ends = [*(_end_of(name, timeline) for name in list(workload.stage_bytes)[:-1]), cycles]
+    return Simulation(workload, _stages(workload, ends), timeline)

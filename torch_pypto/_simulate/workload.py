@@ -93,6 +93,7 @@ class Workload(NamedTuple):
     head_bytes: int
     notes: tuple[str, ...] = ()  # what a reader of the figures must know
     whole: bool = True  # the kernels are all of a layer
+    by_kernel: bool = False  # each stage is one whole kernel, whatever its labels
 
 
 class Shape(Protocol):
