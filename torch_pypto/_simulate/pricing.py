@@ -79,9 +79,12 @@ def simulate(
 ) -> Simulation:
     """A kernel starts in the cycle in which the one before ends: a launch itself is not priced."""
     timeline, cycles = Timeline(f"{title}: {cost_model.CAVEAT}"), 0
-    ends = []
-    for kernel in workload.kernels:
-        price = cost_model.price(kernel, level, keep)
+    ends, keeps = [], [keep] * len(workload.kernels)
+    if keep is not None and workload.by_kernel:  # several may be of one op
+        keep.folder.mkdir(exist_ok=True)
+        keeps = [keep._replace(folder=keep.folder / name) for name in workload.stage_bytes]
+    for kernel, kept in zip(workload.kernels, keeps, strict=True):
+        price = cost_model.price(kernel, level, kept)
         timeline.extend(price.timeline, cycles / CYCLES_PER_MICROSECOND)
         cycles += price.cycles
         ends.append(cycles)

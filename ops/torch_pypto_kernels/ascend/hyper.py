@@ -55,6 +55,8 @@ def _prolog(
     normed = connection.read(rows)
     pypto.set_semantic_label("prolog")
     names = ["q_down", "kv_down", *(name for each in compressors for name in each.projections)]
+    if index is not None and t.index_head_weight.dtype == t.streams.dtype:
+        names.append("index_head")
     y = dict(zip(names, project(normed, *(Projection.named(t, n) for n in names)), strict=True))
     rows.store(round_like(normed_input(y["q_down"], t.q_down_norm, spec.eps), low), low)
     width = t.latent_cache.shape[1]
@@ -63,7 +65,9 @@ def _prolog(
     cache.write(t.latent_cache, rows.of(t.slots), row)
     for each in compressors:
         each.keep(rows.of(t.state_slots), *(y[name] for name in each.projections))
-    if index is not None:
+    if index is not None and "index_head" in y:
+        rows.store(y["index_head"], index.weights)
+    elif index is not None:
         rows.store(project_narrow(normed, t.index_head_weight, t.streams), index.weights)
 
 

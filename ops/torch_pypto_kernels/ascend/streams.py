@@ -56,28 +56,18 @@ class Connection:
         self._mixes = pypto.tensor([tokens, t.mix_weight.shape[0]], DT_FP32, "mixes")
         self._carried = pypto.tensor([tokens, width], DT_FP32, "carried")
         self._shares = pypto.tensor([tokens, self._count], DT_FP32, "shares")
-        self._reads = pypto.tensor([tokens, t.mix_weight.shape[0]], DT_FP32, "reads")
         for rows in chunks(tokens, spec.rows, "mixes"):
             pypto.set_semantic_label("streams")
-            self._begin(rows)
+            rows.store(_mixes(t, rows, spec.eps), self._mixes)
 
-    def _begin(self, rows: Rows) -> None:
-        """All mixes are scaled as if to be read: cutting out the first would add a task."""
-        mixes = _mixes(self._t, rows, self._spec.eps)
-        rows.store(mixes, self._mixes)
-        rows.store(sigmoid(self._scaled(mixes, 0)) + self._mixing.eps, self._reads)
-
-    def _scaled(self, mixes: Tensor, part: int) -> Tensor:
-        """The logits of reading, writing or carrying over, which are parts 0, 1 and 2."""
-        first, count = part * self._count, mixes.shape[1]
+    def _logits(self, rows: Rows, part: int) -> Tensor:
+        """Of reading, writing and carrying over, which are parts 0, 1 and 2."""
+        first, count = part * self._count, self._count ** max(part, 1)
+        stream_tiles.for_mixes(rows.size, count)
         scale = widen(pypto.view(self._t.mix_scale, [1, 1], [0, part]))
         scale = scale if count == 1 else pypto.expand_clone(scale, [1, count])
         base = widen(pypto.view(self._t.mix_base, [1, count], [0, first]))
-        return mixes * scale + base
-
-    def _logits(self, rows: Rows, part: int) -> Tensor:
-        stream_tiles.for_mixes(rows.size, self._count**part)
-        return self._scaled(columns(rows, self._mixes, part * self._count, self._count**part), part)
+        return columns(rows, self._mixes, first, count) * scale + base
 
     def _weighted(self, rows: Rows, weights: Tensor, places: range) -> Tensor:
         """The sum of the streams, each times its own column of `weights`."""
@@ -90,7 +80,7 @@ class Connection:
     def read(self, rows: Rows) -> Tensor:
         """The block's input: fp32 [rows, hidden]."""
         pypto.set_semantic_label("streams")
-        weights = rows.of(self._reads)
+        weights = sigmoid(self._logits(rows, 0)) + self._mixing.eps
         tiles.for_whole_rows(self._hidden)
         x, norm = self._weighted(rows, weights, range(self._count)), vars(self._t).get("block_norm")
         return x if norm is None else normed_input(x, norm, self._spec.eps)
