@@ -1,15 +1,16 @@
-"""DeepSeek V4's kernels at its real rates, on wrong indices, and as the context grows."""
+"""DeepSeek V4's kernels compiled, at its real rates, on wrong indices, and as the context grows."""
 
+import copy
 from dataclasses import replace
 
 import pytest
 import torch
 
 from tests.calls import bits, changed
-from tests.kernels.test_compile import lowered
+from tests.kernels.test_compile import assert_compile_unchanged, lowered
 from tests.ops.deepseek_cases import COMPRESSED, HEAVY, assert_conforms, sample
 from torch_pypto._contracts.checks import check
-from torch_pypto._contracts.hyper import HYPER_ATTENTION
+from torch_pypto._contracts.hyper import HYPER_ATTENTION, HYPER_HEAD
 from torch_pypto._contracts.tolerance import error, tolerance
 from torch_pypto._executors import sim
 from torch_pypto._pypto import families, hyper, package
@@ -35,17 +36,30 @@ def test_matches_the_reference(case):
 
 
 @pytest.mark.slow
+def test_attention_and_the_head_compile_unchanged():
+    """Each way through the loops is taken: a first and a later group, and one to three turns."""
+    narrow = {"hidden": 64, "heads": 2, "index_heads": 2}
+    samples = (
+        sample(narrow | {"rate": 0}, contexts=(40,), masked=True, wide=False),
+        sample(narrow | HEAVY | {"rate": 2}, contexts=(600, 1)),
+        sample(narrow, contexts=(300, 1, 4)),
+    )
+    head = HYPER_HEAD, sample(narrow)
+    assert_compile_unchanged([*((HYPER_ATTENTION, each) for each in samples), head])
+
+
+@pytest.mark.slow
 @pytest.mark.parametrize("case", ["heavy", "sparse"])
 def test_wrong_indices_stay_within_the_caches(case):
     """No host checks them on a card. Only the first token's are right."""
     call = COMPRESSED[case].operands(HYPER_ATTENTION)
-    wanted = HYPER_ATTENTION.reference(COMPRESSED[case].operands(HYPER_ATTENTION))
     wild = torch.tensor([-(2**31), 2**31 - 16, -5], dtype=torch.int32)
     for name in ("block_table", "entry_table", "state_table"):
         call = changed(call, **{name: getattr(call, name).clone()})
         getattr(call, name)[1:] = -7
     for name in ("slots", "lengths", "counts", "state_lengths"):
         call = changed(call, **{name: torch.cat([getattr(call, name)[:1], wild])})
+    wanted = HYPER_ATTENTION.reference(copy.deepcopy(call))
     out = torch.zeros(16, *wanted.shape[1:], dtype=wanted.dtype)
     tensors = hyper.kernel_tensors(call, out)
     spec = hyper.kernel_spec(HYPER_ATTENTION, call, check(HYPER_ATTENTION, call), tensors)
@@ -59,6 +73,7 @@ def test_wrong_indices_stay_within_the_caches(case):
     for name in caches:
         before = tensors[name]
         assert 1 <= (bits(results[name][: len(before)]) != bits(before)).any(1).sum() <= 2
+    assert wanted[0].isfinite().all()
     assert error(results["out"][0].view_as(wanted[0]), wanted[0]) <= tolerance(call)
 
 

@@ -4,16 +4,15 @@
 `t.window_bias` is the mask at those positions.
 """
 
-from functools import partial
 from typing import NamedTuple
 
 import pypto
 from pypto import DT_FP32, Tensor
 
 from ..spec import KernelSpec
-from . import tiles
+from . import stream_tiles, tiles
 from .attention import Softmax
-from .paged_rows import Heads, gather
+from .paged_rows import gather
 from .pieces import round_like, widen
 from .tails import Tail
 from .tensors import Rows, Scalar, Tensors, least, most
@@ -28,51 +27,58 @@ class Entries(NamedTuple):
     stretch: int
 
 
-class _Turn(NamedTuple):
-    """`size` columns of a tensor of rows, from `corner`, of which `live` count."""
+class _Stretch(NamedTuple):
+    """The rows of `cache` that `size` columns of `rows` name from `corner`. Only `live` count."""
 
+    cache: Tensor
+    rows: Tensor
     corner: list[Scalar]
     size: int
     live: Scalar
+    bias: Tensor | None = None  # beside `rows`
 
     def of(self, x: Tensor) -> Tensor:
         return pypto.view(x, [1, self.size], self.corner, valid_shape=[1, self.live])
 
 
-def _scores(t: Tensors, heads: Heads, cache: Tensor, rows: Tensor, turn: _Turn) -> Tensor:
-    """Each product gathers its own operand, so it waits for no copy of the rows."""
-    heads.for_keys()
-    scores = heads.scores(gather(t, cache, turn.of(rows), True))
-    # Without this view, PyPTO puts a product of several tiles in one task with the softmax.
-    valid = [scores.shape[0], turn.live]
-    return pypto.view(scores, scores.shape, [0, 0], valid_shape=valid) * heads.spec.scale
-
-
-def _mix(t: Tensors, heads: Heads, cache: Tensor, rows: Tensor, weights: Tensor) -> Tensor:
-    weights = round_like(weights, cache)
-    heads.for_values()
-    return pypto.matmul(weights, gather(t, cache, rows, False), DT_FP32)
-
-
-def _absorb_window(t: Tensors, heads: Heads, token: Scalar) -> None:
-    live = least(most(t.lengths[token, 0], 1), heads.spec.window)
-    turn = _Turn([token, 0], t.window_rows.shape[1], live)
-    mix = partial(_mix, t, heads, t.latent_cache, turn.of(t.window_rows))
-    scores = _scores(t, heads, t.latent_cache, t.window_rows, turn)
-    if "window_bias" in vars(t):
-        scores += turn.of(t.window_bias)
-    heads.softmax.absorb(scores, mix, first=True)
+def _window(t: Tensors, spec: KernelSpec, token: Scalar) -> _Stretch:
+    size, live = t.window_rows.shape[1], least(most(t.lengths[token, 0], 1), spec.window)
+    bias = vars(t).get("window_bias")
+    return _Stretch(t.latent_cache, t.window_rows, [token, 0], size, live, bias)
 
 
 def _count(t: Tensors, entries: Entries, token: Scalar) -> Scalar:
     return least(t.closed[token, 0], entries.limit)
 
 
-def _absorb_entries(t: Tensors, heads: Heads, entries: Entries, token: Scalar, at: Scalar) -> None:
-    live = least(_count(t, entries, token) - at, entries.stretch)
-    turn = _Turn([token if entries.by_token else t.sequences[token, 0], at], entries.stretch, live)
-    mix = partial(_mix, t, heads, t.entry_cache, turn.of(entries.rows))
-    heads.softmax.absorb(_scores(t, heads, t.entry_cache, entries.rows, turn), mix, first=False)
+def _entries_from(t: Tensors, entries: Entries, token: Scalar, first: Scalar) -> _Stretch:
+    corner = [token if entries.by_token else t.sequences[token, 0], first]
+    live = least(_count(t, entries, token) - first, entries.stretch)
+    return _Stretch(t.entry_cache, entries.rows, corner, entries.stretch, live)
+
+
+def _absorb(
+    t: Tensors, spec: KernelSpec, query: Tensor, stretch: _Stretch, softmax: Softmax, first: bool
+) -> None:
+    """Each product gathers its own operand, so it waits for no copy of the rows."""
+    (heads, width), rows = query.shape, stretch.of(stretch.rows)
+
+    def mix(weights: Tensor) -> Tensor:
+        weights = round_like(weights, stretch.cache)
+        pypto.set_pass_options(sg_set_scope=-1)
+        stream_tiles.for_values(spec.rows, heads, width)
+        return pypto.matmul(weights, gather(t, stretch.cache, rows, False), DT_FP32)
+
+    stream_tiles.for_keys(heads, width)
+    scores = pypto.matmul(query, gather(t, stretch.cache, rows, True), DT_FP32, b_trans=True)
+    tiles.for_scores(heads, stretch.size)
+    # As in dense attention. Without the view, PyPTO would add the product to the softmax's task.
+    pypto.set_pass_options(sg_set_scope=1)
+    scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[heads, stretch.live])
+    scores *= spec.scale
+    softmax.absorb(
+        scores if stretch.bias is None else scores + stretch.of(stretch.bias), mix, first
+    )
 
 
 def _store(t: Tensors, softmax: Softmax, token: Scalar, attended: Tensor) -> None:
@@ -100,14 +106,13 @@ def attend(
             first = entries is None or bool(pypto.cond(pypto.is_loop_begin(turn)))
             last = entries is None or bool(pypto.cond(pypto.is_loop_end(turn)))
             pypto.set_semantic_label("attention")
-            heads = Heads(spec, [Rows(token, 1).times(spec.heads).of(query)], softmax)
             if first or entries is None:
-                _absorb_window(t, heads, token)
+                stretch = _window(t, spec, token)
             else:
-                _absorb_entries(t, heads, entries, token, (turn - 1) * entries.stretch)
+                stretch = _entries_from(t, entries, token, (turn - 1) * entries.stretch)
+            _absorb(t, spec, Rows(token, 1).times(spec.heads).of(query), stretch, softmax, first)
             if last:
                 _store(t, softmax, token, attended)
-            del heads  # PyPTO writes to memory whatever outlives the turn
         for _ in pypto.loop(1 - sees, name="nothing_seen", idx_name="nothing_seen"):
             tiles.for_columns(spec.heads, width)
             zeros = round_like(pypto.full([spec.heads, width], 0.0, DT_FP32), attended)

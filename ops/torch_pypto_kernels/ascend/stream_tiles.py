@@ -1,5 +1,7 @@
 """Tile sizes for hyper-connections, compressors and the attention over their entries."""
 
+import math
+
 import pypto
 
 from . import tiles
@@ -49,3 +51,18 @@ def for_whole_heads(rows: int, depth: int, width: int) -> None:
 def for_pooling(rate: int, width: int) -> None:
     """A group's positions stay together, and its columns are spread."""
     pypto.set_vec_tile_shapes(rate, min(width, max(4096 // rate // 16, 1) * 16))
+
+
+def for_keys(heads: int, width: int) -> None:
+    """All heads against 128 gathered rows, as a task of its own."""
+    tiles.for_scores(heads, width)
+    heads, depth = heads + -heads % 16, math.gcd(width, 512)
+    pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
+    pypto.set_cube_tile_shapes([heads, heads], [min(depth, 128), depth], [128, 128])
+
+
+def for_values(tokens: int, heads: int, width: int) -> None:
+    """Leaves the vector tile in which whole heads are merged and turned."""
+    tiles.for_columns(heads, width)
+    heads, columns = heads + -heads % 16, min(width, 128 if tokens == 1 else 256)
+    pypto.set_cube_tile_shapes([heads, heads], [64, 128], [columns, columns])
