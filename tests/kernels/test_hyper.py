@@ -8,9 +8,9 @@ import torch
 
 from tests.calls import bits, changed
 from tests.kernels.test_compile import assert_compile_unchanged, lowered
-from tests.ops.deepseek_cases import COMPRESSED, HEAVY, assert_conforms, sample
+from tests.ops.deepseek_cases import COMPRESSED, HEAVY, MIXTURES, assert_conforms, sample
 from torch_pypto._contracts.checks import check
-from torch_pypto._contracts.hyper import HYPER_ATTENTION, HYPER_HEAD
+from torch_pypto._contracts.hyper import HYPER_ATTENTION, HYPER_HEAD, HYPER_MOE
 from torch_pypto._contracts.tolerance import error, tolerance
 from torch_pypto._executors import sim
 from torch_pypto._pypto import families, hyper, package
@@ -36,7 +36,7 @@ def test_matches_the_reference(case):
 
 
 @pytest.mark.slow
-def test_attention_and_the_head_compile_unchanged():
+def test_every_kernel_compiles_unchanged():
     """Each way through the loops is taken: a first and a later group, and one to three turns."""
     narrow = {"hidden": 64, "heads": 2, "index_heads": 2}
     samples = (
@@ -44,8 +44,9 @@ def test_attention_and_the_head_compile_unchanged():
         sample(narrow | HEAVY | {"rate": 2}, contexts=(600, 1)),
         sample(narrow, contexts=(300, 1, 4)),
     )
-    head = HYPER_HEAD, sample(narrow)
-    assert_compile_unchanged([*((HYPER_ATTENTION, each) for each in samples), head])
+    mixture = replace(MIXTURES["hashed"], widths=samples[0].widths, contexts=(1, 1))
+    others = (HYPER_MOE, mixture), (HYPER_HEAD, sample(narrow))
+    assert_compile_unchanged([*((HYPER_ATTENTION, each) for each in samples), *others])
 
 
 @pytest.mark.slow

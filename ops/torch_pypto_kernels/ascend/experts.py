@@ -12,11 +12,12 @@ from collections.abc import Callable, Iterator
 from typing import NamedTuple, TypeAlias
 
 import pypto
-from pypto import DT_FP32, Tensor
+from pypto import DT_FP32, DT_INT32, Tensor
 
 from ..spec import KernelSpec, Routing
 from . import int8, tiles
 from .latent_pieces import project_narrow
+from .paged_rows import side_by_side
 from .pieces import Projection, normed_input, project, round_like, swiglu, widen
 from .routing import distinct, route
 from .tensors import Rows, Scalar, Tensors, chunks, least
@@ -58,30 +59,37 @@ class _Plan(NamedTuple):
     x: _Input
     gates: Tensor  # [rows, held]: each expert's weight, or 0
     order: Tensor  # as `distinct` gives it
+    experts: Tensor  # the same, as plain numbers of experts
 
 
-def _add_expert(t: Tensors, routing: Routing, plan: _Plan, entry: Scalar, total: Tensor) -> None:
+def _add_expert(t: Tensors, routing: Routing, plan: _Plan, turn: Scalar, total: Tensor) -> None:
     rows, hidden = total.shape
     held = plan.gates.shape[1]
+    pypto.set_vec_tile_shapes(1, 8)  # reading a computed scalar is a vector operation
+    entry = plan.order[0, turn]
     expert, used = entry % held, entry // held
     inward, outward = (Projection.named(t, name) for name in ("experts_in", "experts_out"))
     inner = outward.weight.shape[1]
 
-    def columns(widths: list[int], projection: Projection) -> int:
-        """A token's experts run side by side."""
-        return tiles.columns_for(rows, widths * routing.top_experts, projection.scale is not None)
+    def product(x: _Input, projection: Projection, first: int, count: int) -> Tensor:
+        """Onto `count` of the expert's outputs. A token's experts run side by side.
 
-    gate, up = (
-        _multiply(
-            plan.x,
-            inward.part((2 * expert + half) * inner, inner),
-            used,
-            columns([inner] * 2, inward),
-        )
-        for half in (0, 1)
-    )
+        PyPTO compiles tasks that look alike once, and with them whatever is added to a computed
+        scalar in an address. So each task reads a scalar of its own that is its whole address.
+        """
+        each = projection.weight.shape[0] // held
+        widths = [count] * (each // count * routing.top_experts)
+        columns, parts = tiles.columns_for(rows, widths, projection.scale is not None), []
+        for at in range(0, count, columns):
+            pypto.set_vec_tile_shapes(1, 8)
+            start = pypto.view(plan.experts, [1, 1], [0, turn]) * each + (first + at)
+            part = projection.part(start[0, 0], min(columns, count - at))
+            parts.append(_multiply(x, part, used, columns))
+        return side_by_side(parts)
+
+    gate, up = (product(plan.x, inward, first, inner) for first in (0, inner))
     gated = _input_of(_clamped_swiglu(gate, up, routing.swiglu_limit), outward)
-    y = _multiply(gated, outward.part(expert * hidden, hidden), used, columns([hidden], outward))
+    y = product(gated, outward, 0, hidden)
     weight = pypto.expand_clone(pypto.view(plan.gates, [rows, 1], [0, expert]), [rows, hidden])
     total[:] = total + pypto.where(pypto.eq(weight, 0.0), 0.0, y * weight)
 
@@ -95,7 +103,10 @@ def _plan(t: Tensors, routing: Routing, rows: Rows, normed: Tensor, like: Tensor
     logits = project_narrow(normed, t.router_weight, like)
     gates, picks = route(routing, logits, vars(t).get("choice_bias"), chosen, held)
     gates, picks = gates * rows.of(t.real), picks * rows.of(t.real)
-    return _Plan(x, gates, distinct(picks, rows.size * routing.top_experts))
+    order = distinct(picks, rows.size * routing.top_experts)
+    entries = pypto.cast(order, DT_FP32)
+    experts = pypto.where(pypto.lt(entries, float(held)), entries, entries - float(held))
+    return _Plan(x, gates, order, pypto.cast(experts, DT_INT32))
 
 
 def _with_shared(t: Tensors, routing: Routing, normed: Tensor, residual: Tensor | None) -> Tensor:
@@ -141,8 +152,7 @@ def mixture(
         most = (t.count.shape[0] - rows.first) * routing.top_experts
         for turn in loop(least(most, plan.order.shape[1]), "expert"):
             pypto.set_semantic_label("experts")
-            pypto.set_vec_tile_shapes(1, 8)  # reading a computed scalar is a vector operation
-            _add_expert(t, routing, plan, plan.order[0, turn], total)
+            _add_expert(t, routing, plan, turn, total)
         for _ in loop(1, "mixed"):
             pypto.set_semantic_label("experts")
             tiles.for_whole_rows(total.shape[1])
