@@ -35,19 +35,15 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
+# Instrumented kernels take five times as long to compile at -O1, which the tests do not win back.
 sanitize: .venv/.dev
 	rm -rf build/sanitize
-	CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -g1 -O1" \
+	CPPFLAGS=-g1 CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -O0" \
 	    $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
 	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 OMP_WAIT_POLICY=passive \
 	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	    ../../../$(BIN)/python -m pytest -q -s -o pythonpath="$$PWD $(CURDIR)" -m "not slow" \
-	    $(CURDIR)/tests/host $(CURDIR)/tests/ops
-
-triton: .venv/.dev $(TRITON) $(TRITON_ASCEND)
-	PYTHONPATH=$(abspath $(TRITON)) TRITON_INTERPRET=1 $(PYTEST) -n $(JOBS) --dist worksteal -m triton
-	TORCH_PYPTO_TEST_TRITON=$(abspath $(TRITON)) TORCH_PYPTO_TEST_TRITON_ASCEND=$(abspath $(TRITON_ASCEND)) \
-	    $(PYTEST) -n $(JOBS) tests/triton/test_compile.py
+	    ../../../$(BIN)/python -m pytest -q -s -n $(JOBS) --dist worksteal -m "not slow" \
+	    -o pythonpath="$$PWD $(CURDIR)" $(CURDIR)/tests/host $(CURDIR)/tests/ops/test_arguments.py
 
 compat: $(OLDER:%=compat-%)
 

@@ -10,7 +10,7 @@
 
 #include "call.h"
 #include "indices.h"
-#include "tensor.h"
+#include "tensor_reader.h"
 
 namespace torch_pypto {
 
