@@ -131,7 +131,7 @@ def test_a_config_gives_its_presets_workload(preset, config):
 def test_a_shard_of_latent_attention_and_experts(cli):
     deepseek.tiny("deepseek_v32", index_n_heads=4).config.save_pretrained("model")
     found = cli("simulate", "model", "--context", 100, "--tp", 2, "--json").json
-    front = ["prolog", "absorb", "indexer", "attention", "values"]
+    front = ["prolog", "indexer", "attention", "values"]
     assert [stage["name"] for stage in found["stages"]] == [*front, "output", "router", "experts"]
     assert found["stages"][-1]["floor_cycles"] == (2 * 64 + 32) * 3 * 128 * 2 // 768
     assert found["cycles"] > found["floor_cycles"]

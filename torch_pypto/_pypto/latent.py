@@ -113,8 +113,6 @@ def kernel_tensors(call: Operands, out: Tensor) -> dict[str, Tensor]:
     tensors = lowering.kernel_tensors(Operands(**own), out)
     for name in {*_CACHES} & tensors.keys():
         tensors[name] = tensors[name].flatten(0, 1)
-    for name in {"query", "out"} & tensors.keys():
-        tensors[name] = tensors[name].flatten(1)
     form = __name__, tuple(call.tensors()), cache.shape[:2]
     shared = [vars(call).get(name) for name in STEP_TENSORS]
     tensors |= (step := once(form, shared, lambda: _step_tensors(call, len(out))))
@@ -123,11 +121,13 @@ def kernel_tensors(call: Operands, out: Tensor) -> dict[str, Tensor]:
     if call.index_cache is not None:
         tensors |= _index_tensors(call, step, len(out))
     if call.selected is not None:
-        rows = paged_rows.cache_rows(
-            cache, call.block_table[step["sequences"][:, 0]], call.selected
+        table = call.block_table[step["sequences"][:, 0]]
+        rows, first = (
+            paged_rows.cache_rows(cache, table, at)
+            for at in (call.selected, step["page_zero"][:, :1])
         )
         bias = paged_rows.bias_at(call.selected, call.lengths, call.mask)
-        tensors["selected_rows"], tensors["selected_bias"] = paged_rows.selection(rows, bias)
+        tensors["selected_rows"], tensors["selected_bias"] = paged_rows.selection(rows, bias, first)
     return tensors
 
 

@@ -25,6 +25,8 @@ def declines(call: Operands) -> str | None:
             return f"{name} has more than {most:,} slots"
     if call.top_k > MOST_SELECTED:
         return f"top_k is {call.top_k}, and the PyPTO kernels take {MOST_SELECTED}"
+    if call.selected is not None and (count := call.selected.shape[1]) > MOST_SELECTED:
+        return f"selected has {count} columns, and the PyPTO kernels take {MOST_SELECTED}"
     return None
 
 
@@ -59,9 +61,11 @@ def bias_at(at: Tensor, lengths: Tensor, mask: Tensor | None) -> Tensor:
     return torch.where(seen, added, -torch.inf).float()
 
 
-def selection(rows: Tensor, bias: Tensor) -> tuple[Tensor, Tensor]:
-    """The kernels' `Selection`, of rows and biases that are known beforehand."""
+def selection(rows: Tensor, bias: Tensor, spare: Tensor) -> tuple[Tensor, Tensor]:
+    """The kernels' `Selection`, of rows and biases that are known beforehand.
+
+    spare: [tokens, 1], a row that has been written
+    """
     width = selection_width(rows.shape[1])
     rows, bias = widened(rows, width), widened(bias, width, -torch.inf)
-    seen = bias > -torch.inf
-    return rows.where(seen, rows.where(seen, 0).amax(1, keepdim=True)), bias
+    return rows.where(bias > -torch.inf, spare), bias

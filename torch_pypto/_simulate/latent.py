@@ -66,12 +66,12 @@ class Latent:
         call = self.call(contract, step)
         seen = step.batch * min(step.context, self.top_k or step.context)
         each = call.kv_up_weight.nbytes // (self.plain_dim + self.value_dim)
+        row = (self.kv_rank + self.rope_dim) * call.hidden.itemsize
         index = "index_q", "index_k", "index_head"
         stage_bytes = {
             "prolog": bytes_of(call, "q_down", "q_up", "kv_down", *index),
-            "absorb": each * self.plain_dim,
             "indexer": step.batch * step.context * self.index_dim * call.hidden.itemsize,
-            "attention": seen * (self.kv_rank + self.rope_dim) * call.hidden.itemsize,
+            "attention": each * self.plain_dim + seen * row,
             "values": each * self.value_dim,
             "output": bytes_of(call, "o"),
         }

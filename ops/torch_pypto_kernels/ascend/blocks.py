@@ -19,7 +19,7 @@ def output(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
     """attended: [tokens, heads * head_dim], or [tokens * heads, head_dim]"""
     width = t.o_weight.shape[1]
     each = width // attended.shape[1]
-    for rows in chunks(t.hidden.shape[0], spec.rows, "output"):
+    for rows in chunks(t.hidden.shape[0], spec.rows, "output", barrier=True):
         pypto.set_semantic_label("output")
         pypto.set_vec_tile_shapes(each, attended.shape[1])
         x = rows.times(each).of(attended)

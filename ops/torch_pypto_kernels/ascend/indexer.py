@@ -19,7 +19,7 @@ from .tensors import Scalar, Tensors, least, most
 
 
 class Index(NamedTuple):
-    query: Tensor  # [tokens, heads * width]
+    query: Tensor  # [tokens, heads * width] or [tokens, heads, width]
     weights: Tensor  # fp32 [tokens, heads]
     cache: Tensor  # [rows, width]
     rows: Tensor  # int32 [sequences, context]: each position's row of the cache
@@ -56,7 +56,7 @@ def _scores(
 ) -> Tensor:
     """[1, stretch]. Here `index` has a row of query and weights for each head."""
     width = index.cache.shape[1]
-    row_tiles.for_row_keys(spec.rows, heads, width)
+    row_tiles.for_index_keys(spec.rows, heads, width)
     pypto.set_vec_tile_shapes(CONTEXT_TILE, width)
     query = pypto.view(index.query, [heads, width], [token * heads, 0])
     keys = _keys(t, index, t.sequences[token, 0], first)

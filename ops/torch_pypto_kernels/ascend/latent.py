@@ -13,89 +13,23 @@ from typing import NamedTuple
 import pypto
 from pypto import DT_FP32, DT_INT32, Tensor
 
-from ..selection import SELECTED_STRETCH, selection_width
-from ..spec import KernelSpec
+from ..selection import selection_width
+from ..spec import CONTEXT_TILE, KernelSpec
 from . import blocks, cache, row_tiles, tiles
 from .attention import Softmax
 from .indexer import Index, Label, select
-from .latent_pieces import evens_first, layer_norm, on_part, project_narrow
-from .paged_rows import Heads, Selection, after_earlier_work, reshaped, side_by_side
+from .paged_rows import Heads, Query, Selection, after_earlier_work, reshaped, side_by_side
 from .pieces import (
-    Projection,
-    as_rows_of,
-    normed_input,
-    project,
-    rotate,
     round_like,
-    split_heads,
 )
-from .tensors import Rows, Scalar, Tensors, chunks, least, most
-
-
-def _project(t: Tensors, x: Tensor, *names: str) -> dict[str, Tensor]:
-    """By those of the named projections that the call has, side by side."""
-    given = [name for name in names if f"{name}_weight" in vars(t)]
-    results = project(x, *(Projection.named(t, name) for name in given))
-    return dict(zip(given, results, strict=True))
-
-
-def _rope(t: Tensors, rows: Rows, deinterleave: bool, x: Tensor) -> Tensor:
-    return rotate(evens_first(x) if deinterleave else x, rows.of(t.cos), rows.of(t.sin), False)
-
-
-def _rotated(
-    x: Tensor, width: int, start: int, rope: Callable[[Tensor], Tensor], size: int
-) -> Tensor:
-    """[rows, heads * width] -> [rows, heads, width]"""
-    return on_part(split_heads(x, width, None, 0.0), start, size, rope)
-
-
-def _store(rows: Rows, x: Tensor, tensor: Tensor) -> None:
-    x = as_rows_of(x, tensor)
-    tiles.for_whole_rows(tensor.shape[1])
-    rows.store(x, tensor)
-
-
-def _prolog(t: Tensors, spec: KernelSpec, query: Tensor | None, index: Index | None) -> None:
-    """Writes the caches, query: [tokens, heads * head_dim], and the index's query and weights."""
-    rope_dim = t.cos.shape[2]
-    for rows in chunks(t.hidden.shape[0], spec.rows, "prolog"):
-        pypto.set_semantic_label("prolog")
-        normed = normed_input(rows.of(t.hidden), t.attn_norm, spec.eps, t.attn_norm_bias)
-        if "q_down_weight" in vars(t):
-            y = _project(t, normed, "q_down", "kv_down", "index_k")
-            low = normed_input(y["q_down"], t.q_down_norm, spec.qk_eps)
-            y |= _project(t, low, "q_up", "index_q")
-        else:
-            y = _project(t, normed, "q_up", "index_q", "kv_down", "index_k")
-        if query is not None:
-            rope, rank = partial(_rope, t, rows, spec.deinterleave), t.latent_cache.shape[1]
-            _store(
-                rows,
-                _rotated(y["q_up"], spec.head_dim, spec.head_dim - rope_dim, rope, rope_dim),
-                query,
-            )
-            latent = pypto.view(y["kv_down"], [rows.size, rank], [0, 0])
-            cache.write(
-                t.latent_cache, rows.of(t.slots), normed_input(latent, t.kv_norm, spec.qk_eps)
-            )
-            key = pypto.view(y["kv_down"], [rows.size, rope_dim], [0, rank])
-            cache.write(t.rope_cache, rows.of(t.slots), _rotated(key, rope_dim, 0, rope, rope_dim))
-        if index is not None:
-            rope, width = partial(_rope, t, rows, False), index.cache.shape[1]
-            _store(rows, _rotated(y["index_q"], width, 0, rope, rope_dim), index.query)
-            tiles.for_whole_rows(width)
-            gain = pypto.view(t.index_norm, [1, width], [after_earlier_work(t), 0])
-            key = layer_norm(y["index_k"], gain, t.index_norm_bias, spec.index_eps)
-            slots = rows.of(vars(t).get("index_slots", t.slots))
-            cache.write(index.cache, slots, _rotated(key, width, 0, rope, rope_dim))
-            rows.store(project_narrow(normed, t.index_head_weight, t.hidden), index.weights)
+from .prolog import prolog
+from .tensors import Scalar, Tensors, chunks, least, most
 
 
 def _index(t: Tensors, spec: KernelSpec) -> Index:
     tokens, heads = t.hidden.shape[0], t.index_head_weight.shape[0]
     return Index(
-        query=pypto.tensor([tokens, t.index_q_weight.shape[0]], t.hidden.dtype, "index_query"),
+        query=pypto.tensor([tokens, heads, t.index_cache.shape[1]], t.hidden.dtype, "index_query"),
         weights=pypto.tensor([tokens, heads], DT_FP32, "index_weights"),
         cache=t.index_cache,
         rows=t.cache_rows,
@@ -111,7 +45,8 @@ def _up_project(t: Tensors, spec: KernelSpec, x: Tensor, out: Tensor, to_values:
     plain, stride = spec.head_dim - t.rope_cache.shape[1], x.shape[1] // spec.heads
     first, count, depth = (plain, each - plain, rank) if to_values else (0, plain, plain)
     name, columns = "values" if to_values else "absorb", out.shape[1] // spec.heads
-    for rows in chunks(x.shape[0], spec.rows, name):
+    # After the indexer's barrier the queries are whole, and they are absorbed while it sorts.
+    for rows in chunks(x.shape[0], spec.rows, name, barrier=to_values or not spec.top_k):
         pypto.set_semantic_label(name)
         tiles.for_columns(rows.size, columns)
         row_tiles.for_each_head(rows.size, spec.heads, depth, columns)
@@ -140,26 +75,29 @@ class _Attention(NamedTuple):
     def store(self, token: Scalar, x: Tensor) -> None:
         pypto.assemble(round_like(x, self.mixed), [token * x.shape[0], 0], self.mixed)
 
+    def store_zeros_unless(self, seen: Scalar, token: Scalar, heads: int) -> None:
+        for _ in pypto.loop(1 - seen, name="nothing_seen", idx_name="nothing_seen"):
+            tiles.for_columns(heads, self.mixed.shape[1])
+            self.store(token, pypto.full([heads, self.mixed.shape[1]], 0.0, DT_FP32))
+
 
 def _attend_selected(
     t: Tensors, spec: KernelSpec, a: _Attention, selection: Selection, counts: Tensor | None
 ) -> None:
     """counts: [tokens, 1]; no token's selection has anything beyond its count."""
-    width = selection.rows.shape[1]
-    size, tokens = min(width, SELECTED_STRETCH), t.lengths.shape[0]
+    width, tokens = selection.rows.shape[1], t.lengths.shape[0]
     for token in pypto.loop(tokens, name="attention", idx_name="token", submit_before_loop=True):
-        count = width if counts is None else least(most(counts[token, 0], 1), width)
-        softmax = Softmax(spec.heads, spec.heads, a.mixed.shape[1])
-        for turn in pypto.loop((count + size - 1) // size, name="context", idx_name="context"):
-            first = size == width or bool(pypto.cond(pypto.is_loop_begin(turn)))
-            last = size == width or bool(pypto.cond(pypto.is_loop_end(turn)))
+        seen = least(most(t.lengths[token, 0], 0), 1)
+        live = seen * width if counts is None else least(most(counts[token, 0], 1), width)
+        for _ in pypto.loop(seen, name="selected", idx_name="selected"):
             pypto.set_semantic_label("attention")
-            heads = Heads(spec, a.heads(t, spec, token), softmax)
-            part = selection.part(token, turn * size, size)
-            heads.absorb_selected(t, (t.latent_cache, t.rope_cache), part, first)
-            if last:
-                a.store(token, heads.result())
-            del heads, part
+            rows, bias = (
+                pypto.view(x, [1, width], [token, 0], valid_shape=[1, live]) for x in selection
+            )
+            query, caches = Query(spec, a.heads(t, spec, token)), (t.latent_cache, t.rope_cache)
+            a.store(token, query.attend(t, caches, rows, bias, live))
+            del query, rows, bias  # PyPTO writes to memory whatever outlives the turn
+        a.store_zeros_unless(seen, token, spec.heads)
 
 
 def _absorb_stretch(
@@ -174,11 +112,8 @@ def _absorb_stretch(
         return pypto.matmul(weights, rows_of(t.latent_cache), DT_FP32)
 
     heads.for_keys()
-    scores = heads.scores(
-        side_by_side([rows_of(t.latent_cache), rows_of(t.rope_cache)], stretch.live)
-    )
-    valid = [scores.shape[0], stretch.live]
-    scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=valid) * heads.spec.scale
+    keys = side_by_side([rows_of(t.latent_cache), rows_of(t.rope_cache)], stretch.live)
+    scores = heads.scores(keys, stretch.live)
     if t.mask is not None:
         corner = [token, stretch.position]
         scores += pypto.view(t.mask, [1, stretch.size], corner, valid_shape=[1, stretch.live])
@@ -187,7 +122,7 @@ def _absorb_stretch(
 
 def _attend_all(t: Tensors, spec: KernelSpec, a: _Attention) -> None:
     paging = Tensors(**vars(t), key_cache=t.latent_cache)
-    size, rank = tiles.stretch_for(spec), a.mixed.shape[1]
+    size, rank = CONTEXT_TILE * (8 if spec.whole_tiles else 1), a.mixed.shape[1]
     tokens = t.lengths.shape[0]
     for token in pypto.loop(tokens, name="attention", idx_name="token", submit_before_loop=True):
         length = t.lengths[token, 0]
@@ -200,47 +135,49 @@ def _attend_all(t: Tensors, spec: KernelSpec, a: _Attention) -> None:
             _absorb_stretch(t, Heads(spec, a.heads(t, spec, token), softmax), token, stretch, first)
             if last:
                 a.store(token, softmax.result())
-        for _ in pypto.loop(1 - least(stop, 1), name="nothing_seen", idx_name="nothing_seen"):
-            tiles.for_columns(spec.heads, rank)
-            a.store(token, pypto.full([spec.heads, rank], 0.0, DT_FP32))
+        a.store_zeros_unless(least(stop, 1), token, spec.heads)
 
 
 def _attention(
     t: Tensors, spec: KernelSpec, query: Tensor, attend: Callable[[_Attention], None], out: Tensor
 ) -> None:
-    """query: [tokens, heads * head_dim]; out: [tokens, heads * value_dim]"""
+    """query: [tokens, heads, head_dim]; out: [tokens, heads * value_dim]"""
     tokens, rank = query.shape[0], t.latent_cache.shape[1]
     by_token, by_head = [tokens, spec.heads * rank], [tokens * spec.heads, rank]
     absorbed = pypto.tensor(by_token, query.dtype, "absorbed")
-    _up_project(t, spec, query, absorbed, to_values=False)
+    flat = reshaped(query, [tokens, spec.heads * spec.head_dim], "query_tokens")
+    _up_project(t, spec, flat, absorbed, to_values=False)
     a = _Attention(
-        reshaped(absorbed, by_head, "absorbed_heads"),
+        reshaped(absorbed, by_head, "absorbed_heads", barrier=True),
         reshaped(query, [tokens * spec.heads, spec.head_dim], "query_heads"),
         pypto.tensor(by_head, query.dtype, "mixed"),
     )
     attend(a)
-    _up_project(t, spec, reshaped(a.mixed, by_token, "mixed_tokens"), out, to_values=True)
+    mixed = reshaped(a.mixed, by_token, "mixed_tokens", barrier=True)
+    _up_project(t, spec, mixed, out, to_values=True)
 
 
-def _attend_indexed(t: Tensors, spec: KernelSpec, index: Index, a: _Attention) -> None:
+def _select(t: Tensors, spec: KernelSpec, index: Index) -> Selection:
     selection = Selection.empty(t.hidden.shape[0], selection_width(spec.top_k))
     labels = [Label(vars(t).get("latent_rows", t.cache_rows))]
     labels += [Label(t.latent_bias, by_token=True)] if "latent_bias" in vars(t) else []
 
     def store(token: Scalar, bias: Tensor, rows: Tensor, added: Tensor | None = None) -> None:
-        selection.store(token, bias if added is None else bias + added, rows)
+        first = pypto.view(t.cache_rows, [1, 1], [t.sequences[token, 0], 0])
+        selection.store(token, bias if added is None else bias + added, rows, first)
 
     select(t, spec, index, labels, store)
-    _attend_selected(t, spec, a, selection, index.lengths)
+    return selection
 
 
 def _front(t: Tensors, spec: KernelSpec, out: Tensor) -> None:
-    query = pypto.tensor([t.hidden.shape[0], t.q_up_weight.shape[0]], t.hidden.dtype, "query")
+    query = pypto.tensor([t.hidden.shape[0], spec.heads, spec.head_dim], t.hidden.dtype, "query")
     index = _index(t, spec) if spec.top_k else None
-    _prolog(t, spec, query, index)
-    attend = (
-        partial(_attend_all, t, spec) if index is None else partial(_attend_indexed, t, spec, index)
-    )
+    prolog(t, spec, query, index)
+    attend = partial(_attend_all, t, spec)
+    if index is not None:
+        selection = _select(t, spec, index)
+        attend = partial(_attend_selected, t, spec, selection=selection, counts=index.lengths)
     _attention(t, spec, query, attend, out)
 
 
@@ -251,7 +188,7 @@ def lightning_indexer(t: Tensors, spec: KernelSpec) -> None:
         pypto.assemble(chosen, [token, 0], t.out)
 
     index = _index(t, spec)
-    _prolog(t, spec, None, index)
+    prolog(t, spec, None, index)
     select(t, spec, index, [Label(t.index_positions)], store)
 
 
@@ -272,7 +209,7 @@ def mla_block(t: Tensors, spec: KernelSpec) -> None:
 
 
 KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {
-    "mla_prolog": lambda t, spec: _prolog(t, spec, t.out, None),
+    "mla_prolog": lambda t, spec: prolog(t, spec, t.out, None),
     "lightning_indexer": lightning_indexer,
     "latent_attention": latent_attention,
     "mla_front": lambda t, spec: _front(t, spec, t.out),

@@ -39,14 +39,19 @@ def on_part(x: Tensor, start: int, size: int, change: Callable[[Tensor], Tensor]
     return pypto.concat(parts, 2)
 
 
-def evens_first(x: Tensor) -> Tensor:
-    """x: [rows, heads, width]. `gathermask` is shorter, and unknown to the cost model."""
-    _, heads, width = x.shape
+def evens_first(width: int) -> Tensor:
+    """An order for `reordered`. `gathermask` is shorter, and unknown to the cost model."""
     pypto.set_vec_tile_shapes(width)
     place = pypto.arange(0.0, float(width), 1.0)
     source = place * 2.0 - pypto.floor((place + 0.5) * (2.0 / width)) * (width - 1.0)
-    source = pypto.reshape(pypto.cast(source, DT_INT32), [1, 1, width])
+    return pypto.reshape(pypto.cast(source, DT_INT32), [1, 1, width])
+
+
+def reordered(x: Tensor, order: Tensor) -> Tensor:
+    """x: [rows, heads, width]; order: int32 [1, 1, width]"""
+    rows, heads, width = x.shape
     tiles.for_heads(heads, width)
-    for shape in ([1, heads, width], x.shape):
-        source = source if source.shape == shape else pypto.expand_clone(source, shape)
-    return pypto.gather(x, 2, source)
+    # Rows come first, so that no tile needs another's and the copies stay in their tasks.
+    for shape in ([rows, 1, width], x.shape):
+        order = order if order.shape == shape else pypto.expand_clone(order, shape)
+    return pypto.gather(x, 2, order)

@@ -5,6 +5,7 @@ A cache is [pages * page_size, width]. `t.page_zero` is an int32 zero.
 
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import pypto
@@ -13,15 +14,19 @@ from pypto import DT_FP32, DT_INT32, Tensor
 from ..spec import KernelSpec
 from . import row_tiles, tiles
 from .attention import Softmax
-from .pieces import round_like
-from .tensors import Scalar, Tensors, least, most
+from .pieces import round_like, widen
+from .tensors import Scalar, Tensors, in_turn, least, most
 
 _ONE_PAGE = 1 << 30
+_LOWEST = -3.4028234663852886e38
 
 
-def reshaped(x: Tensor, shape: list[Scalar], name: str) -> Tensor:
-    """The same memory. PyPTO allows that only in a loop of its own."""
-    for _ in pypto.loop(1, name=name, idx_name=name):
+def reshaped(x: Tensor, shape: list[Scalar], name: str, barrier: bool = False) -> Tensor:
+    """The same memory. PyPTO allows that only in a loop of its own.
+
+    Without a `barrier`, that loop has an edge from each store to `x`.
+    """
+    for _ in in_turn(name, barrier):
         result = pypto.reshape(x, shape, inplace=True)
     return result
 
@@ -66,7 +71,7 @@ def gather_for_vectors(t: Tensors, cache: Tensor, rows: Tensor) -> Tensor:
 class Selection(NamedTuple):
     """The rows of a cache that each token attends to."""
 
-    rows: Tensor  # int32 [tokens, n]. Where a row is hidden, one that is not, since 0 * NaN is NaN
+    rows: Tensor  # int32 [tokens, n]. A hidden row too is a written one, since 0 * NaN is NaN
     bias: Tensor  # fp32 [tokens, n], added to the scores; -inf hides a row
 
     @classmethod
@@ -74,32 +79,33 @@ class Selection(NamedTuple):
         rows = pypto.tensor([tokens, width], DT_INT32, "selected_rows")
         return cls(rows, pypto.tensor([tokens, width], DT_FP32, "selected_bias"))
 
-    def store(self, token: Scalar, bias: Tensor, rows: Tensor) -> None:
-        """bias, rows: [1, n]. A hidden row may be any."""
+    def store(self, token: Scalar, bias: Tensor, rows: Tensor, spare: Tensor | None = None) -> None:
+        """bias, rows: [1, n]. A hidden row may be any. `spare`: int32 [1, 1], a written row."""
         seen, rows = pypto.gt(bias, -math.inf), pypto.cast(rows, DT_FP32)
-        stand_in = pypto.amax(pypto.where(seen, rows, 0.0), dim=-1, keepdim=True)
-        rows = pypto.where(seen, rows, pypto.expand_clone(stand_in, rows.shape))
+        if spare is None:
+            spare = pypto.amax(pypto.where(seen, rows, 0.0), dim=-1, keepdim=True)
+        rows = pypto.where(seen, rows, pypto.expand_clone(widen(spare), rows.shape))
         pypto.assemble(pypto.cast(rows, DT_INT32), [token, 0], self.rows)
         pypto.assemble(bias, [token, 0], self.bias)
 
-    def part(self, token: Scalar, first: Scalar, size: int) -> "Selection":
-        return Selection(*(pypto.view(x, [1, size], [token, first]) for x in self))
 
-
-class Heads(NamedTuple):
-    """One token's heads, on their way through its context."""
+@dataclass(frozen=True)
+class Query:
+    """One token's heads."""
 
     spec: KernelSpec
     query: Sequence[Tensor]  # [heads, width] for each cache of keys. The first holds the values too
-    softmax: Softmax
 
-    def scores(self, keys: Tensor) -> Tensor:
-        """keys: [n, all widths]"""
+    def scores(self, keys: Tensor, live: Scalar) -> Tensor:
+        """keys: [n, all widths], of which `live` count. That must be known only at run time."""
         products = pypto.matmul(side_by_side(self.query), keys, DT_FP32, b_trans=True)
-        tiles.for_scores(self.spec.heads, keys.shape[0])
+        row_tiles.for_softmax(self.spec.rows, self.spec.heads, keys.shape[0])
         # As in dense attention, the weights must not wait for the running softmax.
         pypto.set_pass_options(sg_set_scope=1)
-        return products
+        # Without this view, or with one that it can remove, PyPTO puts the product in the softmax's
+        # task, which no core can run.
+        valid = [products.shape[0], live]
+        return pypto.view(products, products.shape, [0, 0], valid_shape=valid) * self.spec.scale
 
     def for_keys(self) -> None:
         heads, width = self.query[0].shape
@@ -112,20 +118,23 @@ class Heads(NamedTuple):
         tiles.for_columns(heads, width)
         row_tiles.for_row_values(self.spec.rows, heads, width)
 
-    def absorb_selected(
-        self, t: Tensors, caches: Sequence[Tensor], part: Selection, first: bool
-    ) -> None:
-        def mix(weights: Tensor) -> Tensor:
-            weights = round_like(weights, caches[0])
-            self.for_values()
-            return pypto.matmul(weights, gather(t, caches[0], part.rows, False), DT_FP32)
-
+    def attend(
+        self, t: Tensors, caches: Sequence[Tensor], rows: Tensor, bias: Tensor, live: Scalar
+    ) -> Tensor:
+        """To a token's whole `Selection` at once: [heads, width], in the cache's dtype."""
         self.for_keys()
-        keys = side_by_side([gather(t, cache, part.rows, True) for cache in caches])
-        self.softmax.absorb(self.scores(keys) * self.spec.scale + part.bias, mix, first)
+        keys = side_by_side([gather(t, cache, rows, True) for cache in caches], live)
+        scores = self.scores(keys, live) + bias
+        weights = pypto.exp(scores - pypto.maximum(pypto.amax(scores, -1, True), _LOWEST))
+        # The total is 0 if every row is hidden, and otherwise at least 1.
+        weights = weights / pypto.maximum(pypto.sum(weights, -1, True), 0.5)
+        weights = round_like(weights, caches[0])
+        self.for_values()
+        return pypto.matmul(weights, gather(t, caches[0], rows, False), weights.dtype)
 
-    def result(self) -> Tensor:
-        """fp32 [heads, width]. With every row hidden, the stand-in may have held anything."""
-        result = self.softmax.result()
-        total = pypto.expand_clone(self.softmax.total, result.shape)
-        return pypto.where(pypto.eq(total, 0.0), 0.0, result)
+
+@dataclass(frozen=True)
+class Heads(Query):
+    """On their way through a context."""
+
+    softmax: Softmax

@@ -57,12 +57,14 @@ def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + widen(bias)
 
 
-def project(x: Tensor, *projections: Projection, by_row: bool = False) -> list[Tensor]:
+def project(
+    x: Tensor, *projections: Projection, by_row: bool = False, columns: int = 0
+) -> list[Tensor]:
     """x: [rows, in] -> fp32 [rows, out] for each projection.
 
     `x` is rounded in the vector tile that made it, or quantised, once for all of them. Scales and
     biases are applied in the tile that is left set, so that they share a task with what follows:
-    the product's own, or whole rows with `by_row`.
+    the product's own, or whole rows with `by_row`. `columns` overrides the width of a task.
     """
     rows, depth = x.shape
     floats = [each.weight for each in projections if each.scale is None]
@@ -72,7 +74,8 @@ def project(x: Tensor, *projections: Projection, by_row: bool = False) -> list[T
     if any_int8:
         with tiles.for_quantizing(depth):
             quantized = int8.quantize(widen(x))
-    columns = tiles.columns_for(rows, [each.weight.shape[0] for each in projections], any_int8)
+    widths = [each.weight.shape[0] for each in projections]
+    columns = columns or tiles.columns_for(rows, widths, any_int8)
     results = []
     for weight, bias, scale in projections:
         if by_row:

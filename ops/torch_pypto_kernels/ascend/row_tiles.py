@@ -5,7 +5,7 @@ import math
 import pypto
 
 from ..spec import CONTEXT_TILE
-from .tiles import CUBE_CORES
+from .tiles import CUBE_CORES, for_scores
 
 
 def _blocks(rows: int) -> int:
@@ -13,33 +13,76 @@ def _blocks(rows: int) -> int:
     return min(rows + -rows % 16, 128)
 
 
+def join_vector_tasks(count: int) -> None:
+    """In this loop's body, so many tasks of a kind run as one. Each costs a scheduler its time."""
+    # Without the key -2, only tasks that share a neighbour are joined.
+    pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: max(count, 1)})
+
+
+def for_one_wave(rows: int, widths: list[int], int8: bool) -> int:
+    """Each core gets its share of these projections as one task. Returns a tile's columns."""
+
+    def each(columns: int) -> int:
+        return math.ceil(sum(math.ceil(width / columns) for width in widths) / CUBE_CORES)
+
+    # A load from a wider tile would be half as deep.
+    choices = range(384 if rows <= 32 else 256, 0, -32 if int8 else -16)
+    best = min(choices, key=lambda columns: each(columns) * (columns + max(rows, 16)))
+    pypto.set_pass_options(cube_nbuffer_setting={-1: each(best)})
+    return best
+
+
 def for_narrow_projection(rows: int) -> None:
     """Few outputs and perhaps fp32: the smallest tasks spread them best."""
     rows = _blocks(rows)
     near = min(256, 8192 // rows)
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
-    pypto.set_cube_tile_shapes([rows, rows], [near, 2 * near], [16, 16])
+    pypto.set_cube_tile_shapes([rows, rows], [near, 4 * near], [16, 16])
 
 
 def for_each_head(rows: int, heads: int, depth: int, columns: int) -> None:
     """A small product for each head. A core takes several heads as one task."""
-    rows, columns = _blocks(rows), min(columns, 256)
-    near = min(depth, 64 if columns > 128 else 128)
+    rows, most = _blocks(rows), 512 if rows <= 32 and depth <= 128 else 256
+    columns, tasks = min(columns, most), heads * math.ceil(columns / most)
+    near = min(depth, 32 if columns > 256 else 64 if columns > 128 else 128)
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
-    pypto.set_pass_options(cube_nbuffer_setting={-1: math.ceil(heads / CUBE_CORES)})
+    pypto.set_pass_options(cube_nbuffer_setting={-1: math.ceil(tasks / CUBE_CORES)})
     pypto.set_cube_tile_shapes([rows, rows], [near, depth + -depth % near], [columns, columns])
 
 
+def _for_keys(heads: int, width: int, positions: int, each: int) -> None:
+    """All heads against rows of a cache, with `each` tiles of so many positions to a task.
+
+    No tile spans the end of the first `width` columns.
+    """
+    heads, depth = _blocks(heads), math.gcd(width, 65536 // positions)
+    pypto.set_pass_options(cube_l1_reuse_setting={-1: each})
+    pypto.set_cube_tile_shapes(
+        [heads] * 2, [min(depth, 16384 // positions), depth], [positions] * 2
+    )
+
+
+def for_index_keys(tokens: int, heads: int, width: int) -> None:
+    _for_keys(heads, width, CONTEXT_TILE, 2 if tokens == 1 else 8)
+
+
 def for_row_keys(tokens: int, heads: int, width: int) -> None:
-    """All heads against rows of a cache. No tile spans the end of the first `width` columns."""
-    heads, depth = _blocks(heads), math.gcd(width, 512)
-    pypto.set_pass_options(cube_l1_reuse_setting={-1: 1 if tokens == 1 else 4})
-    pypto.set_cube_tile_shapes([heads] * 2, [min(depth, 128), depth], [CONTEXT_TILE] * 2)
+    """One token is spread over many cores. A batch has work enough, and shares its loads."""
+    _for_keys(heads, width, *((CONTEXT_TILE, 1) if tokens == 1 else (2 * CONTEXT_TILE, 3)))
+
+
+def for_softmax(tokens: int, heads: int, positions: int) -> None:
+    join_vector_tasks(2 if tokens == 1 else 3)
+    for_scores(heads, positions)
+
+
+def for_rounding(heads: int, width: int) -> None:
+    pypto.set_vec_tile_shapes(1, min(heads, 16384 // width), width)
 
 
 def for_row_values(tokens: int, heads: int, width: int) -> None:
     heads, columns = _blocks(heads), min(width, 128 if tokens == 1 else 256)
-    pypto.set_cube_tile_shapes([heads, heads], [64, CONTEXT_TILE], [columns, columns])
+    pypto.set_cube_tile_shapes([heads, heads], [64, 2 * CONTEXT_TILE], [columns, columns])
 
 
 def for_sum_of_heads(heads: int) -> None:
