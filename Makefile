@@ -35,7 +35,7 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
-# Instrumented kernels take five times as long to compile at -O1, which the tests do not win back.
+# Instrumented kernels take several times as long to compile at -O1.
 sanitize: .venv/.dev
 	rm -rf build/sanitize
 	CPPFLAGS=-g1 CXXFLAGS="-fsanitize=address,undefined -fno-sanitize-recover=all -O0" \
@@ -44,6 +44,11 @@ sanitize: .venv/.dev
 	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ../../../$(BIN)/python -m pytest -q -s -n $(JOBS) --dist worksteal -m "not slow" \
 	    -o pythonpath="$$PWD $(CURDIR)" $(CURDIR)/tests/host $(CURDIR)/tests/ops/test_arguments.py
+
+triton: .venv/.dev $(TRITON) $(TRITON_ASCEND)
+	PYTHONPATH=$(abspath $(TRITON)) TRITON_INTERPRET=1 $(PYTEST) -n $(JOBS) --dist worksteal -m triton
+	TORCH_PYPTO_TEST_TRITON=$(abspath $(TRITON)) TORCH_PYPTO_TEST_TRITON_ASCEND=$(abspath $(TRITON_ASCEND)) \
+	    $(PYTEST) -n $(JOBS) tests/triton/test_compile.py
 
 compat: $(OLDER:%=compat-%)
 
