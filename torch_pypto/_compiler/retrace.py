@@ -22,6 +22,7 @@ from torch.fx.traceback import preserve_node_meta
 
 from . import nodes
 from .builder import Builder
+from .hyper.sizes import guard_sizes
 from .indices import as_size
 
 _TABLES = ("cos", "sin", "complex", "polar", "index")
@@ -170,6 +171,7 @@ def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     _remove_unused_results(traced)
     _detach_zeros(traced)
     _merge_tables(traced)
+    guard_sizes(traced.graph)
     _equate_sizes(traced)
     _hoist_sizes(traced)
     return traced

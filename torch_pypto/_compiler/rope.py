@@ -117,4 +117,7 @@ def rotations(
         tables = {term.x: term.table for term in second}
         if tables.keys() == {a.x, minus_b.x} and len(tables) == 2:
             cos, sin = (a.table, tables[minus_b.x]), (minus_b.table, tables[a.x])
-            yield Rope(interleaved, pair, cos[::order], sin[::order]), *(a.x, minus_b.x)[::order]
+            if inverse:
+                yield Rope(interleaved, pair, cos[::-1], sin[::-1]), minus_b.x, a.x
+            else:
+                yield Rope(interleaved, pair, cos, sin), a.x, minus_b.x

@@ -1,0 +1,1 @@
+"""Recognises blocks between hyper-connections, as DeepSeek V4 has them."""
