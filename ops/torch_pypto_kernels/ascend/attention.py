@@ -147,7 +147,7 @@ def _stretch_step(
 
     tiles.for_keys(spec, rows, stretch.piece, width)
     scores = pypto.matmul(bundle.q, keys, DT_FP32, b_trans=True)
-    tiles.for_softmax(spec, rows, stretch.size)
+    tiles.for_softmax(spec, rows, stretch.size, width)
     # From here to the weights is a task of its own. PyPTO would otherwise join it to the update of
     # the running softmax, and each stretch's product would wait for the one before.
     pypto.set_pass_options(sg_set_scope=1)

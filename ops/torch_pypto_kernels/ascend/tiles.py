@@ -12,6 +12,7 @@ _L0_ELEMENTS = 16 << 10  # half of L0A or L0B in 16-bit elements, so that loads 
 _L1_INPUTS, _L1_WEIGHTS = 32 << 10, 96 << 10  # together, likewise half of L1
 _RUN = 128  # a load takes a multiple of so many 16-bit elements from each row
 _VECTOR_ELEMENTS = 8 << 10  # in fp32; a piece holds a few such tiles in its 192 KiB
+_RUNNING_SUMS = 10 << 10  # in fp32; a softmax's update holds four such tiles, and more would spill
 
 WAVE = CUBE_CORES * 256  # columns that fill every core once
 
@@ -116,9 +117,10 @@ def bundle_stretch_for(spec: KernelSpec) -> int:
     return 2 * size if spec.rows == 1 and size > CONTEXT_TILE else size
 
 
-def for_softmax(spec: KernelSpec, rows: int, positions: int) -> None:
+def for_softmax(spec: KernelSpec, rows: int, positions: int, width: int) -> None:
     """A tile keeps the heads of a KV head together where it can, as they are stored together."""
-    group, most = spec.heads // spec.kv_heads, 2 * _VECTOR_ELEMENTS // positions
+    group = spec.heads // spec.kv_heads
+    most = min(2 * _VECTOR_ELEMENTS // positions, _RUNNING_SUMS // width)
     for_scores(min(rows, max(most // group, 1) * group), positions)
 
 
