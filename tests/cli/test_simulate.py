@@ -53,8 +53,10 @@ def test_a_config_alone_gives_figures_and_a_swimlane(cli):
     text = " ".join(ElementTree.parse(picture).getroot().itertext())
     assert "A layer of <a> & b" in text
     assert "modelled" in text
+    assert "cube cores (24) vector cores (48)" in " ".join(text.split())
     assert "Level 4: no data" in text
     assert (kept / "decode_layer" / "program.json").exists()
+    assert not list(kept.rglob("*pipe.swim.json")), "the cost model drew its own plots"
     assert "is there already" in cli("simulate", "<a> & b", "--keep", "kernels").err
 
 

@@ -86,19 +86,22 @@ def timeline(folder: Path, title: str, level: Level) -> Timeline:
     labels = _labels(folder, {task.root for task in graph.values()})
     cores = json.loads((folder / f"{_RESULTS}swim.json").read_bytes())
     spans: dict[Key, Span] = {}
+    lanes = []
     for kind, group in _CORES.items():
         for number, core in enumerate(core for core in cores if core["coreType"] == kind):
+            lanes.append(Lane(group, number))
             for run in core["tasks"]:
                 key = run["seqNo"], run["taskId"]
                 name = labels.get(graph[key][:2]) or "other"
-                spans[key] = _span(Lane(group, number), name, run["execStart"], run["execEnd"])
+                spans[key] = _span(lanes[-1], name, run["execStart"], run["execEnd"])
 
     def waiting_for(key: Key) -> Iterator[Key]:
         """Looks through the hubs, which join dependencies and run on no core."""
         for successor in graph[key].successors:
             yield from [successor] if successor in spans else waiting_for(successor)
 
-    found = Timeline(title, list(spans.values()), gaps={Level.ORCHESTRATION: _NO_ORCHESTRATION})
+    gaps = {Level.ORCHESTRATION: _NO_ORCHESTRATION}
+    found = Timeline(title, list(spans.values()), gaps=gaps, cores=lanes)
     if level >= Level.DISPATCH:
         found.edges = [(spans[a], spans[b]) for a in spans for b in dict.fromkeys(waiting_for(a))]
         found.spans += _scheduler_spans(folder)

@@ -10,9 +10,12 @@ from .timeline import Lane, Level, Span, Timeline
 _WIDTH, _LEFT, _RIGHT = 1000, 130, 30
 _PLOT = _WIDTH - _LEFT - _RIGHT
 _LINE = 18
-# Okabe and Ito's, which stay distinct to colour-blind readers.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#f0e442")
-_GREYS = ("#222222", "#dddddd", "#888888")
+# The first seven are Okabe and Ito's, which stay distinct to colour-blind readers.
+_COLOURS = (
+    *("#0072b2", "#d55e00", "#009e73", "#e69f00", "#cc79a7", "#56b4e9", "#f0e442"),
+    *("#332288", "#882255", "#999933", "#663311", "#aaeedd"),
+)
+_GREYS = ("#999999", "#dddddd", "#222222")
 
 
 def _text(x: float, y: float, text: str, style: str = "") -> str:
@@ -20,7 +23,9 @@ def _text(x: float, y: float, text: str, style: str = "") -> str:
 
 
 def _colours(spans: list[Span]) -> dict[str, str]:
-    work = dict.fromkeys(s.name for s in spans if s.level == Level.CORES)
+    """In the order in which the stages end: a stage may start with a sliver, far ahead."""
+    ends = {s.name: s.end for s in spans if s.level == Level.CORES}
+    work = sorted(ends, key=ends.__getitem__)
     rest = sorted({s.name for s in spans} - set(work))
     return dict(zip(work, cycle(_COLOURS))) | dict(zip(rest, cycle(_GREYS)))
 

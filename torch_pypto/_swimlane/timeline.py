@@ -40,12 +40,16 @@ class Span(NamedTuple):
 
 @dataclass
 class Timeline:
-    """`edges` join a span to one that waited for it. `gaps` say what a level's source lacks."""
+    """`edges` join a span to one that waited for it. `gaps` say what a level's source lacks.
+
+    `cores` are shown even if they stayed idle.
+    """
 
     title: str
     spans: list[Span] = field(default_factory=list)
     edges: list[tuple[Span, Span]] = field(default_factory=list)
     gaps: dict[Level, str] = field(default_factory=dict)
+    cores: list[Lane] = field(default_factory=list)
 
     def at(self, level: Level) -> "Timeline":
         return Timeline(
@@ -53,6 +57,7 @@ class Timeline:
             [span for span in self.spans if span.level <= level],
             self.edges if level >= Level.DISPATCH else [],
             {each: gap for each, gap in self.gaps.items() if each <= level},
+            self.cores,
         )
 
     def extend(self, other: "Timeline", delay: float) -> None:
@@ -60,6 +65,7 @@ class Timeline:
         self.spans += moved.values()
         self.edges += [(moved[a], moved[b]) for a, b in other.edges]
         self.gaps |= other.gaps
+        self.cores = other.cores
 
     def notes(self) -> list[str]:
         return [f"Level {level:d}: {gap}" for level, gap in sorted(self.gaps.items())]
@@ -67,6 +73,6 @@ class Timeline:
     def lanes(self) -> dict[str, list[Lane]]:
         """By group, in the order in which the groups first appear."""
         groups: dict[str, set[Lane]] = {}
-        for span in self.spans:
-            groups.setdefault(span.lane.group, set()).add(span.lane)
+        for lane in (*self.cores, *(span.lane for span in self.spans)):
+            groups.setdefault(lane.group, set()).add(lane)
         return {group: sorted(lanes) for group, lanes in groups.items()}
