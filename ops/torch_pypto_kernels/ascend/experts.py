@@ -55,6 +55,20 @@ def _multiply(x: _Input, projection: Projection, used: Scalar, columns: int) -> 
     return pypto.matmul(cut(x), cut(projection.weight), DT_FP32, b_trans=True)
 
 
+def _outputs(projection: Projection, first: Scalar, count: int) -> Projection:
+    """As `Projection.part`, for a computed `first`.
+
+    Unless told, PyPTO derives a view's valid shape from its address, and then evaluates that in
+    later tasks, which cannot read `first`.
+    """
+    shape = [count, projection.weight.shape[1]]
+    weight = pypto.view(projection.weight, shape, [first, 0], valid_shape=shape)
+    if projection.scale is None:
+        return Projection(weight)
+    scale = pypto.view(projection.scale, [1, count], [0, first], valid_shape=[1, count])
+    return Projection(weight, None, scale)
+
+
 class _Plan(NamedTuple):
     x: _Input
     gates: Tensor  # [rows, held]: each expert's weight, or 0
@@ -83,14 +97,15 @@ def _add_expert(t: Tensors, routing: Routing, plan: _Plan, turn: Scalar, total: 
         for at in range(0, count, columns):
             pypto.set_vec_tile_shapes(1, 8)
             start = pypto.view(plan.experts, [1, 1], [0, turn]) * each + (first + at)
-            part = projection.part(start[0, 0], min(columns, count - at))
+            part = _outputs(projection, start[0, 0], min(columns, count - at))
             parts.append(_multiply(x, part, used, columns))
         return side_by_side(parts)
 
     gate, up = (product(plan.x, inward, first, inner) for first in (0, inner))
     gated = _input_of(_clamped_swiglu(gate, up, routing.swiglu_limit), outward)
     y = product(gated, outward, 0, hidden)
-    weight = pypto.expand_clone(pypto.view(plan.gates, [rows, 1], [0, expert]), [rows, hidden])
+    weight = pypto.view(plan.gates, [rows, 1], [0, expert], valid_shape=[rows, 1])
+    weight = pypto.expand_clone(weight, [rows, hidden])
     total[:] = total + pypto.where(pypto.eq(weight, 0.0), 0.0, y * weight)
 
 
