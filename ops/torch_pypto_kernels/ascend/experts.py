@@ -149,9 +149,9 @@ def mixture(
     routing, tokens = spec.routing, t.real.shape[0]
     assert routing is not None
 
-    def loop(count: Scalar, name: str) -> Iterator[Scalar]:
+    def loop(count: Scalar, name: str, barrier: bool = False) -> Iterator[Scalar]:
         """Runs of tokens share their temporaries' memory, so they must not overlap."""
-        barrier = not isinstance(tokens, int)
+        barrier = barrier or not isinstance(tokens, int)
         yield from pypto.loop(count, name=name, idx_name=name, submit_before_loop=barrier)
 
     def start(rows: Rows, total: Tensor) -> _Plan:
@@ -165,7 +165,8 @@ def mixture(
             plan = start(rows, total)
         # A loop's bounds are read before any task has run, so this one covers the worst case.
         most = (t.count.shape[0] - rows.first) * routing.top_experts
-        for turn in loop(least(most, plan.order.shape[1]), "expert"):
+        # One barrier is cheaper than an edge from each row of the input to each expert's tasks.
+        for turn in loop(least(most, plan.order.shape[1]), "expert", barrier=rows.size > 1):
             pypto.set_semantic_label("experts")
             _add_expert(t, routing, plan, turn, total)
         for _ in loop(1, "mixed"):
