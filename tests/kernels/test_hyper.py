@@ -45,7 +45,7 @@ def test_every_kernel_compiles_unchanged():
         sample(narrow, contexts=(300, 1, 4)),
     )
     mixture = replace(MIXTURES["hashed"], widths=samples[0].widths, contexts=(1, 1))
-    others = (HYPER_MOE, mixture), (HYPER_HEAD, sample(narrow))
+    others = (HYPER_MOE, mixture), (HYPER_HEAD, sample({"hidden": 4096}))
     assert_compile_unchanged([*((HYPER_ATTENTION, each) for each in samples), *others])
 
 
