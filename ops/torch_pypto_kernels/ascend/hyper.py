@@ -17,29 +17,24 @@ from .compressor import Compressor, compress
 from .experts import mixture
 from .indexer import Index, Label, select
 from .latent_pieces import project_narrow
-from .paged_rows import Selection, after_earlier_work
+from .paged_rows import Selection, after_earlier_work, reshaped
 from .pieces import Projection, normed_input, project, round_like
 from .sparse import Entries, attend
 from .streams import Connection, columns
 from .tails import Tail
-from .tensors import Rows, Scalar, Tensors, chunks
+from .tensors import Rows, Tensors, chunks
 
 
-def _stage(t: Tensors, spec: KernelSpec, name: str, work: Callable[[Rows], None]) -> None:
-    for rows in chunks(t.streams.shape[0], spec.rows, name):
+def _stage(
+    t: Tensors, spec: KernelSpec, name: str, work: Callable[[Rows], None], barrier: bool = False
+) -> None:
+    for rows in chunks(t.streams.shape[0], spec.rows, name, barrier):
         pypto.set_semantic_label(name)
         work(rows)
 
 
 def _temporary(t: Tensors, width: int, name: str) -> Tensor:
     return pypto.tensor([t.streams.shape[0], width], t.streams.dtype, name)
-
-
-def _after_barrier(x: Tensor, shape: list[Scalar], name: str) -> Tensor:
-    """The same memory, reshaped. A barrier is cheaper than an edge from each head to each user."""
-    for _ in pypto.loop(1, name=name, idx_name=name, submit_before_loop=True):
-        result = pypto.reshape(x, shape, inplace=True)
-    return result
 
 
 def _prolog(
@@ -85,14 +80,14 @@ def _queries(
         Tail.of(t, rows).store(head, rows.first, first, out)
 
 
-def _index(t: Tensors) -> Index:
+def _index(t: Tensors, spec: KernelSpec) -> Index:
     tokens, heads = t.streams.shape[0], t.index_head_weight.shape[0]
     return Index(
         query=_temporary(t, t.index_q_weight.shape[0], "index_query"),
         weights=pypto.tensor([tokens, heads], DT_FP32, "index_weights"),
         cache=t.index_entry_cache,
         rows=t.entry_rows,
-        whole_tiles=False,
+        whole_tiles=spec.whole_tiles,
         lengths=t.closed,
         mask=None,
     )
@@ -102,11 +97,7 @@ def _chosen_entries(t: Tensors, spec: KernelSpec, index: Index, low: Tensor) -> 
     width = index.cache.shape[1]
     _stage(t, spec, "index_query", partial(_queries, t, "index_q", width, None, low, index.query))
     selection = Selection.empty(t.streams.shape[0], selection_width(spec.top_k))
-
-    def store(token: Scalar, bias: Tensor, rows: Tensor) -> None:
-        selection.store(token, bias, rows)
-
-    select(t, spec, index._replace(whole_tiles=spec.whole_tiles), [Label(t.entry_rows)], store)
+    select(t, spec, index, [Label(t.entry_rows)], selection.store)
     return Entries(selection.rows, True, spec.top_k, min(selection.rows.shape[1], SELECTED_STRETCH))
 
 
@@ -134,7 +125,7 @@ def hyper_attention(t: Tensors, spec: KernelSpec) -> None:
     low = _temporary(t, t.q_down_weight.shape[0], "low_query")
     query = _temporary(t, spec.heads * width, "query")
     mixed = pypto.tensor(by_head, query.dtype, "mixed")
-    compressors, index = Compressor.all_of(t), _index(t) if spec.top_k else None
+    compressors, index = Compressor.all_of(t), _index(t, spec) if spec.top_k else None
 
     connection, entries = Connection(t, spec), None
     _stage(t, spec, "prolog", partial(_prolog, t, spec, connection, compressors, low, index))
@@ -145,13 +136,12 @@ def hyper_attention(t: Tensors, spec: KernelSpec) -> None:
         entries = _chosen_entries(t, spec, index, low)
     _stage(t, spec, "query", partial(_queries, t, "q_up", width, spec.eps, low, query))
     connection.carry()
-    attend(t, spec, _after_barrier(query, by_head, "query_heads"), entries, mixed)
-    attended = _after_barrier(mixed, by_token, "attended")
+    attend(t, spec, reshaped(query, by_head, "query_heads", barrier=True), entries, mixed)
+    attended = reshaped(mixed, by_token, "attended", barrier=True)
     low = _temporary(t, t.o_down_weight.shape[0], "low_output")
     _stage(t, spec, "groups", partial(_groups, t, attended, low))
     # In one function, PyPTO hands a narrow product to the next within a core, and spoils it.
-    for _ in pypto.loop(1, name="grouped", idx_name="grouped", submit_before_loop=True):
-        _stage(t, spec, "output", partial(_output, t, connection, low))
+    _stage(t, spec, "output", partial(_output, t, connection, low), barrier=True)
 
 
 def hyper_moe(t: Tensors, spec: KernelSpec) -> None:
