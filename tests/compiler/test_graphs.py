@@ -4,6 +4,7 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
+from tests import deepseek
 from tests.compiler.decoder import Decoder
 from tests.models import CACHE, new_cache, prompts, tiny
 from torch_pypto._compiler.backend import Options, fuse
@@ -64,6 +65,36 @@ reshape transpose contiguous transpose view linear
 add to mul mean add rsqrt
 mul type_as mul linear linear relu
 mul linear add reshape pypto.lm_head
+reshape""",
+    )
+
+
+@pytest.mark.slow
+def test_sparse_latent_layers_share_their_indices():
+    model, (ids, _) = deepseek.tiny("deepseek_v32"), prompts(12, 12)
+    cache = {CACHE: new_cache(model, "dynamic", 0)}
+    model(ids[:, :-1], **cache)
+    assert_expected_inline(
+        as_text(calls(model, ids[:, -1:], **cache)),
+        """\
+embedding arange add unsqueeze arange add
+add expand contiguous unsqueeze to to
+mul cat cos mul sin mul
+unwritten cat unwritten cat slice pad
+slice floor_divide arange unsqueeze add zero
+index_put_ unsqueeze diff slice eq masked_fill
+gt sub where cummax getitem arange
+lt ge __or__ reshape strided joined_table
+strided joined_table transpose squeeze transpose squeeze
+slots_from strided additive_mask strided strided strided
+counted_slots masked_lengths counted_positions block_table unmasked_lengths pypto.mla_front
+reshape transpose contiguous reshape transpose reshape
+reshape reshape pypto.output_mlp
+cat cat pad index_put_ transpose squeeze
+transpose squeeze pypto.mla_front
+reshape transpose contiguous reshape transpose reshape
+reshape pypto.output_moe
+pypto.lm_head
 reshape""",
     )
 

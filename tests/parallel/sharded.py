@@ -33,8 +33,9 @@ class Outcome(NamedTuple):
     cache_bytes: int
 
 
-def load_shard(folder, **plan):
-    return load(folder, distributed_config=DistributedConfig(**{"tp_plan": "auto"} | plan))
+def load_shard(folder, experts=None, **plan):
+    split = DistributedConfig(**{"tp_plan": "auto"} | plan)
+    return load(folder, distributed_config=split, experts_implementation=experts)
 
 
 def layer_bytes(model):
@@ -66,3 +67,20 @@ def generate_while_a_rank_dies(folder, ids):
     if torch.distributed.get_rank() == 1:
         model.model.layers[0].register_forward_hook(lambda *_: os._exit(9))
     return model.generate(ids, max_new_tokens=20)
+
+
+def compiled(folder, plan, cache, dynamic, ids, mask, steps):
+    """The logits, and the last step's launches and collectives. The first step is verified."""
+    torch.compiler.reset()
+    model, options, last = load_shard(folder, **plan), {"strict": True, "verify": True}, []
+    fused = torch.compile(model, backend="pypto", dynamic=dynamic, options=options)
+    count = torch.distributed.group.WORLD._get_sequence_number_for_group
+
+    def decode(**inputs):
+        before = count()
+        with _events.record() as record:
+            out = fused(**inputs)
+        last[:] = record.launches, count() - before
+        return out
+
+    return forced_logits(model, ids, mask, steps, cache, decode), *last

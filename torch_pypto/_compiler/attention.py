@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
 import torch
@@ -58,6 +59,11 @@ class Attention:
     mask: Mask | None
     causal: bool = False
 
+    @property
+    def value(self) -> Axis:
+        """What `out` and `values` have in place of the keys' `d`."""
+        return Axis("d", nodes.shape(self.out.node)[3])
+
 
 def behind_moves(node: Any) -> Any:
     """A guess at the op that computed a node, with no index to check it by."""
@@ -76,27 +82,26 @@ def _decline(detail: str) -> DeclinedError:
     return DeclinedError(Reason.PATTERN, detail)
 
 
-def _from_sdpa(node: Node, axes: Axes) -> Attention:
+def _from_sdpa(node: Node, axes: Axes, value: Axis) -> Attention:
     named = nodes.arguments(node)
     if named["dropout_p"] != 0:
         raise _decline("attention has dropout")
     if named["is_causal"] and (axes.token.size != axes.position.size or named["attn_mask"]):
         raise DeclinedError(Reason.MASK, "is_causal is set, and the keys are not just the queries'")
 
-    def cache(arg: Node) -> Element:
-        element = Element(node, axes.at(axes.position, axes.d)).operand(arg)
+    def cache(arg: Node, d: Axis) -> Element:
+        element = Element(node, axes.at(axes.position, d)).operand(arg)
         grouped = named["enable_gqa"] and nodes.shape(arg)[1] == axes.kv_head.size
         return element.moved(arg, 1, axes.kv_head.at) if grouped else element
 
-    out = Element(node, axes.at(axes.token, axes.d))
     scores, mask = Element(node, axes.at(axes.token, axes.position)), named["attn_mask"]
     scale = axes.d.size**-0.5 if named["scale"] is None else named["scale"]
     return Attention(
         axes,
-        out,
-        out.operand(named["query"]),
-        cache(named["key"]),
-        cache(named["value"]),
+        Element(node, axes.at(axes.token, value)),
+        Element(node, axes.at(axes.token, axes.d)).operand(named["query"]),
+        cache(named["key"], axes.d),
+        cache(named["value"], value),
         scale,
         mask and Mask(scores.operand(mask)),
         named["is_causal"],
@@ -106,7 +111,8 @@ def _from_sdpa(node: Node, axes: Axes) -> Attention:
 def _split_mask(tracer: Tracer, e: Element) -> tuple[Element, Mask | None]:
     for scores, added in both_orders(tracer.pair(e, "add")):
         if tracer.op(tracer.scaled(scores)[1]) == "matmul":
-            return scores, Mask(added)
+            is_boolean = nodes.value(added.node).dtype == torch.bool
+            return scores, Mask(added, 1.0, 0.0) if is_boolean else Mask(added)
     if (
         tracer.op(e) == "masked_fill"
         and isinstance(fill := e.node.args[2], int | float)
@@ -117,11 +123,8 @@ def _split_mask(tracer: Tracer, e: Element) -> tuple[Element, Mask | None]:
     return e, None
 
 
-def _from_products(tracer: Tracer, node: Node, axes: Axes) -> Attention:
-    out, over_scores = (
-        Element(node, axes.at(axes.token, axes.d)),
-        axes.at(axes.token, axes.position),
-    )
+def _from_products(tracer: Tracer, node: Node, axes: Axes, value: Axis) -> Attention:
+    over_scores = axes.at(axes.token, axes.position)
     left, right = node.all_input_nodes
     weights = tracer.source(Element(node, over_scores).operand(left))
     if (
@@ -139,21 +142,22 @@ def _from_products(tracer: Tracer, node: Node, axes: Axes) -> Attention:
     ):
         raise _decline("the attention scores are not a scaled, masked product of queries and keys")
     query, keys = scores.node.all_input_nodes[0], scores.node.all_input_nodes[-1]
-    if nodes.shape(query)[-1] != axes.d.size or nodes.shape(weights.node)[3] != axes.position.size:
-        raise _decline("keys and values differ in size")
+    if nodes.shape(weights.node)[3] != axes.position.size:
+        raise _decline("keys and values differ in number")
+    axes = axes._replace(d=Axis("d", nodes.shape(query)[-1]))
     return Attention(
         axes,
-        out,
-        out.operand(query),
+        Element(node, axes.at(axes.token, value)),
+        Element(node, axes.at(axes.token, axes.d)).operand(query),
         Element(node, axes.at(axes.d, axes.position)).operand(keys),
-        Element(node, axes.at(axes.position, axes.d)).operand(right),
+        Element(node, axes.at(axes.position, value)).operand(right),
         scale,
         mask,
     )
 
 
-def attention(tracer: Tracer, node: Node) -> Attention:
-    """Reads `node`, for which `is_attention` holds, with the largest groups that share keys."""
+def uneven_attention(tracer: Tracer, node: Node) -> Attention:
+    """Like `attention`, where the values and the result have their own size, along `value`."""
     operands = [arg for arg in node.args[:3] if isinstance(arg, Node)]
     if any(len(nodes.shape(each)) != 4 for each in (node, *operands)):
         raise _decline("attention is not over [batch, heads, tokens, head_dim]")
@@ -161,20 +165,28 @@ def attention(tracer: Tracer, node: Node) -> Attention:
     is_sdpa, context = nodes.name(node) == _SDPA, nodes.shape(operands[-1])[2]
     if not isinstance(heads, int) or not isinstance(head_dim, int):
         raise _decline("the number or size of the heads is symbolic")
-    if is_sdpa and nodes.shape(operands[0])[3] != head_dim:
-        raise _decline("keys and values differ in size")
+    key_dim = nodes.shape(operands[0])[3] if is_sdpa else head_dim
     counts = [nodes.shape(each)[1] for each in operands[1:]]
     if is_sdpa and nodes.arguments(node)["enable_gqa"] and counts[0] != counts[1]:
         raise _decline("keys and values differ in their number of heads")
     for group in (
         n for n in range(heads, 0, -1) if heads % n == 0 and counts[0] in (1, heads, heads // n)
     ):
-        sizes = (batch, heads // group, group, tokens, context, head_dim)
-        axes = Axes(*map(Axis, Axes._fields, sizes))
-        found = _from_sdpa(node, axes) if is_sdpa else _from_products(tracer, node, axes)
+        sizes = (batch, heads // group, group, tokens, context, key_dim)
+        axes, value = Axes(*map(Axis, Axes._fields, sizes)), Axis("d", head_dim)
+        read = _from_sdpa if is_sdpa else partial(_from_products, tracer)
+        found = read(node, axes, value)
         if not any(tracer.source(e).depends_on(axes.group) for e in (found.keys, found.values)):
             return found
     raise _decline("the heads of keys and values do not divide those of the queries")
+
+
+def attention(tracer: Tracer, node: Node) -> Attention:
+    """Reads `node`, for which `is_attention` holds, with the largest groups that share keys."""
+    found = uneven_attention(tracer, node)
+    if found.value != found.axes.d:
+        raise _decline("keys and values differ in size")
+    return found
 
 
 def shared_mask(tracer: Tracer, found: Attention) -> Mask | None:

@@ -11,7 +11,7 @@ from torch.fx import GraphModule
 from .. import _replay
 from .._errors import Reason, Refusal, announce
 from .._executors.choice import check_name
-from . import nodes, replaying
+from . import nodes, replaying, shards
 from .families import FAMILIES
 from .matching import Matcher
 from .queueing import queued
@@ -86,4 +86,6 @@ def backend(
         run, unreplayed = replaying.on_device(fused, device, example_inputs, replays)
         refusals += unreplayed
     announce(refusals, parsed.strict)
+    if fused is not module and shards.are_among(example_inputs):
+        return lambda *args: run(*shards.local(args))
     return run

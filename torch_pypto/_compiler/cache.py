@@ -1,5 +1,6 @@
 """Recognises how a step's keys or values reach the tensor that attention reads."""
 
+import math
 from dataclasses import dataclass
 
 from torch.fx import Node
@@ -8,7 +9,7 @@ from .._errors import DeclinedError, Reason
 from . import nodes
 from .attention import Axes
 from .elements import Element, Tracer, position
-from .indices import Size
+from .indices import Axis, Size, flatten
 
 
 @dataclass(frozen=True)
@@ -120,3 +121,39 @@ def cache_write(tracer: Tracer, read: Element, axes: Axes) -> CacheWrite:
     if earlier or axes.position.size != axes.token.size:
         raise _decline("attention reads keys or values that this step does not write to a cache")
     return CacheWrite(read.replace(axes.position, axes.token.at))
+
+
+def indexed_write(
+    tracer: Tracer, e: Element, batch: Axis, entry: Axis, d: Axis
+) -> tuple[CacheWrite, Axis, list[Element]]:
+    """How a [batch, entry, d] cache gets a step's rows: the write, their axis, and their indices.
+
+    If the rows are all there is, the write has no target and there are no indices.
+    """
+    e, time = tracer.source(e), tracer.timeline.time
+    whole, shape = (batch.at, entry.at, d.at), (batch.size, entry.size, d.size)
+    writers = [w for w in tracer.timeline.writes(e.node) if time[w] < time[tracer.now]]
+    if not writers:
+        group, own = Axis("group", entry.size), nodes.shape(e.node)
+        if flatten(e.at, own) == flatten(whole, shape) and math.prod(own) == math.prod(shape):
+            return CacheWrite(e.replace(entry, group.at), e.node), group, []
+    elif nodes.name(writer := writers[-1]) == "index_put_":
+        target, indices, values, accumulates = nodes.arguments(writer).values()
+        if (
+            not accumulates
+            and len(indices) == 2
+            and all(indices)
+            and nodes.shape(target) == shape
+            and tracer.source(Element(target, whole)) == e
+            and all(len(nodes.shape(at)) <= 2 and nodes.value(at).is_signed() for at in indices)
+            and nodes.shape(indices[1])[:-1] == (batch.size,)
+            and len(nodes.shape(values)) <= 3
+        ):
+            group = Axis("group", nodes.shape(indices[1])[1])
+            where = [Element(writer, (batch.at, group.at)).operand(at) for at in indices]
+            new = Element(writer, (batch.at, group.at, d.at)).operand(values)
+            return CacheWrite(new, writer, target), group, where
+    line = nodes.source_line([e.node, *writers][-1])
+    raise DeclinedError(
+        Reason.CACHE, "the entries are cached in a way that is not recognised", line
+    )

@@ -6,7 +6,8 @@ from torch.fx import Node
 
 from . import nodes
 from .elements import Element, Tracer
-from .indices import Axis
+from .indices import Axis, Size
+from .primitives import both_orders
 
 
 class Along(NamedTuple):
@@ -22,6 +23,17 @@ class Top(NamedTuple):
     node: Node
     scores: Element
     axis: Axis
+
+
+class Product(NamedTuple):
+    """The sum of left * right along `axis`."""
+
+    left: Element
+    right: Element
+    axis: Axis
+
+    def orders(self) -> list[tuple[Element, Element]]:
+        return both_orders((self.left, self.right))
 
 
 def covers(e: Element, dim: int, axis: Axis) -> bool:
@@ -45,6 +57,21 @@ def summed(tracer: Tracer, e: Element, name: str) -> Along | None:
     axis = Axis(name, nodes.shape(terms)[dim])
     at = (*e.at[:dim], axis.at, *e.at[dim + named["keepdim"] :])
     return Along(tracer.source(Element(terms, at)), axis)
+
+
+def product(tracer: Tracer, e: Element, name: str) -> Product | None:
+    """A matrix product or a sum of products. The summed axis is called `name`."""
+    e = tracer.source(e)
+    if tracer.op(e) not in ("matmul", "bmm"):
+        total = summed(tracer, e, name)
+        pair = total and tracer.pair(total.element, "mul")
+        return Product(*pair, total.axis) if total and pair else None
+    left, right = nodes.arguments(e.node).values()
+    if min(len(nodes.shape(left)), len(nodes.shape(right))) < 2:
+        return None
+    axis = Axis(name, nodes.shape(left)[-1])
+    row, column = (e.moved(e.node, dim, axis.at) for dim in (-1, -2))
+    return Product(row.operand(left), column.operand(right), axis)
 
 
 def is_top(tracer: Tracer, e: Element) -> bool:
@@ -71,6 +98,16 @@ def top_values(tracer: Tracer, e: Element, place: Axis, name: str) -> Top | None
 def top_indices(tracer: Tracer, e: Element, place: Axis, name: str) -> Top | None:
     """Like `top_values`, for where they are."""
     return _top(tracer, e, 1, place, name)
+
+
+def with_number(tracer: Tracer, e: Element, op: str) -> tuple[Element, Size] | None:
+    """(x, n), if `e` is op(x, n) for a number or a size."""
+    e = tracer.source(e)
+    if tracer.op(e) != op or e.node.kwargs or len(args := e.node.args) != 2:
+        return None
+    if not nodes.is_tensor(args[0]) or nodes.is_tensor(args[1]):
+        return None
+    return tracer.input(e), nodes.integer(args[1])
 
 
 def is_filled(tracer: Tracer, e: Element, value: float) -> bool:

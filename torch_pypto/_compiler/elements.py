@@ -157,7 +157,7 @@ def _dropout(e: Element, a: dict[str, Any]) -> Element | None:
 
 _RESHAPES = (
     "view reshape _unsafe_view view_as reshape_as flatten unflatten squeeze unsqueeze "
-    "contiguous clone alias detach to _to_copy type_as"
+    "atleast_2d contiguous clone alias detach to _to_copy type_as"
 )
 MOVES: dict[str, Move] = {
     **dict.fromkeys(_RESHAPES.split(), _same_order),

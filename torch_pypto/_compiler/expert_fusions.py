@@ -8,7 +8,7 @@ from . import nodes
 from .builder import Builder
 from .elements import Element
 from .feed_forward import Mixture
-from .fusions import Fusion, output_arguments
+from .fusions import Fusion, block_arguments, output_arguments
 from .indices import Axis
 from .operands import (
     Named,
@@ -19,7 +19,7 @@ from .operands import (
     shaped_like,
     token_matrix,
 )
-from .stages import Back
+from .stages import Back, Block
 
 
 def mixture_operands(mixture: Mixture, dtype: torch.dtype) -> list[Node]:
@@ -44,6 +44,7 @@ def mixture_arguments(b: Builder, mixture: Mixture, rows: list[Axis], dtype: tor
         "scoring": route.scoring,
         "normalize": route.normalize,
         "routed_scale": route.scale,
+        "first_expert": mixture.first_expert,
         "swiglu_limit": found.limit,
     }
     if shared:
@@ -67,4 +68,17 @@ def output_moe(back: Back, mixture: Mixture) -> Fusion:
         mixture_operands(mixture, dtype),
         lambda b: output_arguments(b, back) | mixture_arguments(b, mixture, back.rows, dtype),
         shaped_like(back.out),
+    )
+
+
+def moe_block(block: Block, mixture: Mixture) -> Fusion:
+    return Fusion(
+        experts.MOE_BLOCK,
+        block.out,
+        [block.norm.x.node, mixture.x.node],
+        mixture_operands(mixture, block.dtype),
+        lambda b: (
+            block_arguments(b, block) | mixture_arguments(b, mixture, block.rows, block.dtype)
+        ),
+        shaped_like(block.out),
     )

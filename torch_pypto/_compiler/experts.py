@@ -11,7 +11,7 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from . import nodes
-from .choices import covers
+from .choices import covers, filled_where, with_number
 from .elements import Element, Tracer
 from .indices import ZERO, Axis, Index, flatten
 from .primitives import clamped_swiglu, mismatch
@@ -75,6 +75,7 @@ class _Pairs:
         self.at = self.token * slot.size + slot.at
         self.count = math.prod(axis.size for axis in (*rows, slot))
         self.sort: Node | None = None
+        self.skipped_from: set[int] = set()
 
     def _is_row(self, e: Element) -> bool:
         return bool(e.at) and e.at[0] == self.at and nodes.shape(e.node)[0] - self.count == 0
@@ -91,6 +92,15 @@ class _Pairs:
         assert self.sort is not None
         return self.tracer.source(Element(self.sort.all_input_nodes[0], (self.at,)))
 
+    def _unmasked(self, e: Element) -> Element:
+        """`e` without the zeroing of the sorted rows whose experts are from some number on."""
+        masked = self.sort and filled_where(self.tracer, e, 0)
+        beyond = masked and with_number(self.tracer, masked[1], "ge")
+        if not masked or not beyond or self._sort_of(beyond[0], 0) is not self.sort:
+            return self.tracer.source(e)
+        self.skipped_from.add(beyond[1])
+        return masked[0]
+
     def unsorted(self, e: Element) -> Element:
         """`e`, or its sorted row if it was put back from there."""
         if self.tracer.op(e) == "index_copy" and self._is_row(e):
@@ -104,7 +114,7 @@ class _Pairs:
         """A row's input as its token's."""
         if self.sort is None:
             return x
-        if not self._is_row(x) or (found := _rows_at(self.tracer, x)) is None:
+        if not self._is_row(x := self._unmasked(x)) or (found := _rows_at(self.tracer, x)) is None:
             return None
         tokens, index = found
         if self.tracer.op(index) != "floor_divide" or index.node.args[1] != self.slot.size:
@@ -162,7 +172,7 @@ class _Pairs:
 
     def product(self, e: Element, feature: Index, name: str) -> _Product | None:
         """`e` as output `feature` of a row's expert, whose input gets an axis called `name`."""
-        op = self.tracer.op(e := self.tracer.source(e))
+        op = self.tracer.op(e := self._unmasked(e))
         if op != ("bmm" if self.sort is None else "_grouped_mm") or not self._is_row(e):
             return None
         return (self._batched if self.sort is None else self._grouped)(e, feature, name)
@@ -190,9 +200,56 @@ def experts(tracer: Tracer, e: Element, rows: list[Axis], slot: Axis, width: Axi
         raise mismatch("an expert's gate and up are not the halves of one product", down.x)
     held = nodes.shape(down.stack.weight)[0]
     shapes = [nodes.shape(product.stack.weight) for product in (gate, down)]
+    if pairs.skipped_from - {held}:
+        raise mismatch("the results of some experts are left out", down.x)
     if shapes != [(held, 2 * inner.size, width.size), (held, width.size, inner.size)]:
         raise mismatch("the experts use a part of their weights", down.x)
     x = pairs.of_token(gate.x)
     if x is None or x.depends_on(slot, inner):
         raise mismatch("a token's experts do not all read that token", gate.x)
     return Experts(x, gate.depth, down.expert, gate.stack, down.stack, gated.limit)
+
+
+def int8_experts(tracer: Tracer, e: Element, width: Axis) -> tuple[Experts, Element, Axis] | None:
+    """With the weight of each slot, if `e` is their weighted sum in one node."""
+    if tracer.op(e) != "int8_experts" or not covers(e, 1, width):
+        return None
+    hidden, chosen, weights, *stacks, limit = nodes.arguments(e.node).values()
+    if any(each.op not in ("placeholder", "get_attr") for each in stacks):
+        raise mismatch("the experts' weights are computed in the graph", e)
+    if any(nodes.shape(w)[:2] != nodes.shape(s)[:2] for w, s in (stacks[:2], stacks[2:])):
+        raise mismatch("the experts do not have one scale for each row", e)
+    slot, depth = Axis("slot", nodes.shape(chosen)[1]), Axis("depth", width.size)
+    x, expert, weight = (
+        tracer.source(e.moved(arg, 1, axis.at))
+        for arg, axis in ((hidden, depth), (chosen, slot), (weights, slot))
+    )
+    return Experts(x, depth, expert, Stack(*stacks[:2]), Stack(*stacks[2:]), limit), weight, slot
+
+
+class Share(NamedTuple):
+    """A slot's expert among all, and its weight. The stacks hold the experts from `first` on."""
+
+    expert: Element
+    weight: Element
+    first: int
+
+
+def share(tracer: Tracer, found: Experts, weight: Element) -> Share | None:
+    """If the experts that other ranks hold get no weight, and a number past this rank's own."""
+    local, held = found.expert, nodes.shape(found.down.weight)[0]
+    if tracer.op(local) == "clamp" and local.node.args[1:] == (0, held - 1):
+        local = tracer.input(local)
+    masked = filled_where(tracer, weight, 0)
+    if masked and with_number(tracer, masked[1], "ge") == (local, held):
+        masked = filled_where(tracer, masked[0], 0)
+    if not masked or tracer.op(local) != "where" or local.node.args[1:2] != (held,):
+        return None
+    weight, elsewhere = masked
+    owner = with_number(tracer, elsewhere, "ne")
+    if not owner or tracer.input(local) != elsewhere or not nodes.is_tensor(local.node.args[2]):
+        return None
+    within = with_number(tracer, tracer.input(local, 2), "remainder")
+    if within and within[1] == held and within == with_number(tracer, owner[0], "floor_divide"):
+        return Share(within[0], weight, owner[1] * held)
+    return None

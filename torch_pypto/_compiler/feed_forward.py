@@ -1,11 +1,11 @@
 """Recognises a SwiGLU MLP or a mixture of experts, as a function of its input `x`."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from . import nodes
 from .choices import summed
 from .elements import Element, Tracer
-from .experts import Experts, experts, is_result
+from .experts import Experts, experts, int8_experts, is_result, share
 from .indices import Axis
 from .primitives import Linear, both_orders, clamped_swiglu, linear, mismatch, rms_norm
 from .routing import Routing, routing
@@ -28,6 +28,7 @@ class Mixture:
     routing: Routing
     experts: Experts
     shared: Mlp | None
+    first_expert: int
 
 
 def mlp(tracer: Tracer, e: Element, width: Axis) -> Mlp | None:
@@ -52,22 +53,32 @@ def mlp(tracer: Tracer, e: Element, width: Axis) -> Mlp | None:
     return Mlp(gate.x, gate.depth, gate, up, down, gated.limit)
 
 
-def _routed(
+def _weighted(
     tracer: Tracer, e: Element, rows: list[Axis], width: Axis
-) -> tuple[Routing, Experts] | None:
+) -> tuple[Experts, Element, Axis] | None:
+    """With each slot's weight, if `e` is a weighted sum of experts' results."""
     if (total := summed(tracer, e, "slot")) is None:
-        return None
+        return int8_experts(tracer, e, width)
     term, slot = total
     for result, weight in both_orders(tracer.pair(term, "mul")):
         if is_result(tracer, result) and not weight.depends_on(width):
-            found = experts(tracer, result, rows, slot, width)
-            route = routing(tracer, weight, found.expert, slot)
-            if (route.router.x, route.router.depth) != (found.x, found.depth):
-                raise mismatch("the router and the experts read different inputs", found.x)
-            if route.router.weight.size != nodes.shape(found.down.weight)[0]:
-                raise mismatch("the router does not score every expert", weight)
-            return route, found
+            return experts(tracer, result, rows, slot, width), weight, slot
     return None
+
+
+def _routed(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Mixture | None:
+    if (weighted := _weighted(tracer, e, rows, width)) is None:
+        return None
+    found, weight, slot = weighted
+    part = share(tracer, found, weight)
+    expert, weight, first = part or (found.expert, weight, 0)
+    route = routing(tracer, weight, expert, slot)
+    if (route.router.x, route.router.depth) != (found.x, found.depth):
+        raise mismatch("the router and the experts read different inputs", found.x)
+    scored, held = route.router.weight.size, nodes.shape(found.down.weight)[0]
+    if not (0 <= first <= scored - held if part else scored == held):
+        raise mismatch("the router does not score every expert", weight)
+    return Mixture(found.x, found.depth, route, found, None, first)
 
 
 def mixture(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Mixture | None:
@@ -79,7 +90,7 @@ def mixture(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Mixtur
     for branch, other in [(e, None), *both_orders(tracer.pair(e, "add"))]:
         if (routed := _routed(tracer, branch, rows, width)) is None:
             continue
-        route, found = routed
+        found = routed.experts
         shared = other and mlp(tracer, other, width)
         if other and not (shared and (shared.x, shared.depth) == (found.x, found.depth)):
             raise mismatch("what is added to the experts is not an MLP of their input", other)
@@ -87,5 +98,5 @@ def mixture(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Mixtur
             shared.limit != found.limit or shared.gate.bias or shared.up.bias or shared.down.bias
         ):
             raise mismatch("the shared expert has a bias, or another limit than the rest", e)
-        return Mixture(found.x, found.depth, route, found, shared)
+        return replace(routed, shared=shared)
     return None

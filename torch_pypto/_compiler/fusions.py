@@ -30,7 +30,8 @@ from .operands import (
     token_count,
     token_matrix,
 )
-from .stages import Back, Front, Head
+from .primitives import Linear
+from .stages import Back, Block, Front, Head
 
 
 @dataclass(frozen=True)
@@ -105,15 +106,20 @@ def _front_operands(front: Front, dtype: torch.dtype) -> list[Node]:
     return [*tables, *filter(None, (front.keys.positions, front.keys.target, front.values.target))]
 
 
-def _check_back(back: Back, mlp: Mlp, dtype: torch.dtype) -> None:
+def _check_mlp(mlp: Mlp, dtype: torch.dtype) -> None:
     if mlp.limit is not None:
         raise DeclinedError(Reason.PATTERN, "the MLP is not SwiGLU: it has clamp")
-    check_dtypes(dtype, back.out, *float_weights(back.o, mlp.gate, mlp.up, mlp.down))
+    check_dtypes(dtype, *float_weights(mlp.gate, mlp.up, mlp.down))
 
 
-def _heads_first(out: Node, axes: Axes) -> Callable[[Builder, Node], Node]:
+def _check_back(back: Back, mlp: Mlp, dtype: torch.dtype) -> None:
+    _check_mlp(mlp, dtype)
+    check_dtypes(dtype, back.out, *float_weights(back.o))
+
+
+def heads_first(out: Node, axes: Axes) -> Callable[[Builder, Node], Node]:
     def finish(b: Builder, result: Node) -> Node:
-        shape = (axes.batch.size, axes.token.size, axes.kv_head.size * axes.group.size, axes.d.size)
+        shape = (axes.batch.size, axes.token.size, *nodes.shape(out)[1::2])
         heads = b.call(aten.transpose.int, b.reshape(result, shape), 1, 2)
         # Later views were traced against the strides that this node had.
         same = b.call(aten.contiguous.default, heads) if nodes.value(out).is_contiguous() else heads
@@ -162,7 +168,7 @@ def qkv_rope_cache(front: Front, attention: Attention) -> Fusion | None:
         [front.norm.x.node],
         _front_operands(front, like.dtype),
         lambda b: _front_arguments(b, front, attention.axes, like),
-        _heads_first(query, attention.axes),
+        heads_first(query, attention.axes),
         [front.keys, front.values],
     )
 
@@ -186,7 +192,7 @@ def paged_attention(
         }
 
     operands = [keys.node, values.node, *([mask.element.node] if mask else [])]
-    finish = _heads_first(out, axes)
+    finish = heads_first(out, axes)
     return Fusion(dense.PAGED_ATTENTION, out, [attention.query.node], operands, arguments, finish)
 
 
@@ -200,6 +206,54 @@ def output_mlp(back: Back, mlp: Mlp) -> Fusion:
         [],
         lambda b: output_arguments(b, back) | _mlp_arguments(b, mlp, dtype),
         shaped_like(back.out),
+    )
+
+
+def attention_block(
+    front: Front, attention: Attention, mask: Mask | None, o: Linear, out: Node
+) -> Fusion:
+    like = nodes.value(attention.out.node)
+    check_dtypes(like.dtype, *float_weights(o))
+
+    def arguments(b: Builder) -> Named:
+        return (
+            _front_arguments(b, front, attention.axes, like)
+            | attention_arguments(b, attention, mask, like.device)
+            | projection_arguments(b, like.dtype, o=o)
+            | {"scale": attention.scale * front.query_scale, "residual": False}
+        )
+
+    operands = _front_operands(front, like.dtype) + ([mask.element.node] if mask else [])
+    return Fusion(
+        dense.ATTENTION_BLOCK,
+        out,
+        [front.norm.x.node],
+        operands,
+        arguments,
+        shaped_like(out),
+        [front.keys, front.values],
+    )
+
+
+def block_arguments(b: Builder, block: Block) -> Named:
+    return {
+        "hidden": token_matrix(b, block.norm.x, block.rows, block.depth, block.dtype),
+        "mlp_norm": gain(b, block.norm, block.dtype),
+        "mlp_norm_bias": b.parameter(block.norm.bias, block.dtype),
+        "eps": block.norm.eps,
+        "residual": False,
+    }
+
+
+def mlp_block(block: Block, mlp: Mlp) -> Fusion:
+    _check_mlp(mlp, block.dtype)
+    return Fusion(
+        dense.MLP_BLOCK,
+        block.out,
+        [block.norm.x.node, mlp.x.node],  # the norm's result may feed another block too
+        [],
+        lambda b: block_arguments(b, block) | _mlp_arguments(b, mlp, block.dtype),
+        shaped_like(block.out),
     )
 
 

@@ -13,7 +13,7 @@ from .elements import Tracer
 from .fusions import Fusion
 from .region import Region, enclose
 
-_HEAVY = ("linear", "int8_linear", "addmm", "_grouped_mm")
+_HEAVY = ("linear", "int8_linear", "int8_experts", "addmm", "_grouped_mm")
 
 
 def is_fusable(node: Node) -> bool:
@@ -33,9 +33,12 @@ class Matcher:
         self._explain_the_rest()
         self.regions.sort(key=lambda region: self.timeline.time[region.last])
 
+    def is_free(self, node: Node) -> bool:
+        return node not in self._taken
+
     def free(self, wanted: Callable[[Node], bool]) -> Iterator[Node]:
         """In order, the `wanted` nodes that no fusion has taken by the time their turn comes."""
-        return (node for node in self.timeline.nodes if node not in self._taken and wanted(node))
+        return (node for node in self.timeline.nodes if self.is_free(node) and wanted(node))
 
     def tracer(self, node: Node) -> Tracer:
         return Tracer(self.timeline, node, nodes.value(node).dtype)
@@ -53,7 +56,11 @@ class Matcher:
         if fusion is not None:
             region = enclose(fusion, self.timeline)
             self.regions.append(region)
-            self._taken |= region.interior | {fusion.out}
+            self._taken |= region.replaced
+
+    def settle(self, node: Node) -> None:
+        """The node stays in the graph, and later families are not to begin at it."""
+        self._taken.add(node)
 
     def _explain_the_rest(self) -> None:
         left = next(self.free(lambda node: nodes.name(node) in _HEAVY), None)

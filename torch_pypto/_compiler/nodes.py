@@ -2,22 +2,29 @@
 
 import operator
 import re
-from collections import defaultdict
+from collections import defaultdict, deque
+from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Graph, Node
 
-from .._contracts.dense import INT8_LINEAR
 from .indices import Size, as_size
 
 _FRAME = re.compile(r'File "(.+)", line (\d+)')
+_SEARCHED = 200  # nodes; a block has about as many between two of its landmarks
 # One of these may stand for its in-place twin, and keeps the twin's fake value and storage.
 OUT_OF_PLACE = (
     *("add", "sub", "mul", "div", "neg", "silu", "rsqrt", "masked_fill"),
-    *("index_copy", "scatter", "scatter_add"),
+    *("clamp", "index_copy", "scatter", "scatter_add"),
 )
+_OTHER_NAMES = {
+    "pypto.int8_linear.default": "int8_linear",
+    "_torch_pypto.int8_experts.default": "int8_experts",
+    # It stands in for PyTorch's, in dtypes that the latter cannot be traced in.
+    "transformers.grouped_mm_fallback.default": "_grouped_mm",
+}
 
 
 def value(node: Node) -> Tensor:
@@ -34,19 +41,15 @@ def shape(node: Node) -> tuple[Size, ...]:
     return node.meta["sizes"]
 
 
-def integer(arg: Node | int) -> Size:
+def integer(arg: Any) -> Size:
     return as_size(arg.meta["val"]) if isinstance(arg, Node) else arg
 
 
 def name(node: Node) -> str:
-    """The ATen op without its overload, such as "add", or "int8_linear"; otherwise empty."""
+    """The ATen op without its overload, such as "add", or one of a few others; otherwise empty."""
     if isinstance(node.target, torch._ops.OpOverload) and node.target.namespace == "aten":
         return node.target.overloadpacket.__name__
-    if node.target is INT8_LINEAR.op:
-        return INT8_LINEAR.name
-    if str(node.target) == "transformers.grouped_mm_fallback.default":
-        return "_grouped_mm"  # which it stands in for, in dtypes that PyTorch's cannot be traced in
-    return "getitem" if node.target is operator.getitem else ""
+    return "getitem" if node.target is operator.getitem else _OTHER_NAMES.get(str(node.target), "")
 
 
 def arguments(node: Node) -> dict[str, Any]:
@@ -93,6 +96,25 @@ def is_alias(node: Node) -> bool:
         and not written(node)
         and name(node) not in OUT_OF_PLACE
     )
+
+
+def nearest(node: Node, wanted: Callable[[Node], bool]) -> Node | None:
+    """A guess at a landmark behind `node`, whose sizes let elements be followed."""
+    seen, pending = {node}, deque([node])
+    while pending and len(seen) < _SEARCHED:
+        if wanted(node := pending.popleft()):
+            return node
+        pending.extend(arg for arg in node.all_input_nodes if arg not in seen)
+        seen.update(node.all_input_nodes)
+    return None
+
+
+def remove_unused(graph: Graph) -> None:
+    for node in reversed(graph.nodes):
+        is_ours = getattr(node.target, "__module__", "").startswith("torch_pypto")
+        is_pure = not node.is_impure() and (name(node) or is_ours)
+        if node.op == "call_function" and not node.users and is_pure and not written(node):
+            graph.erase_node(node)
 
 
 def source_line(node: Node) -> str:

@@ -1,7 +1,7 @@
 """Recognisers for a projection, RMSNorm and SwiGLU. Each returns None for anything else."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 from torch.fx import Node
 
@@ -9,6 +9,8 @@ from .._errors import DeclinedError, Reason
 from . import nodes
 from .elements import Element, Tracer
 from .indices import ZERO, Axis, Index, Size
+
+T = TypeVar("T")
 
 
 class Rows(NamedTuple):
@@ -44,6 +46,12 @@ class Gated(NamedTuple):
 
 def mismatch(detail: str, at: Element) -> DeclinedError:
     return DeclinedError(Reason.PATTERN, detail, nodes.source_line(at.node))
+
+
+def need(found: T | None, detail: str, at: Element) -> T:
+    if not found:
+        raise mismatch(detail, at)
+    return found
 
 
 def parameter(tracer: Tracer, e: Element, feature: Index, count: Size, *rest: Index) -> Rows | None:

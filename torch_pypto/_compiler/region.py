@@ -30,6 +30,10 @@ class Region:
     def last(self) -> Node:
         return self.members[-1]
 
+    @property
+    def replaced(self) -> set[Node]:
+        return self.interior | _replaced(self.fusion, self.members)
+
 
 def _members(fusion: Fusion, timeline: nodes.Timeline) -> list[Node]:
     boundary = {*fusion.activations, *fusion.operands}

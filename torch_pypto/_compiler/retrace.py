@@ -5,7 +5,6 @@ After functionalisation every cache write would be a copy of the cache.
 """
 
 import copy
-import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -19,9 +18,12 @@ from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
 from torch.fx.traceback import preserve_node_meta
+from torch.utils import _pytree as pytree
 
-from . import nodes
+from . import nodes, shards
 from .builder import Builder
+from .collectives import merge_sums
+from .copies import remove_copies
 from .hyper.sizes import guard_sizes
 from .indices import as_size
 
@@ -66,13 +68,6 @@ def _remove_private_writes(module: GraphModule) -> None:
         aliases.append(node)
 
 
-def _remove_unused_results(module: GraphModule) -> None:
-    """Tracing unpacks every result of an op such as topk, which would count as a use of it."""
-    for node in module.graph.find_nodes(op="call_function", target=operator.getitem):
-        if not node.users:
-            module.graph.erase_node(node)
-
-
 def _detach_zeros(module: GraphModule) -> None:
     """`x.new_zeros` reads nothing of `x`, and must not count as a use of it."""
     for node in module.graph.find_nodes(
@@ -83,15 +78,36 @@ def _detach_zeros(module: GraphModule) -> None:
         node.kwargs = {"dtype": like.dtype, "device": like.device}
 
 
+def _remove_identities(module: GraphModule) -> None:
+    """Tracing takes such a node for its argument from then on, which hides equal uses of that."""
+    for node in module.graph.find_nodes(
+        op="call_function", target=torch.ops.aten.atleast_2d.default
+    ):
+        if nodes.shape(node) == nodes.shape(source := node.all_input_nodes[0]):
+            node.replace_all_uses_with(source)
+            module.graph.erase_node(node)
+
+
+def _is_table(node: Node) -> bool:
+    if not nodes.name(node) or node.is_impure() or "empty" in nodes.name(node):
+        return False
+    if node.meta.get("unbacked_bindings"):  # its size is a symbol of its own
+        return False
+    results = pytree.tree_leaves(node.meta.get("val"))
+    whole = (isinstance(x, Tensor) and not x.is_floating_point() for x in results)
+    return nodes.name(node) in _TABLES or all(whole)
+
+
 def _merge_tables(module: GraphModule) -> None:
-    """Keeps one of equal RoPE tables, which some models work out apart for queries and keys."""
+    """Keeps one of equal RoPE tables, masks and indices, which models work out again and again."""
     timeline, first = nodes.Timeline(module.graph), dict[Any, Node]()
     returned = set(map(nodes.storage, timeline.nodes[-1].all_input_nodes))
     for node in timeline.nodes:
-        if nodes.name(node) not in _TABLES or nodes.storage(node) in returned:
+        if not _is_table(node) or nodes.storage(node) in returned:
             continue
         if not any(map(timeline.writes, (node, *node.all_input_nodes))):
-            known = first.setdefault((node.target, node.args), node)
+            # As text, since 1, 1.0 and True are equal and give results of different dtypes.
+            known = first.setdefault((node.target, str((node.args, node.kwargs))), node)
             if known is not node:
                 node.replace_all_uses_with(known)
                 module.graph.erase_node(node)
@@ -161,17 +177,24 @@ def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     assert mode is not None
     inputs = [mode.from_tensor(x) if isinstance(x, Tensor) else x for x in example_inputs]
     _equate_caches(inputs, example_inputs)
-    interpreter = Interpreter(_with_constant_floats(module))
+    plain = _with_constant_floats(module)
+    if shards.are_among(example_inputs):
+        shards.lower(plain, example_inputs)
+        inputs, example_inputs = shards.local(inputs), shards.local(example_inputs)
+    interpreter = Interpreter(plain)
     with mode, preserve_node_meta():
         traced = make_fx(lambda *args: interpreter.run(*args), pre_dispatch=True)(*inputs)
     for node, example in zip(traced.graph.nodes, example_inputs, strict=False):
         if isinstance(example, Tensor):
             node.meta["example"] = weakref.ref(example)
     _remove_private_writes(traced)
-    _remove_unused_results(traced)
+    remove_copies(traced.graph)
+    nodes.remove_unused(traced.graph)  # an unused result would count as a use of its inputs
+    merge_sums(traced.graph)
     _detach_zeros(traced)
-    _merge_tables(traced)
     guard_sizes(traced.graph)
     _equate_sizes(traced)
     _hoist_sizes(traced)
+    _remove_identities(traced)
+    _merge_tables(traced)
     return traced

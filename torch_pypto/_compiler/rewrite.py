@@ -11,14 +11,6 @@ from .region import Region
 from .verify import Verifier
 
 
-def _remove_unused(module: GraphModule) -> None:
-    for node in reversed(module.graph.nodes):
-        is_ours = getattr(node.target, "__module__", "").startswith("torch_pypto")
-        is_pure = not node.is_impure() and (nodes.name(node) or is_ours)
-        if node.op == "call_function" and not node.users and is_pure and not nodes.written(node):
-            module.graph.erase_node(node)
-
-
 def _shares_memory(node: Node) -> bool:
     reshapes_in_place = torch.Tag.inplace_view in getattr(node.target, "tags", ())
     writes = nodes.is_tensor(node) and bool(nodes.written(node)) and not reshapes_in_place
@@ -70,7 +62,7 @@ def rewrite(
         for node in reversed(region.members):
             if not node.users and (node in region.interior or node in builder.replaced):
                 module.graph.erase_node(node)
-    _remove_unused(module)
+    nodes.remove_unused(module.graph)
     _refresh_views(module, views, set(builder.replaced.values()))
     module.graph.lint()
     module.recompile()

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import NamedTuple
 
+import torch
 from torch.fx import Node
 
 from .._errors import DeclinedError, Reason
@@ -47,6 +48,17 @@ class Back:
     o: Linear
     norm: Norm
     block: Mlp | Mixture
+
+
+@dataclass(frozen=True)
+class Block:
+    """RMSNorm over `depth`, and then an MLP or experts, whose result is `out`. No residual."""
+
+    out: Node
+    rows: list[Axis]
+    depth: Axis
+    norm: Norm
+    dtype: torch.dtype
 
 
 @dataclass(frozen=True)
@@ -138,7 +150,8 @@ def back(tracer: Tracer, node: Node, rows: list[Axis] | None = None) -> Back | N
         return None
     out, rows, width = result
     for residual, branch in both_orders(tracer.pair(out, "add")):
-        if summed(tracer, residual, "slot") or linear(tracer, residual, width.at, width.size):
+        is_routed = summed(tracer, residual, "slot") or tracer.op(residual) == "int8_experts"
+        if is_routed or linear(tracer, residual, width.at, width.size):
             continue  # this sum joins routed experts and a shared one
         if block := mlp(tracer, branch, width) or mixture(tracer, branch, rows, width):
             return _back(tracer, out, rows, width, residual, block)
@@ -176,13 +189,20 @@ def head(tracer: Tracer, node: Node) -> Head | None:
     return Head(node, rows, norm, projection) if projection and norm else None
 
 
+def projects(tracer: Tracer, o: Linear, attention: Attention) -> bool:
+    """Whether the input of `o`, described by the attention's rows, is all of its heads."""
+    axes, value = attention.axes, attention.value
+    attended = o.x.replace(o.depth, axes.head * value.size + value.at)
+    return (
+        o.depth.size == axes.kv_head.size * axes.group.size * value.size
+        and tracer.source(attended) == attention.out
+    )
+
+
 def joins(tracer: Tracer, first: Front, attention: Attention, last: Back) -> bool:
     """Whether the three are one layer. `last` is described by the attention's rows."""
-    axes = attention.axes
-    attended = last.o.x.replace(last.o.depth, axes.head * axes.d.size + axes.d.at)
     return (
-        last.o.depth.size == first.q.projection.weight.size
-        and tracer.source(attended) == attention.out
+        projects(tracer, last.o, attention)
         and last.width.size == first.v.depth.size
         and tracer.source(first.norm.x.replace(first.v.depth, last.width.at)) == last.hidden
         and first.norm.eps == last.norm.eps

@@ -7,9 +7,11 @@ import torch
 from torch import Tensor
 from torch.fx import Graph, GraphModule, Node
 
-from .._contracts.tolerance import INT8_TOLERANCE, TOLERANCE, error
+from .._contracts.contract import Arguments, Contract
+from .._contracts.selection import margins
+from .._contracts.tolerance import INT8_TOLERANCE, TOLERANCE, error, least_margin
 from .._errors import FusionError
-from .._executors.host_queue import flush
+from .._executors.host_queue import stop_deferring
 from . import nodes
 from .builder import Builder
 from .region import Region
@@ -26,22 +28,35 @@ def _extract(region: Region) -> tuple[GraphModule, list[Node]]:
     copies = {node: graph.placeholder(f"input_{i}") for i, node in enumerate(inputs)}
     for node in region.members:
         copies[node] = graph.node_copy(node, copies.__getitem__)
-        if nodes.name(node) == "int8_linear":
-            graph.call_function(flush)  # a decode step queues its ops
     grown = [write.writer for write in region.fusion.writes if write.writer and write.grows]
     graph.output([copies[node] for node in (region.fusion.out, *grown)])
     return GraphModule(torch.nn.Module(), graph), inputs
 
 
+def _settled(contract: Contract, args: Arguments) -> Tensor:
+    """The tokens that see some position, and whose choices are not near a tie."""
+    call = contract.bind(args)
+    vars(call).update({n: t.clone() for n, t in call.tensors().items() if n in contract.written})
+    with margins(len(args[0])) as margin:
+        contract.reference(call)
+    settled = (margin > 2 * _ALLOWANCE * least_margin(call)).to(args[0].device)
+    return settled if call.index_mask is None else settled & call.index_mask.isfinite().any(1)
+
+
 class _Comparison:
-    def __init__(self, original: GraphModule, what: str) -> None:
-        self.original, self.what, self.passed = original, what, False
-        self.has_int8 = any(nodes.name(node) == "int8_linear" for node in original.graph.nodes)
+    def __init__(self, original: GraphModule, contract: Contract, what: str) -> None:
+        self.original, self.contract, self.what, self.passed = original, contract, what, False
+        self.has_int8 = any(nodes.name(node).startswith("int8") for node in original.graph.nodes)
+
+    def _by_token(self, out: Tensor, tokens: int) -> Tensor:
+        is_heads_first = self.contract.result.axes.endswith("q_width")
+        return (out.transpose(1, 2) if is_heads_first else out).reshape(tokens, -1, out.shape[-1])
 
     def expect(self, inputs: Sequence[Any], caches: Sequence[Tensor]) -> list[Tensor] | None:
         """Leaves the caches as they were."""
         if self.passed:
             return None
+        stop_deferring()
         before = [cache.clone() for cache in caches]
         expected = [*self.original(*inputs), *(cache.clone() for cache in caches)]
         for cache, saved in zip(caches, before, strict=True):
@@ -53,18 +68,24 @@ class _Comparison:
         expected: list[Tensor] | None,
         actual: Sequence[Tensor],
         valid: Sequence[Tensor | None],
+        args: Arguments,
     ) -> None:
+        is_decided = True
         for want, got, rows in zip(expected or (), actual, valid, strict=False):
             if rows is not None:
                 want, got = (x.reshape(*rows.shape, -1)[rows] for x in (want, got))
             limit = _ALLOWANCE * max(TOLERANCE.get(each.dtype, 0) for each in actual)
             limit = max(limit, 2 * INT8_TOLERANCE) if self.has_int8 else limit
-            if (found := error(got, want)) > limit:
+            if (found := error(got, want)) > limit and got is actual[0]:
+                settled = _settled(self.contract, args)
+                want, got = (self._by_token(x, len(settled))[settled] for x in (want, got))
+                found, is_decided = error(got, want), bool(settled.any())
+            if found > limit:
                 raise FusionError(
                     f"verify: {self.what} differs from the nodes that it replaced by {found:.3g}, "
                     f"where {limit:.3g} is allowed"
                 )
-        self.passed = True
+        self.passed = is_decided
 
 
 @torch.fx.node.has_side_effect
@@ -73,8 +94,8 @@ def expect(comparison: _Comparison, inputs: Sequence[Any], caches: Sequence[Tens
 
 
 @torch.fx.node.has_side_effect
-def compare(comparison: _Comparison, expected: Any, actual: Sequence[Tensor], valid: Any) -> None:
-    comparison.compare(expected, actual, valid)
+def compare(comparison: _Comparison, expected: Any, *results: Any) -> None:
+    comparison.compare(expected, *results)
 
 
 def _form(region: Region) -> Hashable:
@@ -99,7 +120,7 @@ class Verifier:
         original, inputs = _extract(region)
         name = f"comparison_{len(self._seen)}"
         what = f"{fusion.contract.name} for {nodes.source_line(fusion.out) or 'a layer'}"
-        setattr(graph.owning_module, name, _Comparison(original, what))
+        setattr(graph.owning_module, name, _Comparison(original, fusion.contract, what))
         writes = [write for write in fusion.writes if write.writer is not None]
         stored = [builder.replaced[w.writer] for w in writes if w.writer and not w.grows]
         with graph.inserting_before(launch):
@@ -109,4 +130,4 @@ class Verifier:
         actual = [builder.replaced[node] for node in results]
         valid = [fusion.valid[node](builder) if node in fusion.valid else None for node in results]
         with graph.inserting_before(builder.cursor):
-            graph.call_function(compare, (comparison, expected, actual, valid))
+            graph.call_function(compare, (comparison, expected, actual, valid, launch.args))

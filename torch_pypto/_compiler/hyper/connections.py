@@ -6,18 +6,16 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from .. import nodes
-from ..choices import summed
+from ..choices import product, summed
 from ..elements import Element, Tracer
 from ..indices import Axis, Index
-from ..primitives import Norm, Rows, both_orders, mismatch, parameter
+from ..primitives import Norm, Rows, both_orders, mismatch, need, parameter
 from .reading import (
     Projection,
     every_element,
-    need,
     normed,
     normed_without_weight,
     plus,
-    product,
     projection,
     softmax,
 )

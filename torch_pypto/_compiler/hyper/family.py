@@ -9,9 +9,9 @@ from ..elements import Tracer
 from ..feed_forward import mixture
 from ..fusions import Fusion
 from ..matching import Matcher, is_fusable
-from ..primitives import is_projection, linear, rms_norm
+from ..primitives import is_projection, linear, need, rms_norm
 from . import connections, fusions
-from .reading import every_element, need
+from .reading import every_element
 from .windowed import windowed
 
 

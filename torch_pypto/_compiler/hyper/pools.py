@@ -11,26 +11,16 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 from ..._errors import DeclinedError, Reason
 from .. import nodes
 from ..attention import Axes
-from ..cache import CacheWrite
-from ..choices import filled_where
+from ..cache import CacheWrite, indexed_write
+from ..choices import Product, filled_where, product
+from ..counts import Counts
 from ..elements import Element, Tracer
+from ..formulas import of_index
 from ..indices import Axis, Size
-from ..primitives import Norm, Rows, both_orders, mismatch, parameter
+from ..nodes import nearest
+from ..primitives import Norm, Rows, both_orders, mismatch, need, parameter
 from ..rope import Rope
-from .counts import Counts
-from .formulas import of_index
-from .reading import (
-    Product,
-    Projection,
-    is_whole,
-    nearest,
-    need,
-    normed,
-    product,
-    projection,
-    softmax,
-    turned_tail,
-)
+from .reading import Projection, normed, projection, softmax, turned_tail
 
 
 class Grouping(NamedTuple):
@@ -59,41 +49,6 @@ class Pool:
 
 def _decline(detail: str, node: Node) -> DeclinedError:
     return DeclinedError(Reason.CACHE, detail, nodes.source_line(node))
-
-
-def _entry_write(
-    tracer: Tracer, e: Element, batch: Axis, entry: Axis, d: Axis
-) -> tuple[CacheWrite, Axis, list[Element]]:
-    """The write, the axis of the step's groups, and for a cache the indices that they go to."""
-    e, time = tracer.source(e), tracer.timeline.time
-    writers = [w for w in tracer.timeline.writes(e.node) if time[w] < time[tracer.now]]
-    if not writers:
-        group = Axis("group", entry.size)
-        new = e.replace(entry, group.at)
-        need(is_whole(new, [batch, group, d]), "attention reads only some of the entries", e)
-        return CacheWrite(new, e.node), group, []
-    writer = writers[-1]
-    if nodes.name(writer) == "index_put_":
-        target, indices, values, accumulates = nodes.arguments(writer).values()
-        shape = nodes.shape(values)
-        if (
-            not accumulates
-            and len(indices) == 2
-            and all(indices)
-            and (len(shape), shape[::2]) == (3, (batch.size, d.size))
-            and nodes.shape(target) == (batch.size, entry.size, d.size)
-            and tracer.source(Element(target, (batch.at, entry.at, d.at))) == e
-            and all(len(nodes.shape(at)) <= 2 and nodes.value(at).is_signed() for at in indices)
-            and nodes.shape(indices[1]) == shape[:2]
-        ):
-            group = Axis("group", shape[1])
-            where = [Element(writer, (batch.at, group.at)).operand(at) for at in indices]
-            return (
-                CacheWrite(Element(values, (batch.at, group.at, d.at)), writer, target),
-                group,
-                where,
-            )
-    raise _decline("the entries are cached in a way that is not recognised", writer)
 
 
 def _weighted(tracer: Tracer, pooled: Element) -> Product:
@@ -177,7 +132,7 @@ def pool(
     tracer: Tracer, e: Element, axes: Axes, entry: Axis, d: Axis, counts: Counts | None = None
 ) -> Pool:
     """`e` is over the batch, `entry` and `d`. `counts` are those of another pool of the layer."""
-    entries, group, where = _entry_write(tracer, e, axes.batch, entry, d)
+    entries, group, where = indexed_write(tracer, e, axes.batch, entry, d)
     plain, rope = turned_tail(tracer, entries.new, d, "the entries")
     norm = normed(tracer, plain, d, "the entries")
     pooled = _weighted(tracer, norm.x)

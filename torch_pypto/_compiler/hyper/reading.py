@@ -1,44 +1,21 @@
 """Small readings that this package shares. Those that cannot return None decline with a reason."""
 
-from collections import deque
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import NamedTuple
 
 import torch
 from torch.fx import Node
 
 from .. import nodes
-from ..choices import summed
 from ..elements import Element, Tracer
 from ..indices import ZERO, Axis, Index, Size
-from ..primitives import Norm, Rows, both_orders, linear, mismatch, rms_norm, weightless_norm
+from ..primitives import Norm, Rows, linear, mismatch, need, rms_norm, weightless_norm
 from ..rope import Rope, rotations
-
-T = TypeVar("T")
-_SEARCHED = 200  # nodes; a block has about as many between two of its landmarks
 
 
 class Projection(NamedTuple):
     weight: Rows
     x: Element  # over `depth`
     depth: Axis
-
-
-class Product(NamedTuple):
-    """The sum of left * right along `axis`."""
-
-    left: Element
-    right: Element
-    axis: Axis
-
-    def orders(self) -> list[tuple[Element, Element]]:
-        return both_orders((self.left, self.right))
-
-
-def need(found: T | None, detail: str, at: Element) -> T:
-    if not found:
-        raise mismatch(detail, at)
-    return found
 
 
 def every_element(node: Node) -> tuple[Element, list[Axis], Axis]:
@@ -54,38 +31,12 @@ def is_whole(e: Element, axes: list[Axis]) -> bool:
     return own == [(axis.at, axis.size) for axis in axes if axis.size != 1]
 
 
-def nearest(node: Node, wanted: Callable[[Node], bool]) -> Node | None:
-    """A guess at a landmark behind `node`, whose sizes let elements be followed."""
-    seen, pending = {node}, deque([node])
-    while pending and len(seen) < _SEARCHED:
-        if wanted(node := pending.popleft()):
-            return node
-        pending.extend(arg for arg in node.all_input_nodes if arg not in seen)
-        seen.update(node.all_input_nodes)
-    return None
-
-
 def plus(tracer: Tracer, e: Element) -> tuple[Element, float]:
     """`e` as an element plus a constant."""
     e = tracer.source(e)
     if tracer.op(e) == "add" and not e.node.kwargs and isinstance(c := e.node.args[1], int | float):
         return tracer.input(e), float(c)
     return e, 0.0
-
-
-def product(tracer: Tracer, e: Element, name: str) -> Product | None:
-    """A matrix product or a sum of products. The summed axis is called `name`."""
-    e = tracer.source(e)
-    if tracer.op(e) not in ("matmul", "bmm"):
-        total = summed(tracer, e, name)
-        pair = total and tracer.pair(total.element, "mul")
-        return Product(*pair, total.axis) if total and pair else None
-    left, right = nodes.arguments(e.node).values()
-    if min(len(nodes.shape(left)), len(nodes.shape(right))) < 2:
-        return None
-    axis = Axis(name, nodes.shape(left)[-1])
-    row, column = (e.moved(e.node, dim, axis.at) for dim in (-1, -2))
-    return Product(row.operand(left), column.operand(right), axis)
 
 
 def softmax(tracer: Tracer, e: Element, at: Index, axis: Axis) -> Element | None:

@@ -9,14 +9,14 @@ from torch.fx import Node
 from torch.utils._sympy.functions import Min
 
 from ..attention import Axes
-from ..choices import Along, Top, filled_where, is_filled, members, top_indices, top_values
+from ..choices import Along, Top, filled_where, is_filled, members, product, top_indices, top_values
 from ..elements import Element, Tracer
+from ..formulas import Formulas, of_index
 from ..indices import Axis
-from ..primitives import mismatch
+from ..primitives import mismatch, need
 from ..rope import Rope
-from .formulas import Formulas, of_index
 from .pools import Pool, pool
-from .reading import Projection, need, product, projection, turned_tail
+from .reading import Projection, projection, turned_tail
 
 _OPEN = "the entries that a token may see are not those of its closed groups"
 

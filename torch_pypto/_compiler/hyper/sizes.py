@@ -7,7 +7,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from .. import nodes
 from ..indices import as_size
-from .reading import nearest
+from ..nodes import nearest
 
 
 def _equate(a: int | torch.SymInt, b: int | torch.SymInt) -> None:

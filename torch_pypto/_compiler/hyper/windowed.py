@@ -12,20 +12,19 @@ from ..._errors import DeclinedError, Reason
 from .. import nodes
 from ..attention import Attention, Axes, Mask, behind_moves, is_attention
 from ..cache import CacheWrite, cache_write
+from ..choices import product
 from ..elements import Element, Tracer
+from ..formulas import Formulas, of_index
 from ..indices import Axis, Index
-from ..primitives import Norm, Rows, both_orders, mismatch, parameter
+from ..nodes import nearest
+from ..primitives import Norm, Rows, both_orders, mismatch, need, parameter
 from ..rope import Rope
-from .formulas import Formulas, of_index
 from .pools import Pool, pool
 from .reading import (
     Projection,
     is_whole,
-    nearest,
-    need,
     normed,
     normed_without_weight,
-    product,
     projection,
     softmax,
     turned_tail,

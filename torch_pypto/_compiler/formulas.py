@@ -9,9 +9,9 @@ import torch
 from torch.fx import Node
 from torch.utils._sympy.functions import Where
 
-from .. import nodes
-from ..elements import Element, Tracer
-from ..indices import Index
+from . import nodes
+from .elements import Element, Tracer
+from .indices import Index
 
 Formula: TypeAlias = Any
 

@@ -2,13 +2,12 @@
 
 import sympy
 
-from .. import nodes
-from ..attention import Axes
-from ..elements import Element, Tracer
-from ..indices import ZERO, Axis
-from ..primitives import mismatch
+from . import nodes
+from .attention import Axes
+from .elements import Element, Tracer
 from .formulas import Formula, Formulas
-from .reading import nearest
+from .indices import ZERO, Axis
+from .primitives import mismatch
 
 
 class Counts:
@@ -18,7 +17,7 @@ class Counts:
     """
 
     def __init__(self, tracer: Tracer, is_padding: Element, axes: Axes) -> None:
-        step = nearest(is_padding.node, lambda node: nodes.name(node) == "diff")
+        step = nodes.nearest(is_padding.node, lambda node: nodes.name(node) == "diff")
         shape = axes.batch.size, axes.token.size + 1
         if step is None or nodes.shape(step.all_input_nodes[0]) != shape:
             raise mismatch("padding is not told by a running count of tokens", is_padding)
