@@ -52,9 +52,11 @@ triton: .venv/.dev $(TRITON) $(TRITON_ASCEND)
 
 compat: $(OLDER:%=compat-%)
 
+# The newer huggingface_hub declares a pytest plugin that the older one in front of it lacks.
 .PRECIOUS: .venv/older/%
 compat-%: .venv/.dev .venv/older/%
-	PYTHONPATH=.venv/older/$* $(PYTEST) -n $(JOBS) -m compat
+	PYTHONPATH=.venv/older/$* PYTEST_DISABLE_PLUGIN_AUTOLOAD=1 $(PYTEST) -p xdist -n $(JOBS) -m compat \
+	    $$(grep -rl --include="test_*.py" mark.compat tests)
 
 .venv/.created:
 	$(PYTHON) -m venv .venv

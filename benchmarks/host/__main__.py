@@ -20,7 +20,7 @@ from .timing import Contender, Times, interleave
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DECODE = {"batch1": (1, 128), "batch16": (16, 128), "long": (1, 4096)}
-CASES = (*DECODE, "int8", "prefill", "generate", "compile", "memory")
+CASES = (*DECODE, "int8", "growth", "prefill", "generate", "compile", "memory")
 CONTENDERS = ("patch", "backend", "llama.cpp", "inductor", "eager")
 
 
@@ -94,6 +94,12 @@ def int8_case(model: Any, options: argparse.Namespace, folder: Path) -> None:
     show(title, interleave(contenders, options.rounds, "int8"), sum(t.nbytes for t in tensors))
 
 
+def growth_case(model: Any, rounds: int) -> None:
+    """Equal steps of context should add equal times."""
+    steps = {f"{n:,}": pytorch.decoder("patch", model, 1, n) for n in (1024, 5632, 10240)}
+    show("Qwen3-0.6B's shape through patch, by context", interleave(steps, rounds, "growth"))
+
+
 def fresh(*arguments: str) -> float:
     command = [sys.executable, "-m", f"{__package__}.fresh", *arguments]
     return float(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
@@ -135,6 +141,8 @@ def main() -> None:
         results = decode_cases(model, options, Path(folder))
         if "int8" in options.cases:
             int8_case(model, options, Path(folder))
+        if "growth" in options.cases:
+            growth_case(model, options.rounds)
         other_cases(model, options)
     if options.chart and results:
         from .chart import draw

@@ -127,7 +127,7 @@ def _untie_if_stored_apart(config: Any, skeleton: Any, state: State) -> None:
 
 def build(config: Any, state: State, trust_remote_code: bool, **arguments: Any) -> Any:
     """`arguments` are those of transformers' `from_pretrained`."""
-    config.quantization_config = None
+    vars(config).pop("quantization_config", None)
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
     _drop_ignored(skeleton, state)
