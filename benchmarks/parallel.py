@@ -33,7 +33,8 @@ def decoder(name: str, folder: str) -> Contender:
     model(ids[:, 1:], cache=cache, logits_to_keep=1)
     step = Contender(lambda: model(ids[:, :1], cache=cache), lambda: cache.crop(-1))
     if name == "patch":
-        pytorch.assert_fused(step.seconds, "attention_block", model.config.num_hidden_layers)
+        launch = "attention_block", "cpu"
+        pytorch.assert_fused(step.seconds, launch, model.config.num_hidden_layers)
     return step
 
 

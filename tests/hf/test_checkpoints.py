@@ -13,8 +13,10 @@ from transformers import AutoModelForCausalLM
 from tests.int8 import assert_right_in_int8, dequantized, int8_names, is_same_state, tiny_int8
 from tests.models import prompts, rms, step, tiny
 from torch_pypto import FusionWarning, from_pretrained, patch
+from torch_pypto._hf import compat
 
 IDS, _ = prompts(24, 24)
+loads_int8 = pytest.mark.skipif(not compat.LOADS_INT8, reason="needs transformers 5")
 
 
 def logits(model):
@@ -185,6 +187,7 @@ def shifted(dtype):
     return model
 
 
+@loads_int8
 @pytest.mark.compat
 @pytest.mark.parametrize(
     ("label", "dtype", "layout"),
@@ -205,6 +208,7 @@ def test_reads_modelslim(label, dtype, layout, tmp_path, ran):
     assert_right_in_int8(actual, model, logits)
 
 
+@loads_int8
 @pytest.mark.compat
 def test_no_float_weight_is_ever_made(tmp_path):
     from torch.utils._python_dispatch import TorchDispatchMode
@@ -224,6 +228,15 @@ def test_no_float_weight_is_ever_made(tmp_path):
     assert not shapes & {m.weight.shape for n, m in model.named_modules() if n.endswith("_proj")}
 
 
+@pytest.mark.compat
+def test_int8_is_refused_where_transformers_would_round_its_scales(tmp_path, monkeypatch):
+    as_modelslim(tiny_int8(), tmp_path, "W8A8_DYNAMIC")
+    monkeypatch.setattr(compat, "LOADS_INT8", False)
+    with pytest.raises(ImportError, match="needs transformers 5"):
+        from_pretrained(tmp_path)
+
+
+@loads_int8
 @pytest.mark.compat
 def test_a_plain_checkpoint_and_transformers_arguments(tmp_path, ran):
     (tmp_path / "int8").mkdir()

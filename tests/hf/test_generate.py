@@ -43,7 +43,9 @@ def test_strategies(options, variant, ran):
     results = both(lambda m: m.generate(IDS, attention_mask=MASK, **OPTIONS, **options), **variant)
     assert_same(*results)
     assert isinstance(results[0][CACHE], PagedCache)
-    assert ran.launches == step(op="prefill_layer") + step() * 11
+    # transformers 4 leaves the last token of a chunked prompt to a decode step.
+    late = "prefill_chunk_size" in options and transformers.__version__.startswith("4.")
+    assert ran.launches == step(op="prefill_layer") + step() * (11 + late)
 
 
 @pytest.mark.parametrize("options", [{"cache_implementation": "static"}, {"use_cache": False}])

@@ -26,6 +26,7 @@ from .collectives import merge_sums
 from .copies import remove_copies
 from .hyper.sizes import guard_sizes
 from .indices import as_size
+from .vmaps import unbatch
 
 _TABLES = ("cos", "sin", "complex", "polar", "index")
 
@@ -178,6 +179,7 @@ def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     inputs = [mode.from_tensor(x) if isinstance(x, Tensor) else x for x in example_inputs]
     _equate_caches(inputs, example_inputs)
     plain = _with_constant_floats(module)
+    unbatch(plain)
     if shards.are_among(example_inputs):
         shards.lower(plain, example_inputs)
         inputs, example_inputs = shards.local(inputs), shards.local(example_inputs)

@@ -4,6 +4,7 @@ import dataclasses
 from typing import Any
 
 import torch
+import transformers
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 # What `forward` and `generate` call the cache. The old name is still accepted beside the new one.
@@ -13,6 +14,8 @@ CACHE = (
     if "cache" in {f.name for f in dataclasses.fields(BaseModelOutputWithPast)}
     else OLD_CACHE
 )
+# Before 5.0, loading makes a float twin of every weight, and casts int8's scales to the model's dtype.
+LOADS_INT8 = not transformers.__version__.startswith("4.")
 
 
 def given_cache(kwargs: dict[str, Any]) -> Any:

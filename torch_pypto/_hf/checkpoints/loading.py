@@ -10,6 +10,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
 from transformers.utils.hub import cached_file
 
 from ..._executors.choice import check_name
+from .. import compat
 from ..patching import patch
 from ..sharding import check_divides
 from . import building, compressed, modelslim
@@ -63,6 +64,8 @@ def _int8_tensors(source: Source, config: Path) -> State | None:
             f"{source.name} is quantised with {other}, and torch_pypto reads only int8 W8A8, "
             "from compressed-tensors or msModelSlim"
         )
+    if not compat.LOADS_INT8:
+        raise ImportError(f"{source.name} is an int8 checkpoint, which needs transformers 5")
     source.download()
     return modelslim.read(folder, scheme) if is_modelslim else compressed.read(folder)
 
