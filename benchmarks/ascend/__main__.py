@@ -37,6 +37,7 @@ CASES = [
     Case("qwen3-14b", Step(16, unfused=True)),
     Case("qwen3-0.6b", Step(1)),
     Case("qwen3-0.6b", Step(1, unfused=True)),
+    Case("deepseek-v3.2", Step(16, 4096), 1.8),
     Case("deepseek-v4-hca", Step(4, 8192), 1.8),
     Case("deepseek-v4", Step(4, 8192)),
 ]

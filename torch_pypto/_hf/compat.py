@@ -14,7 +14,7 @@ CACHE = (
     if "cache" in {f.name for f in dataclasses.fields(BaseModelOutputWithPast)}
     else OLD_CACHE
 )
-# Before 5.0, loading makes a float twin of every weight, and casts int8's scales to the model's dtype.
+# Before 5.0, loading makes a float twin of each weight, and rounds scales to 16 bits.
 LOADS_INT8 = not transformers.__version__.startswith("4.")
 
 
