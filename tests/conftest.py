@@ -1,3 +1,4 @@
+import gc
 import os
 
 import pytest
@@ -11,6 +12,10 @@ from torch_pypto._triton import machine
 def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:
         torch.set_num_threads(1)  # tests of threading ask for more
+
+
+def pytest_collection_finish():
+    gc.freeze()  # walking torch's and transformers' modules took a tenth of the time
 
 
 def pytest_runtest_setup(item):

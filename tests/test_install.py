@@ -36,7 +36,8 @@ def test_the_backend_is_found_with_no_import_and_needs_no_extra():
     assert "decode_layer  cpu       2" in run(sys.executable, "-c", WITHOUT_EXTRAS, cwd=ROOT)
 
 
-def test_a_wheel_built_from_a_git_url_generates_text(tmp_path):
+def test_a_wheel_built_from_a_git_url_generates_text(tmp_path, monkeypatch):
+    monkeypatch.setenv("CXXFLAGS", "-O0")  # a third of the time
     clone, environment = tmp_path / "clone", tmp_path / "environment"
     shutil.copytree(
         ROOT, clone, ignore=shutil.ignore_patterns(".git", ".venv*", ".*_cache", "build")

@@ -22,6 +22,7 @@ class Case(NamedTuple):
     @property
     def name(self) -> str:
         extras = "-int8" * self.step.int8 + "-unfused" * self.step.unfused
+        extras += f"-tp{self.step.tp}" * (self.step.tp > 1)
         return f"{self.model}-{self.step.batch}x{self.step.context}{extras}"
 
 
@@ -35,9 +36,9 @@ CASES = [
     Case("qwen3-14b", Step(16, int8=True), 1.50),
     Case("qwen3-14b", Step(1, unfused=True)),
     Case("qwen3-14b", Step(16, unfused=True)),
-    Case("qwen3-0.6b", Step(1)),
-    Case("qwen3-0.6b", Step(1, unfused=True)),
+    *(Case("qwen3-32b", Step(tp=ranks)) for ranks in (2, 4, 8)),
     Case("deepseek-v3.2", Step(16, 4096), 1.8),
+    Case("deepseek-v3.2", Step(1, 4096, int8=True, tp=8)),
     Case("deepseek-v4-hca", Step(4, 8192), 1.8),
     Case("deepseek-v4", Step(4, 8192)),
 ]
@@ -64,7 +65,8 @@ def main() -> int:
             files.save(found.timeline, Level.CORES, options.swimlanes, case.name)
         ratio, capped = (n / found.floor_cycles for n in (found.cycles, found.capped_cycles))
         figures = f"{found.cycles:,}", f"{found.floor_cycles:,}", f"{ratio:.2f}", f"{capped:.2f}"
-        rows.append([case.name, *figures, case.target or "", f"{found.ms_per_token:.1f}"])
+        per_token = "" if found.ms_per_token is None else f"{found.ms_per_token:.1f}"
+        rows.append([case.name, *figures, case.target or "", per_token])
         missed += [case.name] if case.target and ratio > case.target else []
     print("Modelled, not measured", *table(rows), *(f"missed: {n}" for n in missed), sep="\n")
     return bool(missed)

@@ -50,6 +50,8 @@ def test_the_launch_path(python, selection):
 
 
 def test_what_the_stand_in_lacks_fails(python):
-    done = python("-c", "import torch; print((torch.ones(2).npu() + 1).cpu())")
+    # In its task queue, torch_npu takes minutes to word this error.
+    no_queue = "import os; os.environ['TASK_QUEUE_ENABLE'] = '0'"
+    done = python("-c", f"{no_queue}; import torch; print((torch.ones(2).npu() + 1).cpu())")
     assert done.returncode != 0 and "tensor(" not in done.stdout
     assert "the stand-in lacks" in done.stderr

@@ -6,7 +6,8 @@ from typing import NamedTuple
 import torch
 from torch_pypto_kernels.spec import KernelSpec
 
-from torch_pypto._contracts.dense import CONTRACTS
+from torch_pypto._contracts import dense
+from torch_pypto._contracts.registry import CONTRACTS
 from torch_pypto._executors import sim
 from torch_pypto._pypto import package
 
@@ -65,11 +66,14 @@ def by_reference(spec, tensors):
 
 def by_interpreter(spec, tensors):
     """Runs the kernel itself."""
-    for name, result in sim._interpret(spec, tensors, ["out", *CONTRACTS[spec.op].written]).items():
-        tensors[name].copy_(result)
+    caches = [name for name in CONTRACTS[spec.op].written if name in tensors]
+    results = sim._interpret(spec, sim._with_spare_row(tensors, caches), ["out", *caches])
+    for name, result in results.items():
+        tensors[name].copy_(result[: len(tensors[name])])
 
 
-compute = by_reference
+def compute(spec, tensors):
+    (by_reference if spec.op in dense.CONTRACTS else by_interpreter)(spec, tensors)
 
 
 def while_launching():
