@@ -91,13 +91,16 @@ def forced_logits(model, ids, mask, steps, cache="dynamic", decode=None, prefill
     positions = (mask.cumsum(1) - 1).clamp(min=0)
     logits, start = [], 0
     for stop in range(total - steps, total + 1):
-        forward = decode if start else prefill
+        forward, columns = decode if start else prefill, {}
+        # Left to itself, transformers 4 searches a static cache for its length: a graph break.
+        if transformers.__version__.startswith("4."):
+            columns = {"cache_position": torch.arange(start, stop)}
         out = (model if forward is None else forward)(
             input_ids=ids[:, start:stop].clone(memory_format=torch.contiguous_format),
             attention_mask=mask[:, :stop].clone(memory_format=torch.contiguous_format),
             position_ids=positions[:, start:stop].clone(memory_format=torch.contiguous_format),
             use_cache=True,
-            **{CACHE: cache},
+            **{CACHE: cache} | columns,
         )
         cache, start = out[CACHE], stop
         logits.append(out.logits[:, -1].float())

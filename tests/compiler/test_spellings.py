@@ -57,6 +57,12 @@ def mask_by_head(q, k, v, mask):
     return F.scaled_dot_product_attention(q, k, v, slopes.where(mask, -1e30), enable_gqa=True)
 
 
+def mask_by_vmap(q, k, v, mask):
+    """As transformers 4 builds its masks."""
+    rows = torch.vmap(lambda count: torch.arange(mask.shape[-1]) < count)(mask.sum(-1).flatten())
+    return F.scaled_dot_product_attention(q, k, v, rows[None, None], enable_gqa=True)
+
+
 EQUIVALENT = {
     "gpt-fast": {},
     "builtin norm": {"norm": lambda x, w: F.rms_norm(x, (WIDTH,), w, 1e-5)},
@@ -68,6 +74,7 @@ EQUIVALENT = {
     "strided rope": {"rope": strided_neighbours},
     "sigmoid": {"gate": lambda gate, up: up * (gate * torch.sigmoid(gate))},
     "index_copy": {"store": lambda cache, at, new: cache.index_copy_(2, at, new)},
+    "vmap": {"attend": mask_by_vmap},
     "products": {"attend": by_products},
     "enable_gqa": {
         "attend": lambda *qkvm: F.scaled_dot_product_attention(*qkvm, scale=0.4, enable_gqa=True)

@@ -4,8 +4,9 @@ A trace from before dispatch sees the batched tensors inside, and loses where th
 """
 
 from collections.abc import Iterator
+from operator import getitem
 
-import torch
+from torch._subclasses import FakeTensor
 from torch.fx import Graph, GraphModule, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 
@@ -37,11 +38,12 @@ def unbatch(module: GraphModule) -> None:
         part.output([copies[node] for node in results])
 
         examples = [node.meta["example_value"] for node in inputs]
-        with next(x.fake_mode for x in examples if isinstance(x, torch.Tensor)):
+        with next(x.fake_mode for x in examples if isinstance(x, FakeTensor)):
             module.add_module(span[0].name, make_fx(GraphModule(module, part))(*examples))
         with module.graph.inserting_before(span[0]):
-            call = torch.fx.Proxy(module.graph.call_module(span[0].name, tuple(inputs)))
+            call = module.graph.call_module(span[0].name, tuple(inputs))
             for i, node in enumerate(results):
-                node.replace_all_uses_with(call[i].node, propagate_meta=True)
+                result = module.graph.call_function(getitem, (call, i))
+                node.replace_all_uses_with(result, propagate_meta=True)
         for node in reversed(span):
             module.graph.erase_node(node)

@@ -89,7 +89,7 @@ class Split:
 
 def check_divides(config: Any, split: Any) -> None:
     """Raises unless a DistributedConfig gives every rank whole heads, and equal shares."""
-    from transformers.distributed import DistributedConfig
+    from transformers.distributed.configuration_utils import DistributedConfig
 
     split = DistributedConfig.from_dict(split) if isinstance(split, dict) else split
     ranks = 1 if split.tp_plan == {} else split.tp_size

@@ -59,7 +59,7 @@ class _Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for module in list[Any](model.modules()):
             # A plan that splits a weight's columns does so to its one column of scales too.
-            scale = module.weight_scale if type(module) is Int8Linear else None
+            scale: Any = module.weight_scale if type(module) is Int8Linear else None
             if scale is not None and is_split(scale) and scale.placements[0].is_shard(1):
                 module.weight_scale = frozen(scale.full_tensor())
         self.remove_quantization_config(model)  # as `quantize` leaves a model
