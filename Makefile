@@ -18,16 +18,19 @@ TRITON := .venv/apart/triton-3.7.1
 TRITON_ASCEND := .venv/apart/triton-ascend-3.2.0
 OLDER := transformers-4.57 transformers-5.17 torch-2.11
 
-.PHONY: demo test quick lint sanitize compat triton
+.PHONY: demo test quick thorough lint sanitize compat triton apart
 
 demo: .venv/.built
 	$(BIN)/torch-pypto generate $(MODEL) --compile --strict --max-new-tokens 96
 
 test: .venv/.dev $(TORCH_NPU)
-	$(PYTEST) -n $(JOBS) --dist worksteal
+	$(PYTEST) -n $(JOBS) --dist worksteal -m "not thorough"
 
 quick: .venv/.dev
-	$(PYTEST) -n $(JOBS) --dist worksteal -m "not slow"
+	$(PYTEST) -n $(JOBS) --dist worksteal -m "not slow and not thorough"
+
+thorough: .venv/.dev
+	$(PYTEST) -n $(JOBS) --dist worksteal -m thorough
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -72,6 +75,8 @@ compat-%: .venv/.dev .venv/older/%
 	$(BIN)/python -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; print(*extras["dev"], *extras["pypto"], sep="\n")' > $@.txt
 	$(INSTALL) $(PINS) -r $@.txt
 	touch $@
+
+apart: $(TORCH_NPU) $(TRITON) $(TRITON_ASCEND) .venv/older/transformers-4.57
 
 $(TORCH_NPU): | .venv/.created
 	$(INSTALL) --no-deps --target $@ torch-npu==2.13.0

@@ -43,7 +43,12 @@ def test_patch(dtype, ran):
 
 
 @pytest.mark.parametrize(
-    ("executor", "dtype", "steps"), [("cpu", torch.float32, 8), ("sim", torch.bfloat16, 1)]
+    ("executor", "dtype", "steps"),
+    [
+        pytest.param("cpu", torch.float32, 8, marks=pytest.mark.thorough),
+        ("cpu", torch.bfloat16, 8),
+        ("sim", torch.bfloat16, 1),
+    ],
 )
 def test_backend(executor, dtype, steps, ran):
     model = load(dtype)

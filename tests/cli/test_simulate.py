@@ -129,6 +129,7 @@ def test_a_config_gives_its_presets_workload(preset, config):
     assert ours[1:] == theirs[1:]
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_a_shard_of_latent_attention_and_experts(cli):
     deepseek.tiny("deepseek_v32", index_n_heads=4).config.save_pretrained("model")

@@ -32,6 +32,7 @@ def test_a_block_is_not_split(cli):
     assert "neither unfused nor split" in cli("simulate", "deepseek-v4", "--tp", 2).err
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_each_of_a_configs_layer_types_has_a_row(cli):
     types = {"layer_types": [deepseek.HEAVY], "mlp_layer_types": ["moe"], "num_hidden_layers": 1}

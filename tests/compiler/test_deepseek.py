@@ -67,6 +67,7 @@ def test_v32_with_a_leading_dense_layer_and_contexts_on_both_sides_of_top_k(ran)
     assert ran.launches == launches("mla_front", "output_mlp", "mla_front", "output_moe") * 5
 
 
+@pytest.mark.thorough
 def test_v32_grows_past_top_k(ran):
     model = tiny("deepseek_v32", **DENSE)
     fused = compiled(model)
@@ -134,6 +135,7 @@ def test_a_near_miss_keeps_latent_attention_and_eagers_result(change, cause, mon
     assert ran.launches[-3:] == launches("latent_attention", "output_mlp")
 
 
+@pytest.mark.thorough
 def test_explain_with_no_cache():
     model, (ids, _) = tiny("deepseek_v32", **DENSE), prompts(12)
     report = explain(model, ids, use_cache=False)
@@ -143,6 +145,7 @@ def test_explain_with_no_cache():
     assert not report.refusals
 
 
+@pytest.mark.thorough
 def test_packed_sequences_do_not_see_each_other():
     model, (ids, _) = tiny("deepseek_v32", **DENSE), prompts(23)
     inputs = {

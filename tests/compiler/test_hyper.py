@@ -52,6 +52,7 @@ def test_every_graph_of_a_request_fuses(ran):
     assert ran.launches == step(model) * 20
 
 
+@pytest.mark.thorough
 def test_a_dynamic_cache_that_grows_at_some_steps(ran):
     model = v4(SPARSE)
     assert_decodes_right(model, [15, 12], 4, "dynamic", compiled(model))
@@ -71,6 +72,7 @@ def test_bf16(ran):
     assert ran.launches == step(model) * 12
 
 
+@pytest.mark.thorough
 def test_symbolic_sizes(ran):
     model = v4(HEAVY)
     assert_decodes_right(model, [16, 13], 3, "dynamic", compiled(model, dynamic=True))

@@ -123,6 +123,7 @@ def _unwritten_memory_is_nan():
     torch.use_deterministic_algorithms(False)
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 @pytest.mark.usefixtures("_unwritten_memory_is_nan")
 def test_a_changed_node_is_followed_or_declined(monkeypatch):

@@ -52,7 +52,11 @@ def test_variants(variant, ran):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    ("dtype", "cache"), [(torch.bfloat16, "static"), (torch.float16, "dynamic")]
+    ("dtype", "cache"),
+    [
+        (torch.bfloat16, "static"),
+        pytest.param(torch.float16, "dynamic", marks=pytest.mark.thorough),
+    ],
 )
 def test_on_sim(dtype, cache, ran):
     model = tiny(dtype=dtype)
@@ -62,7 +66,7 @@ def test_on_sim(dtype, cache, ran):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("cache", ["static", "dynamic"])
+@pytest.mark.parametrize("cache", ["static", pytest.param("dynamic", marks=pytest.mark.thorough)])
 def test_generate_with_one_size_after_another(cache, ran):
     plain = tiny()
     model = copy.deepcopy(plain)

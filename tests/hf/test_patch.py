@@ -272,7 +272,12 @@ def test_wrong_arguments():
 
 
 @pytest.mark.parametrize(
-    ("cache", "backend"), [("paged", "pypto"), ("paged", "aot_eager"), ("static", "eager")]
+    ("cache", "backend"),
+    [
+        ("paged", "pypto"),
+        pytest.param("paged", "aot_eager", marks=pytest.mark.thorough),
+        pytest.param("static", "eager", marks=pytest.mark.thorough),
+    ],
 )
 def test_compiles_with_no_graph_break(cache, backend, ran):
     model, plain = twins()

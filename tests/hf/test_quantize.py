@@ -67,7 +67,14 @@ def test_patch(kind, cache, ran):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("kind", ["qwen3", "mixed", "norm_biases"])
+@pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param("qwen3", marks=pytest.mark.thorough),
+        "mixed",
+        pytest.param("norm_biases", marks=pytest.mark.thorough),
+    ],
+)
 def test_the_backend(kind, ran):
     model = tiny_int8(**MODELS[kind])
     fused = torch.compile(model, backend="pypto", dynamic=True, options={"strict": True})

@@ -102,6 +102,7 @@ def test_int8_at_batch_1_3_and_16():
     )
 
 
+@pytest.mark.thorough
 @pytest.mark.slow
 def test_real_models_heads_and_the_options():
     wide = replace(SMALL, heads=40, kv_heads=8, head_dim=128)

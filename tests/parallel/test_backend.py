@@ -45,7 +45,13 @@ def test_a_dense_model_with_biases_in_bf16(split):
     [
         ("qwen3_moe", BY_EXPERTS, "batched_mm", ["attention_block", "moe_block"]),
         ("deepseek_v32", BY_EXPERTS, "grouped_mm", ["mla_block", "moe_block"]),
-        ("deepseek_v3", {}, "grouped_mm", ["mla_block", "moe_block", "mlp_block"]),
+        pytest.param(
+            "deepseek_v3",
+            {},
+            "grouped_mm",
+            ["mla_block", "moe_block", "mlp_block"],
+            marks=pytest.mark.thorough,
+        ),
     ],
 )
 def test_latent_attention_by_heads_and_mixtures_by_experts(family, plan, experts, ops, split):
@@ -53,6 +59,7 @@ def test_latent_attention_by_heads_and_mixtures_by_experts(family, plan, experts
     deepseek.assert_right(split(plain, ops, plan | {"experts": experts}), plain, run)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("has_experts", [False, True])
 def test_int8(has_experts, split):
     if has_experts:  # all are chosen, since int8's own error is enough to tip a choice
