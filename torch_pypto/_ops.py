@@ -13,7 +13,7 @@ from ._contracts.contract import Arguments, Contract
 from ._contracts.registry import CONTRACTS
 from ._errors import ExecutorError, announce
 from ._executors.choice import Runner, check_name, choose, load
-from ._executors.host_queue import flush
+from ._executors.host_queue import flush, state
 
 _MOST_PLANS = 256  # a growing cache has a new signature at every step
 
@@ -82,6 +82,13 @@ class Op:
 
 
 OPS = {name: Op(contract) for name, contract in CONTRACTS.items()}
+
+
+def launch(name: str, *args: Any) -> Tensor:
+    """Calls an op. While ops are queued nothing watches the dispatcher, and it is left out."""
+    op = OPS[name]
+    return (op.run if state.is_deferring and type(args[0]) is Tensor else op.contract.op)(*args)
+
 
 # torch.library.custom_op would do the same at ten times the cost of each call.
 for _name, _op in OPS.items():

@@ -291,3 +291,13 @@ def test_explain(capsys):
     report = explain(model, IDS[:, -1:], **{CACHE: new_cache(model, "paged", 0)})
     assert report.fused == (("decode_layer", "cpu", 1), ("lm_head", "cpu", 1))
     assert "module: self_attn has a hook" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("through", ["patch", "backend"])
+def test_a_profiler_sees_the_ops_of_a_decode_step(through):
+    model, (ids, _) = tiny(num_hidden_layers=1), prompts(1)
+    fused = patch(model) if through == "patch" else torch.compile(model, backend="pypto")
+    unwatched = fused(ids).logits
+    with torch.profiler.profile() as profile:
+        assert torch.equal(fused(ids).logits, unwatched)
+    assert "pypto::decode_layer" in {event.name for event in profile.events()}

@@ -39,6 +39,7 @@ def _is_watched() -> bool:
         torch._C._len_torch_dispatch_stack()
         or torch._C._len_torch_function_stack()
         or torch._C._autograd._profiler_enabled()
+        or torch._C._is_tracing()
     )
 
 

@@ -2,14 +2,17 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NamedTuple
 
+import torch
 import torch.distributed as dist
 from torch import Tensor
 
 from .._contracts.compressed import POOL_PAGING
 from .._contracts.contract import Contract
 from .._contracts.dense import DECODE_LAYER, PREFILL_LAYER
+from .._ops import launch
 from .settings import Settings
 
 Named = dict[str, Any]
@@ -49,7 +52,8 @@ class Stage(NamedTuple):
 class _Call:
     def __init__(self, stage: Stage, stores: Sequence[Store], is_packed: bool) -> None:
         contract = PREFILL_LAYER if is_packed and stage.contract is DECODE_LAYER else stage.contract
-        self.op, self.result, self.group = contract.op, stage.result, stage.group
+        self.op, self.launch = contract.op, partial(launch, contract.name)
+        self.result, self.group = stage.result, stage.group
         supplied = [*_FROM_STEP.split(), *(store.name for store in stores)]
         self.holes = [(i, name) for i, name in enumerate(contract.names) if name in supplied]
         self.executor_at = contract.names.index("executor")
@@ -61,8 +65,8 @@ class _Call:
         args = self.args.copy()
         for i, name in self.holes:
             args[i] = values.get(name)
-        at = self.executor_at
-        out = settings.call(self.op, *args[:at], after=args[at + 1 :])
+        at, op = self.executor_at, self.op if torch.compiler.is_compiling() else self.launch
+        out = settings.call(op, *args[:at], after=args[at + 1 :])
         if self.group is not None:
             dist.all_reduce(out, group=self.group)
         return out if out.dtype is args[0].dtype else out.to(args[0].dtype)
