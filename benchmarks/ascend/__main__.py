@@ -35,7 +35,6 @@ CASES = [
     Case("qwen3-14b", Step(1, int8=True), 1.35),
     Case("qwen3-14b", Step(16, int8=True), 1.50),
     Case("qwen3-14b", Step(1, unfused=True)),
-    Case("qwen3-14b", Step(16, unfused=True)),
     *(Case("qwen3-32b", Step(tp=ranks)) for ranks in (2, 4, 8)),
     Case("deepseek-v3.2", Step(16, 4096), 1.8),
     Case("deepseek-v3.2", Step(1, 4096, int8=True, tp=8)),
