@@ -71,11 +71,14 @@ def test_a_config_alone_gives_figures_and_a_swimlane(cli):
         (["./missing"], "is not a folder"),
         (["gpt2"], "and this is gpt2"),
         (["wide"], "head_dim is 256"),
+        (["typed"], "'hidden_size' expected int"),
     ],
 )
 def test_refusals(arguments, cause, cli):
     GPT2Config().save_pretrained("gpt2")
     Qwen3Config(**TINY | {"head_dim": 256}).save_pretrained("wide")
+    Path("typed").mkdir()
+    Path("typed/config.json").write_text('{"model_type": "qwen3", "hidden_size": "128"}')
     done = cli("simulate", *arguments)
     assert (done.status, done.out) == (1, "")
     assert cause in done.err

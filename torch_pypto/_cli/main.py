@@ -9,6 +9,7 @@ from .._errors import FusionWarning
 from . import check, doctor, explain, generate, quantize, simulate
 
 _COMMANDS = (generate, explain, check, simulate, quantize, doctor)
+_EXPECTED = (ImportError, IndexError, OSError, RuntimeError, ValueError)
 
 
 def _parser() -> argparse.ArgumentParser:
@@ -36,7 +37,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
             return options.run(options)
     except KeyboardInterrupt:
         return 130
-    except (ImportError, IndexError, OSError, RuntimeError, ValueError) as error:
+    except Exception as error:
+        # A config's field of the wrong type raises an error of huggingface_hub's own.
+        if not isinstance(error, _EXPECTED) and type(error).__module__ != "huggingface_hub.errors":
+            raise
         cause = getattr(error, "inner_exception", error)  # Dynamo wraps what a backend raises
         print(f"error: {cause}", file=sys.stderr)
         return 1
