@@ -3,7 +3,7 @@
 
 #include "int8.h"
 #include "rows.h"
-#include "team.h"
+#include "woven.h"
 
 namespace torch_pypto {
 namespace {
@@ -14,13 +14,23 @@ class Input {
   // `readers` are projections of one width, of which any may be absent.
   template <class... Readers>
   Input(Dtype model, Index rows, Arena& arena, const Readers&... readers) : model_(model) {
-    (add_reader(readers.weight, rows, arena), ...);
+    (add_reader(readers.weight, rows, false, arena), ...);
+  }
+
+  // For jobs that all start at the first row, which lets the rows be woven.
+  template <class... Readers>
+  static Input whole(Dtype model, Index rows, Arena& arena, const Readers&... readers) {
+    Input input(model, rows, arena);
+    (input.add_reader(readers.weight, rows, is_woven(model, rows), arena), ...);
+    return input;
   }
 
   // Every form is rounded to the model's dtype, except int8's.
   NEVER_INLINE void fill(Index index, const float* x) const {
     if (form(Dtype::kInt8).stride) packed<Int8>(Dtype::kInt8, 0).quantize(index, x, width_);
-    if (form(model_).stride) {
+    if (woven_.tokens) {
+      with_type(model_, [&](auto element) { woven_.fill<decltype(element)>(index, x, width_); });
+    } else if (form(model_).stride) {
       with_type(model_,
                 [&](auto element) { packed<decltype(element)>(model_, 0).fill(index, x, width_); });
     }
@@ -42,6 +52,11 @@ class Input {
     return rows;
   }
 
+  // The rows for weights of `dtype`, if they are woven and not packed.
+  const Woven* woven(Dtype dtype) const {
+    return woven_.tokens && dtype == model_ ? &woven_ : nullptr;
+  }
+
  private:
   struct Form {
     void* blocks = nullptr;
@@ -50,9 +65,13 @@ class Input {
 
   const Form& form(Dtype dtype) const { return forms_[int(dtype)]; }
 
-  NEVER_INLINE void add_reader(const Matrix& weight, Index rows, Arena& arena) {
-    if (!weight || form(weight.dtype).stride) return;
+  NEVER_INLINE void add_reader(const Matrix& weight, Index rows, bool weaves, Arena& arena) {
+    if (!weight || form(weight.dtype).stride || woven(weight.dtype)) return;
     width_ = weight.cols;
+    if (weaves && weight.dtype == model_) {
+      woven_ = {rows, width_, arena};
+      return;
+    }
     const auto reserve = [&](auto element) {
       const Index stride = Packed<decltype(element)>::stride_for(width_);
       forms_[int(weight.dtype)] = {arena.take<Block<decltype(element)>>(rows * stride), stride};
@@ -66,6 +85,7 @@ class Input {
   Index width_ = 0;
   Form forms_[int(Dtype::kInt8) + 1];
   Packed<Int8>::Header* headers_ = nullptr;
+  Woven woven_;
 };
 
 }  // namespace

@@ -56,6 +56,18 @@ void project_panel(const Job& job, Range rows, Range steps, Packed<T> x, Range t
   }
 }
 
+// The same for woven tokens, with rows that lie together.
+inline void project_woven(const Job& job, Range rows, const Woven& x) {
+  in_chunks(job.rows.size(), kBandTokens, [&](Range tokens) {
+    for (Index first = rows.first; first < rows.last; first += kWovenRows) {
+      const Range some{first, smaller(first + kWovenRows, rows.last)};
+      with_type(job.projection.weight.dtype, [&](auto element) {
+        woven_tile<decltype(element)>(job.projection.weight, some, x, tokens, job.out);
+      });
+    }
+  });
+}
+
 // A job as the team divides it: a share of the weight's rows for each thread, in panels.
 class Panels {
  public:
@@ -65,6 +77,7 @@ class Panels {
     // A panel stays in L2 while all the tokens pass over it.
     steps_ = ceil_div(kPanelBytes * (job.rows.size() > kPanelTokens ? 4 : 1),
                       kTileRows * weight.cols * size_of(weight.dtype));
+    if (job.input->woven(weight.dtype)) steps_ = ceil_div(steps_, kWovenRows / 2) * kWovenRows / 2;
     quarter_ = ceil_div(weight.rows, kTileRows * threads);
     count_ = ceil_div(quarter_, steps_);
   }
@@ -77,6 +90,10 @@ class Panels {
     const Range rows{owner * share, smaller((owner + 1) * share, weight.rows)};
     const Range steps{panel * steps_,
                       smaller((panel + 1) * steps_, ceil_div(rows.size(), kTileRows))};
+    if (const Woven* x = job_.input->woven(weight.dtype)) {
+      const Index first = rows.first + panel * steps_ * kTileRows;
+      return project_woven(job_, {first, smaller(first + steps_ * kTileRows, rows.last)}, *x);
+    }
     const auto multiply = [&](auto element) {
       const auto x = job_.input->packed<decltype(element)>(weight.dtype, job_.rows.first);
       project_panel<true>(job_, rows, steps, x, {0, smaller(kPanelTokens, tokens)});

@@ -21,7 +21,7 @@ struct Setup {
 
   template <class... Readers>
   Input input(const Readers&... readers) const {
-    return {call.dtype, chunk, arena, readers...};
+    return Input::whole(call.dtype, chunk, arena, readers...);
   }
 
   // Room for one row for each thread.

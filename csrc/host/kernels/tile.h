@@ -1,4 +1,5 @@
-// The one multiply routine: four rows, read where they lie, against a few packed activations.
+// The multiply routine for a few tokens: four rows, read where they lie, against a few packed
+// activations.
 #pragma once
 
 #include "vector.h"
@@ -75,6 +76,18 @@ struct Tail {
   Tail(const T* from, Index count) { __builtin_memcpy(elements, from, count * sizeof(T)); }
 };
 
+// take(kBlock elements) along a row that is rounded to T, as eager's activations are, then zeros.
+template <class T, class Take>
+ALWAYS_INLINE void in_rounded_blocks(const float* from, Index width, Take take) {
+  for (Index start = 0; start < width; start += kBlock) {
+    T rounded[kBlock] = {};
+    for (Index at = start; at < smaller(start + kBlock, width); at += kLanes) {
+      store(rounded + (at - start), load(from + at, width - at));
+    }
+    take(rounded);
+  }
+}
+
 // Activations, one row of blocks a token.
 template <class T>
 struct Packed {
@@ -88,16 +101,9 @@ struct Packed {
   // What a row's sums start from.
   ALWAYS_INLINE Vec start(Index) const { return Vec{}; }
 
-  // Rounds to T, as eager's activations are.
   void fill(Index index, const float* from, Index width) const {
     Block<T>* to = blocks + index * stride;
-    for (Index start = 0; start < width; start += kBlock) {
-      T rounded[kBlock] = {};
-      for (Index at = start; at < smaller(start + kBlock, width); at += kLanes) {
-        store(rounded + (at - start), load(from + at, width - at));
-      }
-      *to++ = Block<T>::from(rounded);
-    }
+    in_rounded_blocks<T>(from, width, [&](const T* block) { *to++ = Block<T>::from(block); });
   }
 
   ALWAYS_INLINE void copy(Index index, const T* from, Index width) const {

@@ -176,16 +176,32 @@ ALWAYS_INLINE float reduce(Vec v, Join join) {
   return join(join(q[0], q[1]), join(q[2], q[3]));
 }
 
-// The sums of four vectors, for little more than the price of one.
-ALWAYS_INLINE Quad sum_each(Vec a, Vec b, Vec c, Vec d) {
+// In each group of four lanes, the sums of that group in `a`, `b`, `c` and `d`.
+ALWAYS_INLINE Vec sum_quads(Vec a, Vec b, Vec c, Vec d) {
 #if defined(__AVX512F__)
   const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
   const Vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
-  return fold(_mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee), kAdd);
+  return _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
 #elif defined(__AVX2__)
-  return fold(_mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d)), kAdd);
+  return _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
 #else
-  return Quad{reduce(a, kAdd), reduce(b, kAdd), reduce(c, kAdd), reduce(d, kAdd)};
+  return Vec{reduce(a, kAdd), reduce(b, kAdd), reduce(c, kAdd), reduce(d, kAdd)};
+#endif
+}
+
+// The sums of four vectors, for little more than the price of one.
+ALWAYS_INLINE Quad sum_each(Vec a, Vec b, Vec c, Vec d) {
+  return fold(sum_quads(a, b, c, d), kAdd);
+}
+
+// Four floats in every group of four lanes. It is a load, and leaves the arithmetic units free.
+ALWAYS_INLINE Vec repeat(const Quad* from) {
+#if defined(__AVX512F__)
+  return _mm512_broadcast_f32x4(*from);
+#elif defined(__AVX2__)
+  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
+#else
+  return *from;
 #endif
 }
 
