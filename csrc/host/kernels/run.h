@@ -23,9 +23,10 @@ void run_as(const Call& call, int threads) {
   const Op op = make<Op>(call, threads, arena);
   Team::Progress* progress = arena.take<Team::Progress>(threads);
   for (int rank = 0; rank < threads; ++rank) progress[rank] = {};
+  Barrier::State barrier;
 #pragma omp parallel num_threads(threads)
   {
-    Team team(progress);
+    Team team(progress, &barrier);
     op.run(team);
   }
 }

@@ -6,7 +6,7 @@
 #include <sanitizer/asan_interface.h>
 #endif
 
-#include "vector.h"
+#include "barrier.h"
 
 namespace torch_pypto {
 namespace {
@@ -34,7 +34,7 @@ class Team {
   };
 
   // `progress` starts as zeros, with an entry for each thread.
-  explicit Team(Progress* progress) : progress_(progress) {}
+  Team(Progress* progress, Barrier::State* state) : progress_(progress), barrier_(state) {}
 
   int rank() const { return rank_; }
   int size() const { return size_; }
@@ -71,15 +71,14 @@ class Team {
     });
   }
 
-  void barrier() {
-#pragma omp barrier
-  }
+  void barrier() { barrier_.wait(size_); }
 
  private:
   static constexpr int kMostHelped =
       8;  // asking every thread of a large team costs more than it saves
 
   Progress* progress_;
+  Barrier barrier_;
   const int rank_ = omp_get_thread_num();
   const int size_ = omp_get_num_threads();
   int turn_ = 0;
