@@ -7,6 +7,7 @@
 #include <vector>
 
 #include "arguments.h"
+#include "watch.h"
 
 namespace py = pybind11;
 
@@ -122,6 +123,12 @@ PYBIND11_MODULE(_host, module) {
       .def(py::init())
       .def("push", &Queue::push)
       .def("run", &Queue::run);
+
+  py::class_<Watch>(module, "Watch", py::custom_type_setup(Watch::join_collection))
+      .def(py::init())
+      .def("entry", &Watch::entry)
+      .def("module", &Watch::module)
+      .def("is_unchanged", &Watch::is_unchanged);
 }
 
 }  // namespace torch_pypto

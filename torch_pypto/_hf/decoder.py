@@ -13,10 +13,12 @@ from .. import _replay
 from .._contracts.checks import MODEL_DTYPES
 from .._errors import DeclinedError, FusionError, Reason, Refusal
 from .._executors.host_queue import deferred
+from .._host import Watch
 from .._sharing import one_step
 from . import compat, handles
 from .batching_step import BatchingStep
 from .cache import PagedCache
+from .chained_step import ChainedStep
 from .compiled_step import CompiledStep
 from .dense_step import DenseStep
 from .families import FAMILIES, classes_of
@@ -27,7 +29,6 @@ from .reading import Reading, only_moves_inputs
 from .replayed_step import ReplayedStep
 from .settings import Settings
 from .step import Step
-from .watch import Watch
 
 _NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")  # transformers hands on any 4-D mask unread
 _GLOBAL_HOOKS = (
@@ -108,7 +109,6 @@ class DecoderForward(Override):
         if known is None or known[0] != key or not known[1].is_unchanged():
             watch = Watch()
             known = key, watch, self.read(dtype, watch)
-            watch.start()
             if cache is not None:
                 self._plans[cache] = known
         return known[2]
@@ -161,7 +161,7 @@ class DecoderForward(Override):
         if isinstance(cache, PagedCache):
             if torch.compiler.is_compiling():
                 return CompiledStep(self.settings, batch, each, cache, mask, self.handle)
-            kind = ReplayedStep if self.settings.replays else PagedStep
+            kind = ReplayedStep if self.settings.replays else ChainedStep
             return kind(self.settings, batch, each, cache, mask)
         if compat.is_batching_cache(cache):
             return BatchingStep(self.settings, each, cache, kwargs)
@@ -180,7 +180,7 @@ class DecoderForward(Override):
         else:
             if device not in self.replayers:
                 self.replayers[device] = _replay.Replayer(device)
-            step.chain(chain, self.replayers[device])
+            step.replay(chain, self.replayers[device])
 
     def _check_all_fuse(self, cache: Any, refusals: list[Refusal]) -> None:
         if self.family.mask_key and isinstance(cache, PagedCache):
@@ -235,7 +235,7 @@ class DecoderForward(Override):
             if not refusals and isinstance(step, PagedStep):
                 kwargs["attention_mask"] = self._no_mask(step, fused, like)
             if step.each == 1 and chain and chain[0].device.type == "cpu":
-                step.last = chain[-1]
+                step.chain(chain)
                 with step.lock, deferred():
                     out = self.plain(**kwargs, pypto_step=(step, fused))
             else:

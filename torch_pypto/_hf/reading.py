@@ -8,10 +8,10 @@ from transformers.activations import ACT2CLS
 
 from .._contracts.operands import SPECS, Kind
 from .._errors import DeclinedError, Reason
+from .._host import Watch
 from . import compat, sharding
 from .int8 import BiasedRMSNorm, Int8Linear
 from .plan import Named
-from .watch import Watch
 
 _PLAIN_TENSORS = (nn.Parameter, Tensor, nn.Buffer)  # Dynamo takes a buffer for the last
 
@@ -51,9 +51,7 @@ class Reading:
         self.split = sharding.Split()
 
     def _get(self, owner: dict[str, Any], key: str) -> Any:
-        if self.watch is not None:
-            self.watch.entry(owner, key)
-        return owner.get(key)
+        return owner.get(key) if self.watch is None else self.watch.entry(owner, key)
 
     def value(self, owner: Any, name: str) -> Any:
         """An attribute that is neither a tensor nor a module."""

@@ -1,28 +1,24 @@
 """A decode step on a PagedCache whose layers are replayed from a device graph."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from .. import _replay
-from .paged_step import PagedStep
-from .plan import Layer
-from .step import layer_inputs
+from .chained_step import ChainedStep
+from .plan import Layer, Named
 
 _LEAST_CONTEXT = 1024
 
 
-class ReplayedStep(PagedStep):
-    """The call of the first layer runs them all. The later calls only hand out the results."""
+class ReplayedStep(ChainedStep):
+    _replayer: _replay.Replayer | None = None
 
-    _layers: list[Layer] | None = None
-
-    def chain(self, layers: list[Layer], replayer: _replay.Replayer) -> None:
-        """Says that each of `layers` is called with the result of the one before."""
-        self._layers, self._replayer = layers, replayer
-        self._results: list[Tensor] = []
+    def replay(self, layers: list[Layer], replayer: _replay.Replayer) -> None:
+        self.chain(layers)
+        self._replayer = replayer
         # Only a step's values may differ between replays, so its sizes go up in powers of two.
         table = self._placement.block_table
         least = max(table.shape[1], _LEAST_CONTEXT // self.cache._pool.page_size)
@@ -31,27 +27,17 @@ class ReplayedStep(PagedStep):
 
     def _mask(self, window: int, device: torch.device) -> Tensor:
         mask = super()._mask(window, device)
-        if self._layers is None:
+        if self._replayer is None:
             return mask
         context = self._placement.block_table.shape[1] * self.cache._pool.page_size
         return F.pad(mask, (0, context - mask.shape[1]), value=-torch.inf)
 
-    def __call__(self, layer: Layer, hidden: Tensor, kwargs: dict[str, Any]) -> Tensor:
-        if self._layers is None:
-            return super().__call__(layer, hidden, kwargs)
-        if layer is self._layers[0]:
-            with self.lock:
-                results = self._run_all(self._layers, hidden.flatten(0, 1), kwargs)
-            self._results = list(results.unbind())
-        return self._results.pop(0).view_as(hidden)
-
-    def _run_all(self, layers: list[Layer], rows: Tensor, kwargs: dict[str, Any]) -> Tensor:
-        """[layers, tokens, ...]"""
-        supplied = [
-            self.from_model(layer, *layer_inputs(layer, kwargs))
-            | self.from_cache(layer, rows, None)
-            for layer in layers
-        ]
+    def _run_all(
+        self, layers: list[Layer], rows: Tensor, supplied: list[Named]
+    ) -> Sequence[Tensor]:
+        run_all = super()._run_all
+        if self._replayer is None:
+            return run_all(layers, rows, supplied)
         # A graph keeps the addresses of weights and caches. The other tensors are copied into it.
         copied: dict[int, Tensor] = {}
         held: list[object] = []
@@ -64,10 +50,8 @@ class ReplayedStep(PagedStep):
                     held.append(value)
 
         def run(rows: Tensor, *tensors: Tensor) -> list[Tensor]:
-            given, results = dict(zip(copied, tensors, strict=True)), []
-            for layer, named in zip(layers, supplied, strict=True):
-                own = {name: given.get(id(value), value) for name, value in named.items()}
-                results.append(rows := layer.run(self.settings, rows, own))
-            return [torch.stack(results)]
+            given = dict(zip(copied, tensors, strict=True))
+            own = [{name: given.get(id(x), x) for name, x in named.items()} for named in supplied]
+            return [torch.stack(list(run_all(layers, rows, own)))]
 
-        return self._replayer(run, [rows, *copied.values()], tuple(held))[0]
+        return self._replayer(run, [rows, *copied.values()], tuple(held))[0].unbind()

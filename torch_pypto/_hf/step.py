@@ -46,6 +46,10 @@ class Step(ABC):
     def begin(self) -> None:  # noqa: B027
         """Before the first layer."""
 
+    def chain(self, layers: list[Layer]) -> None:
+        """Says that each of `layers` is called with the result of the one before."""
+        self.last = layers[-1]
+
     def end(self, completed: bool) -> None:  # noqa: B027
         """After the last layer, or after an error."""
 
