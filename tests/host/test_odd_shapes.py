@@ -4,6 +4,7 @@ import random
 import sys
 import threading
 from dataclasses import replace
+from functools import partial
 
 import pytest
 import torch
@@ -60,6 +61,26 @@ def test_odd_shapes_in_int8(seed, name, monkeypatch, threads):
     sample = replace(odd_sample(seed), int8=int8, norm_biases=seed % 3 == 0)
     for contract in CONTRACTS:
         assert_conforms(contract, lambda contract=contract: sample.operands(contract), "cpu")
+
+
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_batches_around_the_edges_of_a_band(dtype, name, monkeypatch, threads):
+    use_instruction_set(monkeypatch, name)
+    threads(3)
+    for batch in (8, 9, 12, 13, 16, 17, 29, 257):
+        sample = Sample(Widths(77, 2, 1, 18, 45, vocab=61), dtype, (2,) * batch, page_size=2)
+        for contract in (dense.DECODE_LAYER, dense.LM_HEAD):
+            assert_conforms(contract, partial(sample.operands, contract), "cpu")
+
+
+@pytest.mark.parametrize("count", [2, 5, 8, 9])
+def test_a_team_that_waits_gives_the_same_bits_every_time(count, threads):
+    """More threads than cores tire of spinning at a barrier, and more than eight never spin."""
+    threads(count)
+    call = Sample().operands(dense.DECODE_LAYER)
+    first = launch(dense.DECODE_LAYER, call)
+    assert all(torch.equal(launch(dense.DECODE_LAYER, call), first) for _ in range(20))
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)

@@ -12,11 +12,12 @@ class Head {
       : call_(setup.call),
         chunk_(setup.chunk),
         normed_(setup.input(call_.head)),
-        head_(setup.product(call_.head)),
+        results_(setup.arena.matrix(is_direct(call_) ? 0 : chunk_, call_.out.cols)),
         staging_(setup.staging(call_.hidden.cols)) {}
 
   static Index most_tokens(const Call& call) {
     constexpr Index kChunkBytes = 32 << 20;
+    if (is_direct(call)) return kChunkTokens;
     return smaller(kChunkTokens, ceil_div(kChunkBytes, call.head.weight.rows * sizeof(float)));
   }
 
@@ -26,19 +27,25 @@ class Head {
         float* hidden = stage_row(staging_, team, call_.hidden, tokens.first + i);
         normed_.fill(i, rms_norm(hidden, call_.final_norm, call_.eps));
       });
-      project(team, normed_, tokens.size(), {&head_});
+      const Product head(call_.head,
+                         is_direct(call_) ? from_row(call_.out, tokens.first) : results_);
+      project(team, normed_, tokens.size(), {&head});
       team.split(tokens.size(), [&](Index i) {
-        store_row(elements(call_.out, tokens.first + i), head_.result(i), call_.out.cols);
+        const float* result = head.result(i);
+        if (!is_direct(call_))
+          store_row(elements(call_.out, tokens.first + i), result, call_.out.cols);
       });
     });
   }
 
  private:
+  // Logits are fp32, as products are, and so need no scratch memory.
+  static bool is_direct(const Call& call) { return call.out.dtype == Dtype::kFloat32; }
+
   const Call& call_;
   const Index chunk_;
   const Input normed_;
-  const Product head_;
-  const Matrix staging_;
+  const Matrix results_, staging_;
 };
 
 }  // namespace

@@ -69,7 +69,7 @@ class Input {
     if (!weight || form(weight.dtype).stride || woven(weight.dtype)) return;
     width_ = weight.cols;
     if (weaves && weight.dtype == model_) {
-      woven_ = {rows, width_, arena};
+      woven_ = {model_, rows, width_, arena};
       return;
     }
     const auto reserve = [&](auto element) {

@@ -131,6 +131,7 @@ struct Product {
   const Projection& projection;
   Matrix out;
 
+  Product(const Projection& of, const Matrix& room) : projection(of), out(room) {}
   Product(const Projection& of, Index tokens, Arena& arena)
       : projection(of), out(arena.matrix(of ? tokens : 0, of.weight.rows)) {}
 

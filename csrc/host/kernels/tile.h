@@ -48,6 +48,7 @@ struct Block {
   Pair pair;
 
   static ALWAYS_INLINE Block from(const T* elements) { return {widen(elements)}; }
+  static ALWAYS_INLINE Vec add_products(Vec a, Vec b, Vec sum) { return a * b + sum; }
   ALWAYS_INLINE Vec multiply_add(Block other, Vec sum) const {
     return pair.b * other.pair.b + (pair.a * other.pair.a + sum);
   }
@@ -62,8 +63,11 @@ struct Block<BFloat16> {
   Bits bits;
 
   static ALWAYS_INLINE Block from(const BFloat16* elements) { return {read<Bits>(elements)}; }
+  static ALWAYS_INLINE Vec add_products(Vec a, Vec b, Vec sum) {
+    return _mm512_dpbf16_ps(sum, __m512bh(a), __m512bh(b));
+  }
   ALWAYS_INLINE Vec multiply_add(Block other, Vec sum) const {
-    return _mm512_dpbf16_ps(sum, __m512bh(bits), __m512bh(other.bits));
+    return add_products(Vec(bits), Vec(other.bits), sum);
   }
 };
 #endif

@@ -194,14 +194,15 @@ ALWAYS_INLINE Quad sum_each(Vec a, Vec b, Vec c, Vec d) {
   return fold(sum_quads(a, b, c, d), kAdd);
 }
 
-// Four floats in every group of four lanes. It is a load, and leaves the arithmetic units free.
-ALWAYS_INLINE Vec repeat(const Quad* from) {
+// Four floats in every group of four lanes. From memory it is a load, and leaves the arithmetic
+// units free.
+ALWAYS_INLINE Vec repeat(Quad quad) {
 #if defined(__AVX512F__)
-  return _mm512_broadcast_f32x4(*from);
+  return _mm512_broadcast_f32x4(quad);
 #elif defined(__AVX2__)
-  return _mm256_broadcast_ps(reinterpret_cast<const __m128*>(from));
+  return _mm256_set_m128(quad, quad);
 #else
-  return *from;
+  return quad;
 #endif
 }
 

@@ -1,7 +1,7 @@
-// The multiply routine for many tokens, where arithmetic and not memory is the limit.
+// The multiply routine for many tokens, where arithmetic is a limit as well as memory.
 //
-// A vector holds four elements of each of a few tokens, and meets four elements of one weight row,
-// repeated. So a weight is widened once for a whole band of tokens, and a load feeds several FMAs.
+// A vector holds a quad of each of a few tokens, and meets one quad of a weight row, repeated. A
+// quad is 16 bytes of a Block. So a weight is read and widened once for a whole band of tokens.
 #pragma once
 
 #include "team.h"
@@ -13,23 +13,22 @@ namespace {
 constexpr int kWovenRows = 6;
 constexpr int kVectorTokens = kLanes / 4;
 constexpr int kBandVectors = kTileTokens, kBandTokens = kBandVectors * kVectorTokens;
+template <class T>
+constexpr int kQuads = sizeof(Block<T>) / sizeof(Quad);
 
-// Whether it beats the tiles of tile.h, which have no widening to save where bf16 is multiplied.
+// Whether it beats the tiles of tile.h.
 constexpr bool is_woven(Dtype dtype, Index tokens) {
-#if defined(__AVX512BF16__)
-  if (dtype == Dtype::kBFloat16) return false;
-#endif
   return kLanes == 16 && dtype != Dtype::kInt8 && tokens > 8;
 }
 
-// Activations as fp32 [bands, quads, kBandTokens, 4], the elements in the order that `widen` gives.
+// Activations as [bands, quads, kBandTokens].
 struct Woven {
   Quad* data = nullptr;
   Index tokens = 0, quads = 0;
 
   Woven() = default;
-  Woven(Index count, Index width, Arena& arena)
-      : tokens(count), quads(ceil_div(width, kBlock) * kBlock / 4) {
+  Woven(Dtype dtype, Index count, Index width, Arena& arena) : tokens(count) {
+    with_type(dtype, [&](auto x) { quads = ceil_div(width, kBlock) * kQuads<decltype(x)>; });
     data = arena.take<Quad>(ceil_div(tokens, kBandTokens) * quads * kBandTokens);
   }
 
@@ -40,10 +39,10 @@ struct Woven {
   template <class T>
   void fill(Index token, const float* from, Index width) const {
     Quad* to = of(token);
-    in_rounded_blocks<T>(from, width, [&](const T* block) {
-      Quad wide[kBlock / 4];
-      write(wide, widen(block));
-      for (const Quad quad : wide) *to = quad, to += kBandTokens;
+    in_rounded_blocks<T>(from, width, [&](const T* elements) {
+      Quad block[kQuads<T>];
+      write(block, Block<T>::from(elements));
+      for (const Quad quad : block) *to = quad, to += kBandTokens;
     });
     // Spare lanes are multiplied too, and a subnormal left there would make every FMA slow.
     for (Index spare = token + 1; spare >= tokens && spare % kBandTokens; ++spare) {
@@ -51,6 +50,16 @@ struct Woven {
     }
   }
 };
+
+// The bytes of a Block: the elements where they lie or, if they have to be widened, `room`.
+template <class T>
+ALWAYS_INLINE const char* block_bytes(const T* elements, Pair& room) {
+  if constexpr (sizeof(Block<T>) == kBlock * sizeof(T)) {
+    return reinterpret_cast<const char*>(elements);
+  }
+  room = widen(elements);
+  return reinterpret_cast<const char*>(&room);
+}
 
 // out[tokens, rows] = x[tokens] @ weight[rows].T, for up to kWovenRows rows and a band of tokens.
 // On its way it requests the rows that come next.
@@ -62,44 +71,49 @@ NEVER_INLINE void woven_tile(const Matrix& weight, Range rows, const Woven& x, R
       return woven_tile<T, kVectors - 1>(weight, rows, x, tokens, out);
     }
   }
-  constexpr int kQuads = kBlock / 4;
   const Index width = weight.cols, lead = kWovenRows * weight.stride;
+  const bool once = favours_request_once();
   const Quad* quads = x.of(tokens.first);
   const T* from[kWovenRows];
   Vec sums[kVectors][kWovenRows];
 #pragma GCC unroll 32
   for (int i = 0; i < kVectors * kWovenRows; ++i) sums[i / kWovenRows][i % kWovenRows] = Vec{};
 #pragma GCC unroll 8
-  for (int r = 0; r < kWovenRows; ++r)
+  for (int r = 0; r < kWovenRows; ++r) {
     from[r] = row<T>(weight, smaller(rows.first + r, rows.last - 1));
-  const auto step = [&](auto block_of) __attribute__((always_inline)) {
-    alignas(kCacheLine) Quad wide[kWovenRows][kQuads];
+  }
+  const auto step = [&](auto elements_of) __attribute__((always_inline)) {
+    Pair room[kWovenRows];
+    const char* blocks[kWovenRows];
 #pragma GCC unroll 8
-    for (int r = 0; r < kWovenRows; ++r) {
-      const Pair pair = block_of(from[r]);
-      write(wide[r], pair.a);
-      write(wide[r] + kQuads / 2, pair.b);
-    }
+    for (int r = 0; r < kWovenRows; ++r) blocks[r] = block_bytes(elements_of(r), room[r]);
 #pragma GCC unroll 2
-    for (int q = 0; q < kQuads; ++q, quads += kBandTokens) {
+    for (int q = 0; q < kQuads<T>; ++q, quads += kBandTokens) {
 #pragma GCC unroll 8
       for (int r = 0; r < kWovenRows; ++r) {
-        const Vec factor = repeat(&wide[r][q]);
+        const Vec factor = repeat(read<Quad>(blocks[r] + q * sizeof(Quad)));
 #pragma GCC unroll 4
-        for (int v = 0; v < kVectors; ++v)
-          sums[v][r] += factor * read<Vec>(quads + v * kVectorTokens);
+        for (int v = 0; v < kVectors; ++v) {
+          const Vec lanes = read<Vec>(quads + v * kVectorTokens);
+          sums[v][r] = Block<T>::add_products(factor, lanes, sums[v][r]);
+        }
       }
     }
   };
   Index at = 0;
   for (; at + kBlock <= width; at += kBlock) {
-    step([&](const T* first) {
-      request(std::uintptr_t(first) + (lead + at) * sizeof(T), kBlock * sizeof(T));
-      return widen(first + at);
+    step([&](int r) __attribute__((always_inline)) {
+      const std::uintptr_t next = std::uintptr_t(from[r]) + (lead + at) * sizeof(T);
+      once ? request<true>(next, kBlock * sizeof(T)) : request(next, kBlock * sizeof(T));
+      return from[r] + at;
     });
   }
   if (__builtin_expect(at < width, 0)) {
-    step([&](const T* first) { return widen(Tail<T>(first + at, width - at).elements); });
+    T tails[kWovenRows][kBlock] = {};
+    for (int r = 0; r < kWovenRows; ++r) {
+      for (Index i = at; i < width; ++i) tails[r][i - at] = from[r][i];
+    }
+    step([&](int r) { return tails[r]; });
   }
   Quad totals[2][kVectors * kVectorTokens];
 #pragma GCC unroll 4
