@@ -23,7 +23,7 @@ class Watch {
     modules_.push_back({module, pybind11::type::of(module)});
     for (const pybind11::str& key : hook_keys_) {
       const pybind11::dict hooks = entry(state, key);
-      sizes_.push_back({hooks.ptr(), PyDict_GET_SIZE(hooks.ptr())});
+      sizes_.push_back({hooks, PyDict_GET_SIZE(hooks.ptr())});
     }
   }
 
@@ -37,7 +37,7 @@ class Watch {
       if (!pybind11::type::handle_of(module).is(type)) return false;
     }
     for (const auto& [hooks, size] : sizes_) {
-      if (PyDict_GET_SIZE(hooks) != size) return false;
+      if (PyDict_GET_SIZE(hooks.ptr()) != size) return false;
     }
     return true;
   }
@@ -54,6 +54,7 @@ class Watch {
         Py_VISIT(entry.value.ptr());
       }
       for (const auto& each : watch.modules_) Py_VISIT(each.first.ptr());
+      for (const auto& each : watch.sizes_) Py_VISIT(each.first.ptr());
       return 0;
     };
   }
@@ -79,7 +80,7 @@ class Watch {
   const pybind11::str hook_keys_[2] = {interned("_forward_hooks"), interned("_forward_pre_hooks")};
   std::vector<Entry> entries_;
   std::vector<std::pair<Object, Object>> modules_;
-  std::vector<std::pair<PyObject*, Py_ssize_t>> sizes_;  // `entries_` keeps these alive
+  std::vector<std::pair<Object, Py_ssize_t>> sizes_;
 };
 
 }  // namespace torch_pypto

@@ -21,7 +21,7 @@ from tests.models import (
     step,
     tiny,
 )
-from torch_pypto import FusionError, FusionWarning, explain, patch, unpatch
+from torch_pypto import FusionError, FusionWarning, PagedCache, explain, patch, unpatch
 
 IDS, MASK = prompts(9, 5, 7)
 CACHES = ["paged", "dynamic", "static"]
@@ -115,6 +115,16 @@ def test_dropping_the_model_frees_its_weights_at_once():
         gc.enable()
 
 
+def test_a_model_whose_hook_holds_it_is_collected_while_its_cache_lives():
+    model, cache = patch(tiny()), PagedCache()
+    model.model.layers[0].register_forward_hook(lambda *call, held=model: None)
+    model(IDS, **{CACHE: cache})
+    weight = weakref.ref(model.model.layers[0].mlp.up_proj.weight)
+    del model
+    gc.collect()
+    assert weight() is None
+
+
 def test_save_pretrained_writes_a_plain_checkpoint(tmp_path):
     model, plain = twins()
     model.save_pretrained(tmp_path / "patched")
@@ -142,6 +152,44 @@ def test_changed_weights_are_the_ones_used(change, ran):
     change(model), change(plain)
     assert_same(model, plain)
     assert ran.launches == launches(2) * 2
+
+
+class Doubled(torch.nn.Linear):
+    def forward(self, x):
+        return 2 * super().forward(x)
+
+
+@pytest.mark.filterwarnings("ignore::torch_pypto.FusionWarning")
+@pytest.mark.parametrize(
+    ("change", "fused"),
+    [
+        (lambda linear: setattr(linear, "weight", torch.nn.Parameter(2 * linear.weight)), 4),
+        (lambda linear: setattr(linear.weight, "data", 2 * linear.weight), 4),
+        (lambda linear: linear.register_forward_hook(lambda *call: 2 * call[2]), 3),
+        (lambda linear: linear.register_forward_pre_hook(lambda _, args: 2 * args[0]), 3),
+        (lambda linear: setattr(linear, "forward", lambda x: 2 * x @ linear.weight.T), 3),
+        (lambda linear: setattr(linear, "__class__", Doubled), 3),
+    ],
+    ids=["weight", "data", "hook", "pre-hook", "forward", "class"],
+)
+def test_a_change_between_two_steps_on_one_cache_is_noticed(change, fused, ran):
+    logits = []
+    for model, kind in zip(twins(), ["paged", "dynamic"], strict=True):
+        cache = {CACHE: new_cache(model, kind, 2)}
+        model(IDS[:, -2:-1], **cache)
+        change(model.model.layers[1].mlp.up_proj)
+        logits.append(model(IDS[:, -1:], **cache).logits)
+    assert_close_in_fp32(*logits)
+    assert ran.launches.count(("decode_layer", "cpu")) == fused
+
+
+def test_a_layer_that_stands_twice_runs_twice(ran):
+    models = twins(num_hidden_layers=3)
+    for model in models:
+        model.model.layers[1] = model.model.layers[0]
+    actual = models[0](IDS[:, -1:], **{CACHE: PagedCache()})
+    assert_close_in_fp32(actual.logits, models[1](IDS[:, -1:], use_cache=False).logits)
+    assert ran.launches.count(("decode_layer", "cpu")) >= 3
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])

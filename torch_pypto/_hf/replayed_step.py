@@ -33,7 +33,7 @@ class ReplayedStep(ChainedStep):
         return F.pad(mask, (0, context - mask.shape[1]), value=-torch.inf)
 
     def _run_all(
-        self, layers: list[Layer], rows: Tensor, supplied: list[Named]
+        self, layers: Sequence[Layer], rows: Tensor, supplied: list[Named]
     ) -> Sequence[Tensor]:
         run_all = super()._run_all
         if self._replayer is None:
