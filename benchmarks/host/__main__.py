@@ -123,7 +123,7 @@ def other_cases(model: Any, options: argparse.Namespace) -> None:
         pairs = [(fresh("compile", "pypto"), fresh("compile", "eager")) for _ in range(3)]
         ours, eager = map(statistics.median, zip(*pairs, strict=True))
         print(f'First compiled step: {ours:.1f} s, {ours / eager:.2f} x backend="eager"')
-    for name in ("patch", "backend") if "memory" in options.cases else ():
+    for name in ("patch", "backend", "dynamo") if "memory" in options.cases else ():
         print(f"Peak memory through {name}: {fresh('memory', name):.3f} x weights plus cache")
 
 

@@ -1,7 +1,7 @@
 """Figures that need a process of their own: time to the first compiled step, and peak memory.
 
 python -m benchmarks.host.fresh compile BACKEND
-python -m benchmarks.host.fresh memory patch|backend
+python -m benchmarks.host.fresh memory patch|backend|dynamo
 """
 
 import re
@@ -39,7 +39,7 @@ def memory_ratio(name: str) -> float:
     model = pytorch.prepared(name, pytorch.random_model())
     Path("/proc/self/clear_refs").write_text("5")  # forgets the peak of making random weights
     ids = torch.randint(1000, (1, _CONTEXT - 16))
-    cache = {"cache_implementation": "static"} if name == "backend" else {}
+    cache = {} if name == "patch" else {"cache_implementation": "static"}
     model.generate(ids, attention_mask=torch.ones_like(ids), max_new_tokens=16, **cache)
     keys = torch.empty(pytorch.cache_shape(model, 1, _CONTEXT), dtype=model.dtype, device="meta")
     needed = (

@@ -89,6 +89,8 @@ def prepared(name: str, model: Any) -> Any:
     model = twin(model)
     if name == "backend":
         model.compile(backend="pypto", options={"strict": True})
+    if name == "dynamo":  # what torch.compile costs under any backend
+        model.compile(backend="eager")
     return torch_pypto.patch(model, strict=True) if name == "patch" else model
 
 
@@ -107,5 +109,10 @@ def prefiller(name: str, model: Any, tokens: int) -> Contender:
 
 def generator(name: str, model: Any, tokens: int) -> Contender:
     model, ids = prepared(name, model), torch.randint(1000, (1, 16))
-    options = {"do_sample": False, "max_new_tokens": tokens, "min_new_tokens": tokens}
-    return Contender(lambda: model.generate(ids, attention_mask=torch.ones_like(ids), **options))
+    options = {"do_sample": False, "max_new_tokens": tokens, "eos_token_id": None}
+
+    def run() -> None:
+        out = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
+        assert out.shape[1] == ids.shape[1] + tokens
+
+    return Contender(run)
