@@ -52,12 +52,23 @@ class Op:
             out = runner(args)
         else:
             out = self._at_once(_events.Launch(self.contract, executor, args), runner)
+        self._note(args, executor)
+        return out
+
+    def queue(self, args: Arguments) -> Tensor | None:
+        """A shorter way to `run`, for a call that `cpu` has run before and can queue now."""
+        if not state.is_deferring or _events.interceptors or torch.is_grad_enabled():
+            return None
+        if (out := state.queue.push_planned(self.plans, args)) is not None:
+            self._note(args, "cpu")
+        return out
+
+    def _note(self, args: Arguments, executor: str) -> None:
         for record in _events.records:
             record.launches.append((self.contract.name, executor))
         torch._C._increment_version(
             [args[i] for i in self.written if i < len(args) and args[i] is not None]
         )
-        return out
 
     def fake(self, *args: Any) -> Tensor:
         call = self.contract.bind(args)
@@ -87,7 +98,10 @@ OPS = {name: Op(contract) for name, contract in CONTRACTS.items()}
 def launch(name: str, *args: Any) -> Tensor:
     """Calls an op. While ops are queued nothing watches the dispatcher, and it is left out."""
     op = OPS[name]
-    return (op.run if state.is_deferring and type(args[0]) is Tensor else op.contract.op)(*args)
+    if not state.is_deferring or type(args[0]) is not Tensor:
+        return op.contract.op(*args)
+    out = op.queue(args)
+    return op.run(*args) if out is None else out
 
 
 # torch.library.custom_op would do the same at ten times the cost of each call.

@@ -39,12 +39,12 @@ ArgumentReader::ArgumentReader(const TensorReader& tensors, const std::vector<st
 }
 
 // The arguments of one call, by name.
-class ArgumentReader::Values {
+class ArgumentReader::ByName {
  public:
-  Values(const ArgumentReader& reader, const py::tuple& args) : reader_(reader), args_(args) {}
+  ByName(const ArgumentReader& reader, const Values& values) : reader_(reader), values_(values) {}
 
   bool has(Name name) const { return !get(name).is_none(); }
-  Tensor tensor(Name name) const { return has(name) ? reader_.tensors_(get(name)) : Tensor{}; }
+  Tensor tensor(Name name) const { return values_.tensor(reader_.positions_[name]); }
   Matrix matrix(Name name) const { return as_matrix(tensor(name)); }
 
   template <class T>
@@ -208,20 +208,21 @@ class ArgumentReader::Values {
  private:
   py::handle get(Name name) const {
     const std::size_t position = reader_.positions_[name];
+    if (position < values_.size()) return values_.object(position);
     if (position >= reader_.defaults_.size()) return Py_None;
-    return PyTuple_GET_ITEM((position < args_.size() ? args_ : reader_.defaults_).ptr(), position);
+    return PyTuple_GET_ITEM(reader_.defaults_.ptr(), position);
   }
 
   const ArgumentReader& reader_;
-  const py::tuple& args_;
+  const Values& values_;
 };
 
-CheckedIndices ArgumentReader::indices(const py::tuple& args) const {
-  const Values given(*this, args);
+CheckedIndices ArgumentReader::indices(const Values& values) const {
+  const ByName given(*this, values);
   const auto either = [&](Name first, Name second) { return given.has(first) ? first : second; };
   const auto pages = [&](Name cache, Name table) {
     return CheckedPaging(given.tensor(cache), given.named(table), given.tensor(query_starts),
-                         tensors_(PyTuple_GET_ITEM(args.ptr(), 0)).shape[0]);
+                         values.tensor(0).shape[0]);
   };
   CheckedIndices checked;
   if (const Name cache = either(key_cache, latent_cache); given.has(cache)) {
@@ -248,9 +249,9 @@ CheckedIndices ArgumentReader::indices(const py::tuple& args) const {
   return checked;
 }
 
-Call ArgumentReader::call(const py::tuple& args, py::handle out) const {
-  const Values given(*this, args);
-  const Tensor first = tensors_(PyTuple_GET_ITEM(args.ptr(), 0));
+Call ArgumentReader::call(const Values& values, py::handle out) const {
+  const ByName given(*this, values);
+  const Tensor first = values.tensor(0);
   Call call;
   call.dtype = dtype_of(first);
   call.tokens = first.shape[0];

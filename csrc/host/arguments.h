@@ -10,7 +10,7 @@
 
 #include "call.h"
 #include "indices.h"
-#include "tensor_reader.h"
+#include "values.h"
 
 namespace torch_pypto {
 
@@ -49,8 +49,8 @@ class ArgumentReader {
   ArgumentReader(const TensorReader& tensors, const std::vector<std::string>& names,
                  pybind11::tuple defaults);
 
-  CheckedIndices indices(const pybind11::tuple& args) const;
-  Call call(const pybind11::tuple& args, pybind11::handle out) const;
+  CheckedIndices indices(const Values& values) const;
+  Call call(const Values& values, pybind11::handle out) const;
 
  private:
   enum Name {
@@ -61,7 +61,7 @@ class ArgumentReader {
     kAbsent = kNames
   };
 
-  class Values;
+  class ByName;
 
   TensorReader tensors_;
   pybind11::tuple defaults_;

@@ -173,11 +173,8 @@ struct Call {
 // Scratch memory of the calling thread, aligned to a cache line and valid until its next call.
 void* scratch_memory(Index bytes);
 
-// One entry point for each instruction set.
-void run_portable(const Call& call, int threads);
-void run_avx2(const Call& call, int threads);
-void run_avx512(const Call& call, int threads);
-void run_avx512_vnni(const Call& call, int threads);
-void run_avx512_bf16(const Call& call, int threads);
+// Runs calls in order. There is one entry point for each instruction set.
+using Kernels = void(const Call* const* calls, Index count, int threads);
+Kernels run_portable, run_avx2, run_avx512, run_avx512_vnni, run_avx512_bf16;
 
 }  // namespace torch_pypto

@@ -42,7 +42,8 @@ void print_layer() {
     *cache = {wave<T>(kPage, 2 * kHeadDim, 1).data, 0, 2 * kHeadDim, kHeadDim, kHeadDim, kDtype<T>};
   }
   call.paging = {slots, lengths, zeros, zeros, 1, kPage, 0};
-  run(call, 2);
+  const Call* calls[] = {&call};
+  run(calls, 1, 2);
   for (Index i = 0; i < kTokens * kHidden; ++i) {
     std::printf("%.9g ", load(row<T>(call.out, 0) + i, 1)[0]);
   }

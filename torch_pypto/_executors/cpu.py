@@ -1,6 +1,7 @@
 """The `cpu` executor: the C++ kernels in csrc/host."""
 
 import os
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,6 +9,7 @@ from torch import Tensor
 from .. import _host
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import SPECS, Kind, Operands
+from . import native
 from .choice import Runner
 from .host_queue import flush, state
 
@@ -48,20 +50,22 @@ def declines(contract: Contract, call: Operands) -> str | None:
     return None
 
 
-def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
-    native, kernels = _host.Op(contract.names, contract.defaults), instruction_set()
-    shape, dtype = contract.result_type(call, sizes)
-    gapped = {contract.names.index(n) for n, t in call.tensors().items() if _has_gaps(n, t)}
-    device = torch.device("cpu")
-
-    def run(args: Arguments) -> Tensor:
-        if gapped:
-            flush()
-            args = tuple(arg.contiguous() if i in gapped else arg for i, arg in enumerate(args))
-        out = torch.empty(shape, dtype=dtype, device=device)
-        state.queue.push(native, args, out, kernels)
+class _Runner(_host.Launcher):
+    def __call__(self, args: Arguments) -> Tensor:
+        out = state.queue.push(self, args)
         if not state.is_deferring:
             flush()
         return out
 
-    return run
+
+def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
+    shape, dtype = contract.result_type(call, sizes)
+    allocate = partial(torch.empty, *shape, dtype=dtype, device=torch.device("cpu"))
+    runner = _Runner(native.reader(contract), instruction_set(), allocate)
+    gapped = {contract.names.index(n) for n, t in call.tensors().items() if _has_gaps(n, t)}
+
+    def run_on_copies(args: Arguments) -> Tensor:
+        flush()
+        return runner(tuple(arg.contiguous() if i in gapped else arg for i, arg in enumerate(args)))
+
+    return run_on_copies if gapped else runner

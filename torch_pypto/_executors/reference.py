@@ -3,9 +3,9 @@
 import torch
 from torch import Tensor
 
-from .. import _host
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import Operands
+from . import native
 from .choice import Runner
 
 
@@ -14,12 +14,11 @@ def declines(contract: Contract, call: Operands) -> str | None:
 
 
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
-    native = _host.Op(contract.names, contract.defaults)
     device = getattr(call, contract.names[0]).device.type
 
     def run(args: Arguments) -> Tensor:
         if device == "cpu":
-            native.check_indices(args)
+            native.reader(contract).check_indices(args)
         with torch.autocast(device, enabled=False):
             return contract.reference(contract.bind(args)).contiguous()
 

@@ -6,11 +6,11 @@ import torch
 from torch import Tensor
 from torch_pypto_kernels.spec import KernelSpec
 
-from .. import _host
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import Operands
 from .._pypto import calculator, families, interpreter, lowering
 from .._pypto.worker import Worker
+from . import native
 from .choice import Runner
 
 _CALLS_PER_WORKER = 64  # PyPTO keeps some of every graph that it has seen
@@ -69,14 +69,13 @@ def declines(contract: Contract, call: Operands) -> str | None:
 
 
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
-    native = _host.Op(contract.names, contract.defaults)
     shape, dtype = contract.result_type(call, sizes)
     family = families.BY_OP[contract.name]
     caches = [name for name in contract.written if name in call.tensors()]
     unwritten = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).min
 
     def run(args: Arguments) -> Tensor:
-        native.check_indices(args)
+        native.reader(contract).check_indices(args)
         call = contract.bind(args)
         out = torch.full(lowering.padded_shape(shape), unwritten, dtype=dtype, device="cpu")
         tensors = family.kernel_tensors(call, out)

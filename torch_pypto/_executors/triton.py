@@ -7,12 +7,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _host
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import Operands
 from .._npu import card
 from .._triton import machine
 from .._triton.tiles import BY_DEVICE, Tiles
+from . import native
 from .choice import Runner
 
 _MOST_HEAD_DIM = 256
@@ -76,7 +76,6 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
 
     device = getattr(call, contract.names[0]).device
     op, tiles = OPS[contract.name], BY_DEVICE[device.type]
-    native = _host.Op(contract.names, contract.defaults)
     gapped = [
         name
         for name, tensor in call.tensors().items()
@@ -89,7 +88,7 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
             card.check_formats(call.tensors())
         context: AbstractContextManager[Any] = _interpreting
         if device.type == "cpu":
-            native.check_indices(args)
+            native.reader(contract).check_indices(args)
         else:  # Triton launches on the current device, wherever the tensors are
             context = torch.get_device_module(device).device(device)
         for name in gapped:

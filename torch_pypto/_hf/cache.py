@@ -107,6 +107,12 @@ class PagedCache(Cache):
     def is_sliding(self) -> list[bool]:
         return []  # every layer keeps its whole context, whatever window it reads
 
+    @property
+    def is_linear(self) -> list[bool]:
+        return [False] * len(self._pool.layers)  # asked at every step; `layers` takes far longer
+
+    is_dummy = is_linear
+
     def __iter__(self) -> Iterator[tuple[Tensor, Tensor]]:
         return ((layer.keys, layer.values) for layer in self.layers)
 

@@ -78,7 +78,7 @@ class PagedStep(Step):
             return out
 
     def from_cache(self, layer: Layer, like: Tensor, mask: Tensor | None) -> Named:
-        pool, stores = self.cache._pool, [each for each in layer.stores if not each.history]
+        pool, stores = self.cache._pool, layer.paged
         if (key := (layer.window, layer.device)) not in self._pagings:
             self._pagings[key] = self._paging(*key)
         if layer.index not in pool.layers:

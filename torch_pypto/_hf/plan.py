@@ -12,7 +12,7 @@ from torch import Tensor
 from .._contracts.compressed import POOL_PAGING
 from .._contracts.contract import Contract
 from .._contracts.dense import DECODE_LAYER, PREFILL_LAYER
-from .._ops import launch
+from .._ops import OPS, launch
 from .settings import Settings
 
 Named = dict[str, Any]
@@ -52,7 +52,7 @@ class Stage(NamedTuple):
 class _Call:
     def __init__(self, stage: Stage, stores: Sequence[Store], is_packed: bool) -> None:
         contract = PREFILL_LAYER if is_packed and stage.contract is DECODE_LAYER else stage.contract
-        self.op, self.launch = contract.op, partial(launch, contract.name)
+        self.name, self.op = contract.name, contract.op
         self.result, self.group = stage.result, stage.group
         supplied = [*_FROM_STEP.split(), *(store.name for store in stores)]
         self.holes = [(i, name) for i, name in enumerate(contract.names) if name in supplied]
@@ -65,11 +65,20 @@ class _Call:
         args = self.args.copy()
         for i, name in self.holes:
             args[i] = values.get(name)
-        at, op = self.executor_at, self.op if torch.compiler.is_compiling() else self.launch
-        out = settings.call(op, *args[:at], after=args[at + 1 :])
+        out = self._launch(settings, args)
         if self.group is not None:
             dist.all_reduce(out, group=self.group)
         return out if out.dtype is args[0].dtype else out.to(args[0].dtype)
+
+    def _launch(self, settings: Settings, args: list[Any]) -> Tensor:
+        at, op = self.executor_at, self.op
+        if not torch.compiler.is_compiling():
+            if settings.executor in ("auto", "cpu") and type(args[0]) is Tensor:
+                args[at] = "cpu"
+                if (out := OPS[self.name].queue(tuple(args))) is not None:
+                    return out
+            op = partial(launch, self.name)
+        return settings.call(op, *args[:at], after=args[at + 1 :])
 
 
 @dataclass(eq=False)
@@ -86,6 +95,7 @@ class Layer:
     expert_table: Tensor | None = None  # each token id's experts
 
     def __post_init__(self) -> None:
+        self.paged = [store for store in self.stores if not store.history]
         self._calls: dict[bool, list[_Call]] = {}
 
     @property

@@ -1,4 +1,6 @@
 // setup.py gives this file the compiler flags of its instruction set.
 #include "../kernels/run.h"
 
-void torch_pypto::run_avx512_vnni(const Call& call, int threads) { run(call, threads); }
+void torch_pypto::run_avx512_vnni(const Call* const* calls, Index count, int threads) {
+  run(calls, count, threads);
+}

@@ -1,4 +1,4 @@
-// Finds the op that a call is, and has one team of threads walk it.
+// Finds the op that each call is, and has one team of threads walk them all.
 #pragma once
 
 #include "head.h"
@@ -9,37 +9,47 @@
 namespace torch_pypto {
 namespace {
 
+// Takes the op's scratch memory from `arena`. With a team, also does this thread's part of the op.
 template <class Op>
-NEVER_INLINE Op make(const Call& call, int threads, Arena& arena) {
-  return Op({call, smaller(call.tokens, Op::most_tokens(call)), threads, arena});
+NEVER_INLINE void walk_as(const Call& call, int threads, Arena& arena, Team* team) {
+  const Op op({call, smaller(call.tokens, Op::most_tokens(call)), threads, arena});
+  if (team) op.run(*team);
 }
 
-template <class Op>
-void run_as(const Call& call, int threads) {
-  Arena measure;
-  make<Op>(call, threads, measure);
-  measure.take<Team::Progress>(threads);
-  Arena arena(scratch_memory(measure.used()));
-  const Op op = make<Op>(call, threads, arena);
-  Team::Progress* progress = arena.take<Team::Progress>(threads);
+NEVER_INLINE void walk(const Call& call, int threads, Arena& arena, Team* team) {
+  if (call.hyper.streams) {
+    if (call.latent.cache) return walk_as<HyperAttention>(call, threads, arena, team);
+    if (call.mixture.router) return walk_as<HyperMixture>(call, threads, arena, team);
+    return walk_as<HyperHead>(call, threads, arena, team);
+  }
+  if (call.latent.cache || call.indexer.cache)
+    return walk_as<LatentLayer>(call, threads, arena, team);
+  if (call.head) return walk_as<Head>(call, threads, arena, team);
+  with_type(call.dtype,
+            [&](auto element) { walk_as<Layer<decltype(element)>>(call, threads, arena, team); });
+}
+
+// An op ends with a barrier, so the next one can have the same scratch memory.
+void run(const Call* const* calls, Index count, int threads) {
+  Index bytes = 0;
+  for (Index i = 0; i < count; ++i) {
+    Arena measure;
+    measure.take<Team::Progress>(threads);
+    walk(*calls[i], threads, measure, nullptr);
+    bytes = larger(bytes, measure.used());
+  }
+  Arena shared(scratch_memory(bytes));
+  Team::Progress* progress = shared.take<Team::Progress>(threads);
   for (int rank = 0; rank < threads; ++rank) progress[rank] = {};
   Barrier::State barrier;
 #pragma omp parallel num_threads(threads)
   {
     Team team(progress, &barrier);
-    op.run(team);
+    for (Index i = 0; i < count; ++i) {
+      Arena arena = shared;
+      walk(*calls[i], threads, arena, &team);
+    }
   }
-}
-
-void run(const Call& call, int threads) {
-  if (call.hyper.streams) {
-    if (call.latent.cache) return run_as<HyperAttention>(call, threads);
-    if (call.mixture.router) return run_as<HyperMixture>(call, threads);
-    return run_as<HyperHead>(call, threads);
-  }
-  if (call.latent.cache || call.indexer.cache) return run_as<LatentLayer>(call, threads);
-  if (call.head) return run_as<Head>(call, threads);
-  with_type(call.dtype, [&](auto element) { run_as<Layer<decltype(element)>>(call, threads); });
 }
 
 }  // namespace
