@@ -24,6 +24,7 @@ class Back {
     if (call_.o) {
       team.split(tokens.size(),
                  [&](Index i) { attended_.fill(i, stage_row(staging_, team, attended, i)); });
+      team.expect(call_.gate);
       project(team, attended_, tokens.size(), {&o_});
     }
     team.split(tokens.size(), [&](Index i) {

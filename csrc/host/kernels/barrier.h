@@ -1,7 +1,7 @@
 // Where the threads of a team wait for each other.
 #pragma once
 
-#include "vector.h"
+#include "head_start.h"
 
 namespace torch_pypto {
 namespace {
@@ -18,8 +18,8 @@ class Barrier {
 
   explicit Barrier(State* state) : counts_(&state->counts) {}
 
-  NEVER_INLINE void wait(int threads) {
-    if (threads == 1 || (threads <= kMostSpinning && spin(threads))) return;
+  NEVER_INLINE void wait(int threads, HeadStart& meanwhile) {
+    if (threads == 1 || (threads <= kMostSpinning && spin(threads, meanwhile))) return;
 #pragma omp barrier
     ++handed_over_;
   }
@@ -28,15 +28,16 @@ class Barrier {
   static constexpr int kMostSpinning = 8, kSpins = 256;
 
   // Whether all have arrived. The answer is the same for every thread.
-  bool spin(int threads) {
+  bool spin(int threads, HeadStart& meanwhile) {
     expected_ += threads;
     std::uint64_t seen = __atomic_add_fetch(counts_, 1, __ATOMIC_ACQ_REL);
-    for (int spins = 0;; ++spins) {
+    for (int spins = 0;; seen = __atomic_load_n(counts_, __ATOMIC_ACQUIRE)) {
       const std::uint32_t arrived = seen;
       if (arrived > expected_) return true;  // another thread is at the next barrier already
       if (seen >> 32 > handed_over_) return false;
       if (arrived == expected_) return true;
-      if (spins >= kSpins &&
+      if (meanwhile.step()) continue;
+      if (spins++ >= kSpins &&
           __atomic_compare_exchange_n(counts_, &seen, seen + (std::uint64_t(1) << 32), false,
                                       __ATOMIC_ACQ_REL, __ATOMIC_ACQUIRE)) {
         return false;
@@ -44,7 +45,6 @@ class Barrier {
 #if defined(__x86_64__)
       __builtin_ia32_pause();
 #endif
-      seen = __atomic_load_n(counts_, __ATOMIC_ACQUIRE);
     }
   }
 

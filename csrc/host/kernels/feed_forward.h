@@ -25,12 +25,14 @@ class FeedForward {
   }
 
   NEVER_INLINE void run(Team& team, Range tokens) const {
+    team.expect(call_.down);
     project(team, normed_, tokens.size(), {&gate_, &up_, &logits_});
     if (call_.down) {
       team.split(tokens.size(), [&](Index i) {
         activated_.fill(i,
                         swiglu(gate_.result(i), up_.result(i), up_.out.cols, call_.swiglu_limit));
       });
+      if (!call_.mixture.router) team.expect_next_call();
       project(team, activated_, tokens.size(), {&down_});
     }
     if (call_.mixture.router) experts_.run(team, tokens, logits_);

@@ -23,6 +23,7 @@ class Qkv {
       float* hidden = stage_row(staging_, team, call_.hidden, tokens.first + i);
       normed_.fill(i, rms_norm(hidden, call_.attn_norm, call_.eps));
     });
+    team.expect(call_.o);
     project(team, normed_, tokens.size(), {&q_, &k_, &v_});
     const Index group = call_.heads / call_.kv_heads, width = call_.head_dim;
     team.split(tokens.size() * call_.kv_heads, [&](Index item) {

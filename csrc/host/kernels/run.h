@@ -46,6 +46,7 @@ void run(const Call* const* calls, Index count, int threads) {
   {
     Team team(progress, &barrier);
     for (Index i = 0; i < count; ++i) {
+      team.set_next_call(i + 1 < count ? calls[i + 1] : nullptr);
       Arena arena = shared;
       walk(*calls[i], threads, arena, &team);
     }

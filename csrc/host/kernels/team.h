@@ -71,7 +71,16 @@ class Team {
     });
   }
 
-  void barrier() { barrier_.wait(size_); }
+  void barrier() { barrier_.wait(size_, head_start_); }
+
+  // Names the projection to request memory for at the coming barriers. It may be absent.
+  void expect(const Projection& next) { head_start_ = {next.weight, rank_, size_}; }
+
+  // The call after the current one, or null.
+  void set_next_call(const Call* call) { next_call_ = call; }
+  void expect_next_call() {
+    if (next_call_) expect(next_call_->q ? next_call_->q : next_call_->head);
+  }
 
  private:
   static constexpr int kMostHelped =
@@ -79,6 +88,8 @@ class Team {
 
   Progress* progress_;
   Barrier barrier_;
+  HeadStart head_start_;
+  const Call* next_call_ = nullptr;
   const int rank_ = omp_get_thread_num();
   const int size_ = omp_get_num_threads();
   int turn_ = 0;
