@@ -107,18 +107,17 @@ def fresh(*arguments: str) -> float:
 
 def other_cases(model: Any, options: argparse.Namespace) -> None:
     names = [name for name in options.contenders if name in ("patch", "backend", "eager")]
-    rounds = max(options.rounds // 3, 2)
     if "prefill" in options.cases:
         torch.compiler.reset()
         contenders = {name: pytorch.prefiller(name, model, 512) for name in names}
-        show(
-            "Qwen3-0.6B's shape, a 512-token prefill", interleave(contenders, rounds, "prefill", 1)
-        )
+        times = interleave(contenders, max(options.rounds // 3, 2), "prefill", 1)
+        show("Qwen3-0.6B's shape, a 512-token prefill", times)
     if "generate" in options.cases:
         torch.compiler.reset()
         small = transformers.AutoModelForCausalLM.from_pretrained(DEMO_MODEL, dtype=torch.bfloat16)
         contenders = {name: pytorch.generator(name, small, 64) for name in names}
-        show("SmolLM2-135M, generate() of 64 tokens", interleave(contenders, rounds, "generate", 1))
+        times = interleave(contenders, options.rounds, "generate", 1)
+        show("SmolLM2-135M, generate() of 64 tokens", times)
     if "compile" in options.cases:
         pairs = [(fresh("compile", "pypto"), fresh("compile", "eager")) for _ in range(3)]
         ours, eager = map(statistics.median, zip(*pairs, strict=True))

@@ -14,6 +14,7 @@ from torch import Tensor
 import torch_pypto
 from torch_pypto._events import record
 from torch_pypto._executors.choice import preferred
+from torch_pypto._ops import OPS
 
 from .timing import Contender
 
@@ -115,4 +116,9 @@ def generator(name: str, model: Any, tokens: int) -> Contender:
         out = model.generate(ids, attention_mask=torch.ones_like(ids), **options)
         assert out.shape[1] == ids.shape[1] + tokens
 
-    return Contender(run)
+    def forget_plans() -> None:
+        """Each length of a growing cache is planned for, and users seldom repeat one."""
+        for op in OPS.values():
+            op.plans.clear()
+
+    return Contender(run, forget_plans)

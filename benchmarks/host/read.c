@@ -5,8 +5,11 @@ typedef uint64_t Line __attribute__((vector_size(64), aligned(1)));
 
 #if defined(__x86_64__)
 #define IS_AMD __builtin_cpu_is("amd")
+#define REQUEST(line) \
+  (is_amd ? __builtin_prefetch(line + 24, 0, 0) : __builtin_prefetch(line + 16, 0, 3))
 #else
 #define IS_AMD 0
+#define REQUEST(line) __builtin_prefetch(line + 32, 0, 2)
 #endif
 
 // Four streams a thread were faster than one, two or eight. It prefetches as the kernels do.
@@ -21,7 +24,7 @@ uint64_t read_all(const char** starts, const int64_t* sizes, int count, int thre
     for (int64_t at = 0; at < quarter; ++at) {
       for (int stream = 0; stream < 4; ++stream) {
         const Line* line = (const Line*)starts[i] + stream * quarter + at;
-        is_amd ? __builtin_prefetch(line + 24, 0, 0) : __builtin_prefetch(line + 32, 0, 2);
+        REQUEST(line);
         all ^= *line;
       }
     }

@@ -6,7 +6,6 @@
 namespace torch_pypto {
 namespace {
 
-constexpr Index kLeadBytes = 2 << 10, kOnceLeadBytes = 1536;
 constexpr Index kPanelBytes = 64 << 10;  // the weights that a thread takes on at a time
 constexpr Index kPanelTokens = 16;
 
@@ -28,11 +27,11 @@ void project_panel(const Job& job, Range rows, Range steps, Packed<T> x, Range t
   const Index quarter = ceil_div(rows.size(), kTileRows);
   // While the tokens pass over one row, the next is requested at an even pace.
   const Index passes = ceil_div(tokens.size(), kTileTokens), pace = ceil_div(kBlockBytes, passes);
-  const bool once = passes == 1 && favours_request_once();
-  const Index lead =
-      once ? kOnceLeadBytes : larger<Index>(passes > 1 ? weight.stride * sizeof(T) : 0, kLeadBytes);
+  const Lead lead =
+      passes == 1 ? lead_for_one_use()
+                  : Lead{kFarLead.level, larger<Index>(weight.stride * sizeof(T), kFarLead.bytes)};
   for (Index step = steps.first; step < steps.last; ++step) {
-    Index index[kTileRows], offset = lead;
+    Index index[kTileRows], offset = lead.bytes;
     const T* tile_rows[kTileRows];
     Quad scales{};
     for (int r = 0; r < kTileRows; ++r) {
@@ -44,7 +43,9 @@ void project_panel(const Job& job, Range rows, Range steps, Packed<T> x, Range t
       if constexpr (kFromMemory) {
         for (const T* from : tile_rows) {
           const std::uintptr_t address = std::uintptr_t(from) + offset;
-          once ? request<true>(address, kBlockBytes) : request(address, kBlockBytes);
+          lead.level == Level::kL1   ? request<Level::kL1>(address, kBlockBytes)
+          : lead.level == Level::kL2 ? request(address, kBlockBytes)
+                                     : request<Level::kOnlyL1>(address, kBlockBytes);
         }
         offset += pace;
       }

@@ -118,22 +118,32 @@ struct Packed {
   }
 };
 
-// Asks for the cache lines of `bytes` bytes to be brought to L2 or, if they are used only once, to
-// L1 and nowhere else. The address is an integer because it may lie past the tensor, which is
-// harmless to a prefetch.
-template <bool kOnce = false>
+// Where requested memory is brought: the locality of __builtin_prefetch.
+enum class Level { kOnlyL1 = 0, kL2 = 2, kL1 = 3 };
+
+// Asks for the cache lines of `bytes` bytes. The address is an integer because it may lie past the
+// tensor, which is harmless to a prefetch.
+template <Level kLevel = Level::kL2>
 ALWAYS_INLINE void request(std::uintptr_t address, Index bytes) {
   for (Index at = 0; at < bytes; at += kCacheLine) {
-    __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, kOnce ? 0 : 2);
+    __builtin_prefetch(reinterpret_cast<const void*>(address + at), 0, int(kLevel));
   }
 }
 
-// AMD's cores stream about a tenth faster that way. It is unmeasured on others.
-inline bool favours_request_once() {
+// How a stream is requested, and how many bytes ahead.
+struct Lead {
+  Level level;
+  Index bytes;
+};
+
+constexpr Lead kFarLead{Level::kL2, 2 << 10};
+
+// For memory that is used once. These beat kFarLead by a tenth on Zen 5, and by 4% on Skylake.
+inline Lead lead_for_one_use() {
 #if defined(__x86_64__)
-  return __builtin_cpu_is("amd");
+  return __builtin_cpu_is("amd") ? Lead{Level::kOnlyL1, 1536} : Lead{Level::kL1, 1024};
 #else
-  return false;
+  return kFarLead;
 #endif
 }
 

@@ -72,7 +72,7 @@ NEVER_INLINE void woven_tile(const Matrix& weight, Range rows, const Woven& x, R
     }
   }
   const Index width = weight.cols, lead = kWovenRows * weight.stride;
-  const bool once = favours_request_once();
+  const bool once = lead_for_one_use().level == Level::kOnlyL1;
   const Quad* quads = x.of(tokens.first);
   const T* from[kWovenRows];
   Vec sums[kVectors][kWovenRows];
@@ -104,7 +104,7 @@ NEVER_INLINE void woven_tile(const Matrix& weight, Range rows, const Woven& x, R
   for (; at + kBlock <= width; at += kBlock) {
     step([&](int r) __attribute__((always_inline)) {
       const std::uintptr_t next = std::uintptr_t(from[r]) + (lead + at) * sizeof(T);
-      once ? request<true>(next, kBlock * sizeof(T)) : request(next, kBlock * sizeof(T));
+      once ? request<Level::kOnlyL1>(next, kBlock * sizeof(T)) : request(next, kBlock * sizeof(T));
       return from[r] + at;
     });
   }
