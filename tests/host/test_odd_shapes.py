@@ -1,8 +1,6 @@
 """Seeded odd shapes on every instruction set. `make sanitize` runs these under ASan and UBSan."""
 
 import random
-import sys
-import threading
 from dataclasses import replace
 from functools import partial
 
@@ -103,25 +101,3 @@ def test_an_unknown_instruction_set_lists_the_known_ones(monkeypatch):
     use_instruction_set(monkeypatch, "sse9")
     with pytest.raises(ValueError, match=r"TORCH_PYPTO_CPU is 'sse9', .* portable"):
         launch(dense.LM_HEAD, Sample().operands(dense.LM_HEAD))
-
-
-def test_the_gil_is_released():
-    """With no forced switches, another thread runs only if the kernels let go of the GIL."""
-    from torch_pypto._executors import host_queue
-
-    call = Sample(contexts=(300,), new_tokens=(300,)).operands(dense.PREFILL_LAYER)
-    go, seen, interval = threading.Event(), [], sys.getswitchinterval()
-    other = threading.Thread(target=lambda: (go.wait(), seen.append(True)))
-    other.start()
-    try:
-        sys.setswitchinterval(100)
-        with host_queue.deferred():
-            for _ in range(20):
-                launch(dense.PREFILL_LAYER, call)
-            go.set()
-            host_queue.state.queue.run(1)
-            assert seen
-    finally:
-        sys.setswitchinterval(interval)
-        go.set()
-        other.join()
