@@ -25,6 +25,7 @@ def test_every_op_in_one_queue_gives_the_bits_that_it_gives_alone(count, threads
     threads(count)
     samples = {contract: next(iter(each.values())) for contract, each in SAMPLES.items()}
     samples |= dict.fromkeys(dense.CONTRACTS.values(), Sample())
+    samples[dense.PREFILL_LAYER] = Sample(contexts=(40,), new_tokens=(20,))
     alone = [launch(contract, each.operands(contract)) for contract, each in samples.items()]
     calls = {
         contract.name: arguments(contract, each.operands(contract))
