@@ -26,20 +26,22 @@ def test_every_op_in_one_queue_gives_the_bits_that_it_gives_alone(count, threads
     samples = {contract: next(iter(each.values())) for contract, each in SAMPLES.items()}
     samples |= dict.fromkeys(dense.CONTRACTS.values(), Sample())
     samples[dense.PREFILL_LAYER] = Sample(contexts=(40,), new_tokens=(20,))
-    alone = [launch(contract, each.operands(contract)) for contract, each in samples.items()]
-    calls = {
-        contract.name: arguments(contract, each.operands(contract))
-        for contract, each in samples.items()
-    }
+
+    def calls():
+        return [(_ops.OPS[c.name], arguments(c, each.operands(c))) for c, each in samples.items()]
+
+    alone = [op.run(*args) for op, args in calls()]
+    again = calls()
     with host_queue.deferred():
-        queued = [_ops.OPS[name].queue(args) for name, args in calls.items()]
+        queued = [op.queue(args) for op, args in again]
     assert all(torch.equal(bits(a), bits(b)) for a, b in zip(alone, queued, strict=True))
-    assert ran.launches == [(name, "cpu") for name in calls] * 2
+    assert ran.launches == [(contract.name, "cpu") for contract in samples] * 2
 
 
 def test_a_queued_call_is_checked_like_any_other():
     call = Sample().operands(LAYER)
-    expected, version = launch(LAYER, call), call.key_cache._version
+    expected = _ops.OPS[LAYER.name].run(*arguments(LAYER, call))
+    version = call.key_cache._version
     with host_queue.deferred():
         with pytest.raises(IndexError, match=r"slots\[0\]"):
             _ops.launch(LAYER.name, *arguments(LAYER, changed(call, slots=call.slots + 10**6)))
