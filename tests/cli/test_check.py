@@ -27,7 +27,9 @@ def faulty_attention(monkeypatch):
     forget_plans()
 
 
-@pytest.mark.parametrize("executor", ["cpu", pytest.param("sim", marks=pytest.mark.slow)])
+@pytest.mark.parametrize(
+    "executor", ["cpu", pytest.param("sim", marks=[pytest.mark.slow, pytest.mark.thorough])]
+)
 def test_a_right_executor_passes(executor, cli, checkpoint):
     done = cli("check", checkpoint, "--executor", executor, "--json")
     assert (done.status, done.json["first_off"]) == (0, None)

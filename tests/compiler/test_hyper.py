@@ -59,6 +59,7 @@ def test_a_dynamic_cache_that_grows_at_some_steps(ran):
     assert ran.launches == step(model) * 4
 
 
+@pytest.mark.thorough
 def test_the_real_rates_and_window(ran):
     real = {"compress_rates": {SPARSE: 4, HEAVY: 128}, "sliding_window": 128, "index_topk": 16}
     model = v4(SPARSE, HEAVY, rope_scaling=dict(YARN), **real)

@@ -26,6 +26,11 @@ FLOAT = Sample(SMALL)
 INT8 = Sample(SMALL, int8=PROJECTIONS, biases=True, norm_biases=True)
 LONGEST = {"paged_attention": 1030, "prefill_layer": 260}
 LAST_PASS = "CodegenPreproc"
+# Batches of 3 and 16 share a kernel.
+BATCHES = [
+    pytest.param((1, 3), id="1, 3"),
+    pytest.param((16,), id="16", marks=pytest.mark.thorough),
+]
 
 
 def one_token_each(contract, contexts, sample=FLOAT):
@@ -33,10 +38,9 @@ def one_token_each(contract, contexts, sample=FLOAT):
     return replace(sample, contexts=contexts, new_tokens=new_tokens)
 
 
-def batches(contract, sample, longest):
-    """Batches of 3 and 16 share a kernel, so one of them is enough for a long context."""
-    contexts = (2 * longest,), (longest, 1, 2), tuple(range(1, 17))
-    return [(contract, one_token_each(contract, each, sample)) for each in contexts]
+def batches(contract, sample, longest, sizes):
+    contexts = {1: (2 * longest,), 3: (longest, 1, 2), 16: tuple(range(1, 17))}
+    return [(contract, one_token_each(contract, contexts[size], sample)) for size in sizes]
 
 
 def lowered(contract, sample):
@@ -80,24 +84,26 @@ def assert_compile_unchanged(cases):
 
 
 @pytest.mark.slow
-def test_every_kernel_at_batch_1_3_and_16():
+@pytest.mark.parametrize("sizes", BATCHES)
+def test_every_kernel(sizes):
     """The loop over the longest context has a first, a middle and a last turn."""
     assert_compile_unchanged(
         case
         for contract in CONTRACTS.values()
-        for case in batches(contract, FLOAT, LONGEST.get(contract.name, 5))
+        for case in batches(contract, FLOAT, LONGEST.get(contract.name, 5), sizes)
     )
 
 
 @pytest.mark.slow
-def test_int8_at_batch_1_3_and_16():
+@pytest.mark.parametrize("sizes", BATCHES)
+def test_int8(sizes):
     """The stages' kernels are parts of a layer's. A row of `down` is longer than a tile."""
     long_rows = replace(INT8, widths=replace(SMALL, inner=8704))
     assert_compile_unchanged(
         [
-            *batches(DECODE_LAYER, long_rows, 5),
-            *batches(PREFILL_LAYER, INT8, 5),
-            *batches(LM_HEAD, INT8, 5),
+            *batches(DECODE_LAYER, long_rows, 5, sizes),
+            *batches(PREFILL_LAYER, INT8, 5, sizes),
+            *batches(LM_HEAD, INT8, 5, sizes),
         ]
     )
 

@@ -43,7 +43,13 @@ def test_a_dense_model_with_biases_in_bf16(split):
 @pytest.mark.parametrize(
     ("family", "plan", "experts", "ops"),
     [
-        ("qwen3_moe", BY_EXPERTS, "batched_mm", ["attention_block", "moe_block"]),
+        pytest.param(
+            "qwen3_moe",
+            BY_EXPERTS,
+            "batched_mm",
+            ["attention_block", "moe_block"],
+            marks=pytest.mark.thorough,
+        ),
         ("deepseek_v32", BY_EXPERTS, "grouped_mm", ["mla_block", "moe_block"]),
         pytest.param(
             "deepseek_v3",
