@@ -1,6 +1,6 @@
 """A decoder layer as calls of fused ops: all their arguments but those that a step supplies."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NamedTuple
@@ -52,7 +52,8 @@ class Stage(NamedTuple):
 class _Call:
     def __init__(self, stage: Stage, stores: Sequence[Store], is_packed: bool) -> None:
         contract = PREFILL_LAYER if is_packed and stage.contract is DECODE_LAYER else stage.contract
-        self.name, self.op = contract.name, contract.op
+        self.name = contract.name
+        self.op: Callable[..., Any] = contract.op
         self.result, self.group = stage.result, stage.group
         supplied = [*_FROM_STEP.split(), *(store.name for store in stores)]
         self.holes = [(i, name) for i, name in enumerate(contract.names) if name in supplied]
