@@ -23,7 +23,12 @@ def _before(variable, *folders):
 
 
 @pytest.fixture(scope="module")
-def python(tmp_path_factory):
+def temporary(tmp_path_factory):
+    return tmp_path_factory.mktemp("tmp")
+
+
+@pytest.fixture(scope="module")
+def python(tmp_path_factory, temporary):
     wheel, folder = Path(os.environ[VARIABLE]).absolute(), tmp_path_factory.mktemp("cann")
     build(wheel / "torch_npu", folder)
     environment = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "ASCEND_"))}
@@ -31,6 +36,7 @@ def python(tmp_path_factory):
         "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", folder),
         "PYTHONPATH": _before("PYTHONPATH", wheel),
         "OMP_NUM_THREADS": "1",
+        "TMPDIR": str(temporary),
     }
     settings = {"cwd": ROOT, "env": environment, "capture_output": True, "text": True}
     return lambda *args: subprocess.run([sys.executable, *args], timeout=900, **settings)
@@ -43,10 +49,11 @@ def python(tmp_path_factory):
         pytest.param(["-m", "npu", "tests/npu", "tests/ops"], id="the tests for a card"),
     ],
 )
-def test_the_launch_path(python, selection):
+def test_the_launch_path(python, selection, temporary):
     done = python("-m", "pytest", "-q", "-p", "tests.npu.stand_in.plugin", *selection)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout
+    assert not list(temporary.glob("torch_pypto-*"))
 
 
 def test_what_the_stand_in_lacks_fails(python):

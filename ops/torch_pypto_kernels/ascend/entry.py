@@ -1,5 +1,6 @@
 """Turns a KernelSpec into a function that PyPTO can compile, interpret and launch."""
 
+import atexit
 import tempfile
 from types import SimpleNamespace
 from typing import Any
@@ -38,12 +39,13 @@ def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) ->
     file = tempfile.NamedTemporaryFile("w", prefix="torch_pypto-", suffix=".py")  # noqa: SIM115
     file.write(source)
     file.flush()
+    # PyPTO reads the file whenever it compiles, and a launched kernel is never collected.
+    atexit.register(file.close)
 
     def record(*tensors: pypto.Tensor) -> None:
         _KERNELS[spec.op](Tensors(**dict(zip(names, tensors, strict=True))), spec)
 
-    # The file lasts as long as the kernel, which PyPTO parses at its first call.
-    scope: dict[str, Any] = {"pypto": pypto, "kernel": SimpleNamespace(record=record, file=file)}
+    scope: dict[str, Any] = {"pypto": pypto, "kernel": SimpleNamespace(record=record)}
     exec(compile(source, file.name, "exec"), scope)
     runtime_options = {"run_mode": run_mode, **tiles.runtime_options(spec)}
     return pypto.frontend.jit(runtime_options=runtime_options, **options)(scope[spec.op])
