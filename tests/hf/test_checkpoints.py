@@ -265,6 +265,14 @@ def test_codes_that_were_loaded_as_floats_are_refused(tmp_path):
         patch(AutoModelForCausalLM.from_pretrained(tmp_path))
 
 
+@pytest.mark.parametrize("make", [tiny, tiny_int8])
+def test_an_unknown_activation_is_named(make, tmp_path):
+    make().save_pretrained(tmp_path)
+    edit_json(tmp_path / "config.json", lambda config: config.update(hidden_act="SiLU"))
+    with pytest.raises(ValueError, match=r"config\.json has hidden_act 'SiLU', unknown"):
+        from_pretrained(tmp_path)
+
+
 def _group(weights, inputs):
     return {"config_groups": {"group_0": {"weights": weights, "input_activations": inputs}}}
 

@@ -96,10 +96,15 @@ def load(name_or_folder: str | os.PathLike[str], **arguments: Any) -> Any:
     if config and (split := arguments.get("distributed_config")) is not None:
         trust = arguments["trust_remote_code"]
         check_divides(AutoConfig.from_pretrained(config.parent, trust_remote_code=trust), split)
-    if config and (state := _int8_tensors(source, config)) is not None:
-        return _load_int8(name, config.parent, state, arguments)
+    state = _int8_tensors(source, config) if config else None
     try:
+        if config and state is not None:
+            return _load_int8(name, config.parent, state, arguments)
         return AutoModelForCausalLM.from_pretrained(name, **arguments)
+    except KeyError as error:
+        if not config or error.args != (read_json(config).get("hidden_act"),):
+            raise
+        raise ValueError(f"{config} has hidden_act {error}, unknown to transformers") from None
     except SafetensorError as error:
         if config:
             read_tensors(config.parent, "model")  # which says which file it is
