@@ -7,7 +7,7 @@ from torch._subclasses import FakeTensor
 from torch.fx import GraphModule
 
 from .._contracts.registry import CONTRACTS
-from .._executors.host_queue import deferred, flush, stop_deferring
+from .._executors.host_queue import deferred, flush
 from .._ops import launch
 from . import nodes
 from .replaying import is_decode_step, launches
@@ -22,10 +22,6 @@ def _insert_flushes(module: GraphModule) -> None:
         if node.target in ours:
             read |= uses
             written |= writes | {nodes.storage(node)}
-        elif nodes.name(node) == "int8_experts":  # it calls ops itself, and reads their results
-            with module.graph.inserting_before(node):
-                module.graph.call_function(stop_deferring)
-            break
         elif (uses & written and not nodes.is_alias(node)) or writes & read:
             with module.graph.inserting_before(node):
                 module.graph.call_function(flush)

@@ -44,11 +44,14 @@ def _is_watched() -> bool:
 
 
 @contextmanager
-def deferred() -> Iterator[None]:
-    """Within it, nothing but another op may use an op's tensors until `flush` has been called."""
+def deferred(is_wanted: bool = True) -> Iterator[None]:
+    """Within it, nothing but another op may use an op's tensors until `flush` has been called.
+
+    `deferred(False)` within it makes ops run as they are called again.
+    """
     before = state.is_deferring
     try:
-        state.is_deferring = not _is_watched()
+        state.is_deferring = is_wanted and not _is_watched()
         yield
     finally:
         state.is_deferring = before

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 from .._contracts.reference import swiglu
+from .._executors.host_queue import deferred
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -76,11 +77,12 @@ def int8_experts(
         torch.ops.pypto.int8_linear.default,
         torch.zeros_like(hidden, dtype=torch.float32),
     )
-    for expert in chosen[chosen < len(in_weight)].unique().tolist():
-        tokens, places = (chosen == expert).nonzero(as_tuple=True)
-        gate, up = project(hidden[tokens], in_weight[expert], in_scale[expert]).chunk(2, 1)
-        result = project(swiglu(gate, up, limit), out_weight[expert], out_scale[expert])
-        out.index_add_(0, tokens, result.float() * weights[tokens, places, None])
+    with deferred(False):  # each result is read at once
+        for expert in chosen[chosen < len(in_weight)].unique().tolist():
+            tokens, places = (chosen == expert).nonzero(as_tuple=True)
+            gate, up = project(hidden[tokens], in_weight[expert], in_scale[expert]).chunk(2, 1)
+            result = project(swiglu(gate, up, limit), out_weight[expert], out_scale[expert])
+            out.index_add_(0, tokens, result.float() * weights[tokens, places, None])
     return out.to(hidden.dtype)
 
 
