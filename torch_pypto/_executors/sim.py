@@ -8,6 +8,7 @@ from torch_pypto_kernels.spec import KernelSpec
 
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import Operands
+from .._contracts.registry import CONTRACTS
 from .._pypto import calculator, families, interpreter, lowering
 from .._pypto.worker import Worker
 from . import native
@@ -61,6 +62,16 @@ def _changes(target: Tensor, result: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return before, changed, after[changed]
 
 
+def interpret(spec: KernelSpec, tensors: dict[str, Tensor]) -> None:
+    """Writes what a launch of the kernel on these tensors writes."""
+    caches = [name for name in CONTRACTS[spec.op].written if name in tensors]
+    results = _interpret(spec, _with_spare_row(tensors, caches), ["out", *caches])
+    # The two caches may overlap, as generate_batch's do, so only what changed is copied back.
+    changes = [_changes(tensors[name], result) for name, result in results.items()]
+    for target, changed, values in changes:
+        target[changed] = values
+
+
 def declines(contract: Contract, call: Operands) -> str | None:
     device = getattr(call, contract.names[0]).device
     if device.type != "cpu":
@@ -71,7 +82,6 @@ def declines(contract: Contract, call: Operands) -> str | None:
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     shape, dtype = contract.result_type(call, sizes)
     family = families.BY_OP[contract.name]
-    caches = [name for name in contract.written if name in call.tensors()]
     unwritten = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).min
 
     def run(args: Arguments) -> Tensor:
@@ -79,12 +89,7 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
         call = contract.bind(args)
         out = torch.full(lowering.padded_shape(shape), unwritten, dtype=dtype, device="cpu")
         tensors = family.kernel_tensors(call, out)
-        spec = family.kernel_spec(contract, call, sizes, tensors)
-        results = _interpret(spec, _with_spare_row(tensors, caches), ["out", *caches])
-        # The two caches may overlap, as generate_batch's do, so only what changed is copied back.
-        changes = [_changes(tensors[name], result) for name, result in results.items()]
-        for target, changed, values in changes:
-            target[changed] = values
+        interpret(family.kernel_spec(contract, call, sizes, tensors), tensors)
         return out[: shape[0]]
 
     return run

@@ -25,6 +25,7 @@ from torch_pypto._cli import doctor
 from torch_pypto._contracts.dense import CONTRACTS, DECODE_LAYER, LM_HEAD
 from torch_pypto._contracts.samples import Sample, Widths
 from torch_pypto._contracts.tolerance import TOLERANCE, error
+from torch_pypto._executors import sim
 
 SAMPLE = Sample(new_tokens=(70, 1, 9))
 
@@ -57,7 +58,7 @@ def test_auto_launches_one_kernel_on_the_tensors_own_memory(contract, ran):
 
 
 def test_the_kernel_itself_gives_the_reference_from_what_is_launched(monkeypatch):
-    monkeypatch.setattr(kernels, "compute", kernels.by_interpreter)
+    monkeypatch.setattr(kernels, "compute", sim.interpret)
     call = on_card(SAMPLE.operands(DECODE_LAYER))
     out = run(DECODE_LAYER, call)
     monkeypatch.delenv("ASCEND_HOME_PATH")  # the interpreter's process has no CANN

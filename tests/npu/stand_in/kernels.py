@@ -64,16 +64,8 @@ def by_reference(spec, tensors):
     out.view(-1)[: result.numel()] = result.flatten()
 
 
-def by_interpreter(spec, tensors):
-    """Runs the kernel itself."""
-    caches = [name for name in CONTRACTS[spec.op].written if name in tensors]
-    results = sim._interpret(spec, sim._with_spare_row(tensors, caches), ["out", *caches])
-    for name, result in results.items():
-        tensors[name].copy_(result[: len(tensors[name])])
-
-
 def compute(spec, tensors):
-    (by_reference if spec.op in dense.CONTRACTS else by_interpreter)(spec, tensors)
+    (by_reference if spec.op in dense.CONTRACTS else sim.interpret)(spec, tensors)
 
 
 def while_launching():
