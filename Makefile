@@ -46,7 +46,8 @@ sanitize: .venv/.dev
 	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 OMP_WAIT_POLICY=passive \
 	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ../../../$(BIN)/python -m pytest -q -s -n $(JOBS) --dist worksteal -m "not slow" \
-	    -o pythonpath="$$PWD $(CURDIR)" $(CURDIR)/tests/host $(CURDIR)/tests/ops/test_arguments.py
+	    -o pythonpath="$$PWD $(CURDIR)" $(CURDIR)/tests/host \
+	    $(CURDIR)/tests/ops/test_arguments.py $(CURDIR)/tests/ops/test_conformance.py
 
 triton: .venv/.dev $(TRITON) $(TRITON_ASCEND)
 	PYTHONPATH=$(abspath $(TRITON)) TRITON_INTERPRET=1 $(PYTEST) -n $(JOBS) --dist worksteal -m triton
