@@ -40,6 +40,7 @@ class KernelSpec:
     op: str
     parameters: tuple[Parameter, ...]
     rows: int  # tokens that one pass over the weights serves
+    cube_cores: int = 24  # of the chip, which has twice as many vector cores
     heads: int = 0
     kv_heads: int = 0
     head_dim: int = 0
@@ -57,8 +58,21 @@ class KernelSpec:
     routing: Routing | None = None
     mixing: Mixing | None = None
 
+    @property
+    def chunked(self) -> bool:
+        """Whether the kernel takes any number of tokens, `rows` at a time."""
+        return self.parameters[0].shape[0] is None
 
+
+MOST_ELEMENTS = 2**31 - 1  # of a tensor
 # Tokens of one sequence that share a pass over its cache in a prefill.
 QUERY_TILE = 64
 # Positions of a sequence that one load from the cache brings.
 CONTEXT_TILE = 128
+
+
+def bundle_for(spec: KernelSpec) -> int:
+    """The KV heads that a decode step reads in one load. Head-major pages keep them apart."""
+    group = spec.heads // spec.kv_heads
+    most = 1 if spec.head_major else max(min(512 // spec.head_dim, 32 // group), 1)
+    return max(n for n in range(1, most + 1) if spec.kv_heads % n == 0)

@@ -10,6 +10,7 @@ import os
 import shutil
 import tempfile
 import threading
+from dataclasses import replace
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -102,10 +103,10 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     family = families.BY_OP[contract.name]
     # The other families see to the sharing themselves.
     lower = _lowered if family is lowering else family.kernel_tensors
-    kernel = None
+    spec = kernel = None
 
     def run(args: Arguments) -> Tensor:
-        nonlocal kernel
+        nonlocal spec, kernel
         call = contract.bind(args)
         card.check_formats(call.tensors())
         latest: dict[str, Tensor] = once("latest", (), dict)
@@ -116,9 +117,11 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
             out = torch.empty(padded, dtype=dtype, device=device)
             tensors = lower(call, out)
             with _launching:
-                if kernel is None:
-                    kernel = _kernel(family.kernel_spec(contract, call, sizes, tensors), target)
-                _launch(kernel, tensors, device)
+                if spec is None:
+                    spec = family.kernel_spec(contract, call, sizes, tensors)
+                    spec = replace(spec, cube_cores=card.cube_cores(device))
+                    kernel = _kernel(spec, target)
+                _launch(kernel, lowering.with_temporaries(spec, tensors), device)
         if "down_weight" in tensors:
             latest["hidden"] = out
         return out[: shape[0]]

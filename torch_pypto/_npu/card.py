@@ -30,6 +30,10 @@ def chip(device: torch.device) -> str:
     return torch_npu().npu.get_device_name(device)
 
 
+def cube_cores(device: torch.device) -> int:
+    return torch_npu().npu.get_device_properties(device).cube_core_num
+
+
 def problem(device: torch.device) -> str | None:
     """Why no kernel can run on this card, if none can."""
     if not _A2_OR_A3.match(name := chip(device)):

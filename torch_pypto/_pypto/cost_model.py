@@ -55,7 +55,7 @@ def kernel_for(contract: Contract, call: Operands) -> Kernel:
     return Kernel(family.kernel_spec(contract, call, sizes, tensors), steering)
 
 
-def _configure(dump_passes: bool) -> None:
+def _configure(cube_cores: int, dump_passes: bool) -> None:
     """The cost model ignores `set_global_config`. It reads a file, once, as PyPTO is imported."""
     config = json.loads(package.file("lib/configs/tile_fwk_config.json").read_bytes())
     config["global"]["platform"]["dump_source_location"] = dump_passes
@@ -63,6 +63,8 @@ def _configure(dump_passes: bool) -> None:
     simulation["draw_function_graph"] = False
     # A short run would otherwise shell out to `python3` for plots of its own.
     simulation["args"].append("Model.drawPngThresholdCycle=0")
+    # Each of the model's schedulers has four cube cores and eight vector cores.
+    simulation["args"].append(f"Model.aicpuMachineNumber={cube_cores // 4}")
     path = Path("config.json").absolute()
     path.write_text(json.dumps(config))
     os.environ["TILEFWK_CONFIG_PATH"] = str(path)
@@ -70,21 +72,19 @@ def _configure(dump_passes: bool) -> None:
 
 def _run(kernel: Kernel, dump_passes: bool) -> Path:
     """Inside a new Worker. Returns the folder of reports."""
-    _configure(dump_passes)
+    _configure(kernel.spec.cube_cores, dump_passes)
     pypto = package.load()
     from torch_pypto_kernels.ascend.entry import jit
 
-    tensors = [
-        torch.empty_like(t, device="cpu") if t.is_meta else t for t in kernel.tensors.values()
-    ]
+    given = lowering.with_temporaries(kernel.spec, kernel.tensors)
+    tensors = [torch.empty_like(t, device="cpu") if t.is_meta else t for t in given.values()]
     debug_options = {"compile_debug_mode": int(dump_passes)}
     compiled = jit(kernel.spec, pypto.RunMode.SIM, debug_options=debug_options)
     # The model copies each argument twice, though of floats it reads only the dynamic sizes.
+    static = {name for name, _, shape in kernel.spec.parameters if None not in shape}
     stand_ins = [
-        t.new_zeros([1] * t.dim()) if given.is_meta and None not in parameter.shape else t
-        for t, given, parameter in zip(
-            tensors, kernel.tensors.values(), kernel.spec.parameters, strict=True
-        )
+        t.new_zeros([1] * t.dim()) if given[name].is_meta and name in static else t
+        for name, t in zip(given, tensors, strict=True)
     ]
     run = compiled._run_with_cpu
     compiled._run_with_cpu = lambda *_: run([pypto.from_torch(t) for t in stand_ins], [])

@@ -5,7 +5,7 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 from torch_pypto_kernels.selection import SELECTED_STRETCH, selection_width
-from torch_pypto_kernels.spec import CONTEXT_TILE, KernelSpec, Mixing
+from torch_pypto_kernels.spec import CONTEXT_TILE, MOST_ELEMENTS, KernelSpec, Mixing
 
 from .._contracts import compressed, hyper
 from .._contracts.contract import Contract, Sizes
@@ -59,7 +59,7 @@ def declines(call: Operands) -> str | None:
         if call.index_head_weight is not None and call.index_pool_norm is not None:
             limits["the number of index heads"] = len(call.index_head_weight), _MOST_ROWS
             limits["an index head's width"] = len(call.index_pool_norm), _MOST_WIDTH
-    limits["the number of tokens"] = tokens, lowering.MOST_ELEMENTS // widest // 128 * 128
+    limits["the number of tokens"] = tokens, MOST_ELEMENTS // widest // 128 * 128
     for name, (value, most) in limits.items():
         if value > most:
             return f"{name} is {value:,}, and the PyPTO kernels take {most:,}"

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 from torch_pypto_kernels.spec import KernelSpec
 
-from . import calculator, package
+from . import calculator, lowering, package
 
 
 def _verify(
@@ -28,7 +28,7 @@ def _verify(
     pypto = package.load()
     from torch_pypto_kernels.ascend.entry import jit
 
-    native = pypto.pypto_impl
+    native, tensors = pypto.pypto_impl, lowering.with_temporaries(spec, tensors)
     calculator.load(library)
     kernel = jit(
         spec,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch_pypto_kernels.spec import CONTEXT_TILE, KernelSpec
+from torch_pypto_kernels.spec import CONTEXT_TILE, MOST_ELEMENTS, KernelSpec
 
 from .._contracts import latent
 from .._contracts.contract import Contract, Sizes
@@ -49,7 +49,7 @@ def declines(call: Operands) -> str | None:
         if "kv_up_weight" in tensors:
             widths["a head of kv_up_weight"] = len(call.kv_up_weight) // heads
         tokens = lowering.padded_shape([len(next(iter(tensors.values())))])[0]
-        if tokens > (most := lowering.MOST_ELEMENTS // heads // max(widths.values())):
+        if tokens > (most := MOST_ELEMENTS // heads // max(widths.values())):
             return f"the PyPTO kernels take {most - most % 128:,} tokens a call at these widths"
     for name, width in widths.items():
         if width % 16 or width > _MOST_WIDTH:

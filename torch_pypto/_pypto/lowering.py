@@ -1,11 +1,13 @@
 """An op's arguments as a PyPTO kernel takes them. Weights and caches are only viewed."""
 
 from collections.abc import Collection, Mapping
+import functools
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_pypto_kernels.spec import CONTEXT_TILE, QUERY_TILE, KernelSpec, Parameter
+from torch_pypto_kernels.spec import CONTEXT_TILE, MOST_ELEMENTS, QUERY_TILE, KernelSpec, Parameter
+from torch_pypto_kernels.temporaries import Temporary, temporaries
 
 from .._contracts import dense
 from .._contracts.contract import Contract, Sizes
@@ -13,7 +15,6 @@ from .._contracts.operands import Operands
 from . import package
 
 OPS = (*dense.CONTRACTS, dense.ATTENTION_BLOCK.name, dense.MLP_BLOCK.name)
-MOST_ELEMENTS = 2**31 - 1  # of a tensor
 
 _ROW_BUCKETS = (1, 16, 32, 64, 128)
 _HEAD_DIMS = (64, 128)
@@ -184,3 +185,19 @@ def kernel_spec(
         interleaved=call.interleaved,
         residual=call.residual,
     )
+
+
+@functools.cache
+def _passed_temporaries(spec: KernelSpec) -> list[Temporary]:
+    return temporaries(spec) if spec.chunked else []
+
+
+def with_temporaries(spec: KernelSpec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    """All that the kernel is launched with."""
+    first = next(iter(tensors.values()))
+    tokens = len(tensors.get("lengths", first))
+    tokens += -tokens % spec.rows
+    return tensors | {
+        name: first.new_empty([tokens * each, *rest], dtype=getattr(torch, dtype))
+        for name, rest, dtype, each in _passed_temporaries(spec)
+    }

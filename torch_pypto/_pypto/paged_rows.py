@@ -4,6 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 from torch_pypto_kernels.selection import INDEX_STRETCH, MOST_SELECTED, selection_width
+from torch_pypto_kernels.spec import MOST_ELEMENTS
 
 from .._contracts.operands import Operands
 from .._contracts.paged_rows import capacity, slots_of
@@ -21,7 +22,7 @@ def declines(call: Operands) -> str | None:
             return f"{name} is not contiguous"
         if width % 16:
             return f"{name} is {width} wide, which is not a multiple of 16"
-        if pages * page_size > (most := min(_MOST_ROWS, lowering.MOST_ELEMENTS // width)):
+        if pages * page_size > (most := min(_MOST_ROWS, MOST_ELEMENTS // width)):
             return f"{name} has more than {most:,} slots"
     if call.top_k > MOST_SELECTED:
         return f"top_k is {call.top_k}, and the PyPTO kernels take {MOST_SELECTED}"

@@ -8,7 +8,7 @@ from typing import NamedTuple
 import pypto
 from pypto import DT_FP32, Tensor
 
-from ..spec import CONTEXT_TILE, QUERY_TILE, KernelSpec
+from ..spec import CONTEXT_TILE, QUERY_TILE, KernelSpec, bundle_for
 from . import tiles
 from .cache import Stretch, stretches, visible
 from .pieces import round_like
@@ -93,14 +93,13 @@ def _zeros_unless(
         pypto.assemble(round_like(zeros, attended), corner, attended)
 
 
-def _spread(spec: KernelSpec, query: Tensor, bundle: int) -> Tensor:
+def _spread(spec: KernelSpec, query: Tensor, spread: Tensor) -> Tensor:
     """[rows, head_dim] -> [rows, bundle * head_dim], zero except under the row's own KV head.
 
     One product with the keys of a whole bundle then gives every row its own scores.
     """
     group, width = spec.heads // spec.kv_heads, spec.head_dim
-    tokens = query.shape[0] // spec.heads
-    spread = pypto.tensor([tokens, spec.heads, bundle * width], query.dtype, "spread")
+    tokens, bundle = spread.shape[0], bundle_for(spec)
     zero = pypto.Element(query.dtype, 0.0)
     for _ in in_turn("by_head"):
         by_head = pypto.reshape(query, [tokens, spec.heads, width], inplace=True)
@@ -157,9 +156,9 @@ def _stretch_step(
 
 def _attend_one_token(t: Tensors, spec: KernelSpec, query: Tensor, attended: Tensor) -> None:
     """query, attended: [tokens * heads, head_dim]"""
-    bundle, size = tiles.bundle_for(spec), tiles.bundle_stretch_for(spec)
+    bundle, size = bundle_for(spec), tiles.bundle_stretch_for(spec)
     rows = bundle * spec.heads // spec.kv_heads
-    query = _spread(spec, query, bundle) if bundle > 1 else query
+    query = _spread(spec, query, t.spread) if bundle > 1 else query
     tokens = t.lengths.shape[0]
     # One barrier is cheaper than an edge from each write of the cache to each task that reads it.
     for token in pypto.loop(tokens, name="attention", idx_name="token", submit_before_loop=True):

@@ -73,12 +73,9 @@ def _output_mlp(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
 
 def front(t: Tensors, spec: KernelSpec) -> Tensor:
     """A layer up to its output projection."""
-    each = spec.heads if t.query_tiles is None else 1
-    shape = [t.hidden.shape[0] * each, t.q_weight.shape[0] // each]
-    query, attended = (pypto.tensor(shape, t.hidden.dtype, name) for name in ("query", "attended"))
-    _qkv_rope_cache(t, spec, query)
-    attend(t, spec, query, attended)
-    return attended
+    _qkv_rope_cache(t, spec, t.query)
+    attend(t, spec, t.query, t.attended)
+    return t.attended
 
 
 def layer(t: Tensors, spec: KernelSpec) -> None:
@@ -90,14 +87,14 @@ def lm_head(t: Tensors, spec: KernelSpec) -> None:
     head, x = Projection.named(t, "head"), t.hidden
     tokens, vocab = x.shape[0], head.weight.shape[0]
     if t.final_norm is not None:
-        x = pypto.tensor(x.shape, x.dtype if head.scale is None else pypto.DT_FP32, "normed")
+        x = t.normed
         for rows in chunks(tokens, spec.rows, "norm"):
             pypto.set_semantic_label("lm_head")
             normed = normed_input(rows.of(t.hidden), t.final_norm, spec.eps, t.final_norm_bias)
             rows.store(round_like(normed, x), x)
-    waves, rest = divmod(vocab, tiles.WAVE)
+    waves, rest = divmod(vocab, tiles.wave())
     for name, start, count, turns in (
-        ("waves", 0, tiles.WAVE, waves),
+        ("waves", 0, tiles.wave(), waves),
         ("rest", vocab - rest, rest, 1),
     ):
         for rows in chunks(tokens, spec.rows, name) if count * turns else ():

@@ -8,7 +8,9 @@ from typing import Any
 import pypto
 
 from ..spec import KernelSpec, Parameter
+from ..temporaries import temporaries
 from . import blocks, dense, experts, hyper, latent, tiles
+from .loads import bound_loads
 from .tensors import Tensors
 
 _FAMILIES = (dense, blocks, latent, experts, hyper)
@@ -28,12 +30,17 @@ def _declare(parameter: Parameter) -> str:
 
 
 def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) -> Any:
-    """`options` are `pypto.frontend.jit`'s."""
+    """Takes the spec's parameters, then its `temporaries` if it is chunked.
+
+    `options` are `pypto.frontend.jit`'s.
+    """
     # PyPTO parses a kernel's parameters from its source and allows none to be optional, so the
     # entry point is written out for the tensors that this spec has.
-    names = [parameter.name for parameter in spec.parameters]
+    passed = temporaries(spec) if spec.chunked else []
+    parameters = [*spec.parameters, *(Parameter(t.name, t.dtype, (None, *t.rest)) for t in passed)]
+    names = [parameter.name for parameter in parameters]
     source = (
-        f"def {spec.op}({', '.join(map(_declare, spec.parameters))}):\n"
+        f"def {spec.op}({', '.join(map(_declare, parameters))}):\n"
         f"    kernel.record({', '.join(names)})\n"
     )
     file = tempfile.NamedTemporaryFile("w", prefix="torch_pypto-", suffix=".py")  # noqa: SIM115
@@ -43,7 +50,14 @@ def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) ->
     atexit.register(file.close)
 
     def record(*tensors: pypto.Tensor) -> None:
-        _KERNELS[spec.op](Tensors(**dict(zip(names, tensors, strict=True))), spec)
+        if run_mode == pypto.RunMode.NPU:
+            bound_loads()
+        tiles.cube_cores.set(spec.cube_cores)
+        named = dict(zip(names, tensors, strict=True))
+        for name, rest, dtype, each in [] if spec.chunked else temporaries(spec):
+            shape = [spec.rows * each, *rest]
+            named[name] = pypto.tensor(shape, getattr(pypto, _DTYPES[dtype]), name)
+        _KERNELS[spec.op](Tensors(**named), spec)
 
     scope: dict[str, Any] = {"pypto": pypto, "kernel": SimpleNamespace(record=record)}
     exec(compile(source, file.name, "exec"), scope)

@@ -10,7 +10,7 @@ from functools import partial
 import pypto
 from pypto import DT_FP32, Tensor
 
-from ..selection import SELECTED_STRETCH, selection_width
+from ..selection import SELECTED_STRETCH
 from ..spec import KernelSpec
 from . import cache, stream_tiles, tiles
 from .compressor import Compressor, compress
@@ -31,10 +31,6 @@ def _stage(
     for rows in chunks(t.streams.shape[0], spec.rows, name, barrier):
         pypto.set_semantic_label(name)
         work(rows)
-
-
-def _temporary(t: Tensors, width: int, name: str) -> Tensor:
-    return pypto.tensor([t.streams.shape[0], width], t.streams.dtype, name)
 
 
 def _prolog(
@@ -81,10 +77,9 @@ def _queries(
 
 
 def _index(t: Tensors, spec: KernelSpec) -> Index:
-    tokens, heads = t.streams.shape[0], t.index_head_weight.shape[0]
     return Index(
-        query=_temporary(t, t.index_q_weight.shape[0], "index_query"),
-        weights=pypto.tensor([tokens, heads], DT_FP32, "index_weights"),
+        query=t.index_query,
+        weights=t.index_weights,
         cache=t.index_entry_cache,
         rows=t.entry_rows,
         whole_tiles=spec.whole_tiles,
@@ -96,7 +91,7 @@ def _index(t: Tensors, spec: KernelSpec) -> Index:
 def _chosen_entries(t: Tensors, spec: KernelSpec, index: Index, low: Tensor) -> Entries:
     width = index.cache.shape[1]
     _stage(t, spec, "index_query", partial(_queries, t, "index_q", width, None, low, index.query))
-    selection = Selection.empty(t.streams.shape[0], selection_width(spec.top_k))
+    selection = Selection(t.selected_rows, t.selected_bias)
     select(t, spec, index, [Label(t.entry_rows)], selection.store)
     return Entries(selection.rows, True, spec.top_k, min(selection.rows.shape[1], SELECTED_STRETCH))
 
@@ -122,9 +117,7 @@ def _output(t: Tensors, connection: Connection, low: Tensor, rows: Rows) -> None
 def hyper_attention(t: Tensors, spec: KernelSpec) -> None:
     tokens, width = t.streams.shape[0], t.latent_cache.shape[1]
     by_token, by_head = [tokens, spec.heads * width], [tokens * spec.heads, width]
-    low = _temporary(t, t.q_down_weight.shape[0], "low_query")
-    query = _temporary(t, spec.heads * width, "query")
-    mixed = pypto.tensor(by_head, query.dtype, "mixed")
+    low, query, mixed = t.low_query, t.query, t.mixed
     compressors, index = Compressor.all_of(t), _index(t, spec) if spec.top_k else None
 
     connection, entries = Connection(t, spec), None
@@ -138,10 +131,9 @@ def hyper_attention(t: Tensors, spec: KernelSpec) -> None:
     connection.carry()
     attend(t, spec, reshaped(query, by_head, "query_heads", barrier=True), entries, mixed)
     attended = reshaped(mixed, by_token, "attended", barrier=True)
-    low = _temporary(t, t.o_down_weight.shape[0], "low_output")
-    _stage(t, spec, "groups", partial(_groups, t, attended, low))
+    _stage(t, spec, "groups", partial(_groups, t, attended, t.low_output))
     # In one function, PyPTO hands a narrow product to the next within a core, and spoils it.
-    _stage(t, spec, "output", partial(_output, t, connection, low), barrier=True)
+    _stage(t, spec, "output", partial(_output, t, connection, t.low_output), barrier=True)
 
 
 def hyper_moe(t: Tensors, spec: KernelSpec) -> None:

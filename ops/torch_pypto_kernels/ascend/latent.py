@@ -13,7 +13,6 @@ from typing import NamedTuple
 import pypto
 from pypto import DT_FP32, DT_INT32, Tensor
 
-from ..selection import selection_width
 from ..spec import CONTEXT_TILE, KernelSpec
 from . import blocks, cache, row_tiles, tiles
 from .attention import Softmax
@@ -27,10 +26,9 @@ from .tensors import Scalar, Tensors, chunks, least, most
 
 
 def _index(t: Tensors, spec: KernelSpec) -> Index:
-    tokens, heads = t.hidden.shape[0], t.index_head_weight.shape[0]
     return Index(
-        query=pypto.tensor([tokens, heads, t.index_cache.shape[1]], t.hidden.dtype, "index_query"),
-        weights=pypto.tensor([tokens, heads], DT_FP32, "index_weights"),
+        query=t.index_query,
+        weights=t.index_weights,
         cache=t.index_cache,
         rows=t.cache_rows,
         whole_tiles=spec.whole_tiles,
@@ -144,13 +142,12 @@ def _attention(
     """query: [tokens, heads, head_dim]; out: [tokens, heads * value_dim]"""
     tokens, rank = query.shape[0], t.latent_cache.shape[1]
     by_token, by_head = [tokens, spec.heads * rank], [tokens * spec.heads, rank]
-    absorbed = pypto.tensor(by_token, query.dtype, "absorbed")
     flat = reshaped(query, [tokens, spec.heads * spec.head_dim], "query_tokens")
-    _up_project(t, spec, flat, absorbed, to_values=False)
+    _up_project(t, spec, flat, t.absorbed, to_values=False)
     a = _Attention(
-        reshaped(absorbed, by_head, "absorbed_heads", barrier=True),
+        reshaped(t.absorbed, by_head, "absorbed_heads", barrier=True),
         reshaped(query, [tokens * spec.heads, spec.head_dim], "query_heads"),
-        pypto.tensor(by_head, query.dtype, "mixed"),
+        t.mixed,
     )
     attend(a)
     mixed = reshaped(a.mixed, by_token, "mixed_tokens", barrier=True)
@@ -158,7 +155,7 @@ def _attention(
 
 
 def _select(t: Tensors, spec: KernelSpec, index: Index) -> Selection:
-    selection = Selection.empty(t.hidden.shape[0], selection_width(spec.top_k))
+    selection = Selection(t.selected_rows, t.selected_bias)
     labels = [Label(vars(t).get("latent_rows", t.cache_rows))]
     labels += [Label(t.latent_bias, by_token=True)] if "latent_bias" in vars(t) else []
 
@@ -171,14 +168,13 @@ def _select(t: Tensors, spec: KernelSpec, index: Index) -> Selection:
 
 
 def _front(t: Tensors, spec: KernelSpec, out: Tensor) -> None:
-    query = pypto.tensor([t.hidden.shape[0], spec.heads, spec.head_dim], t.hidden.dtype, "query")
     index = _index(t, spec) if spec.top_k else None
-    prolog(t, spec, query, index)
+    prolog(t, spec, t.query, index)
     attend = partial(_attend_all, t, spec)
     if index is not None:
         selection = _select(t, spec, index)
         attend = partial(_attend_selected, t, spec, selection=selection, counts=index.lengths)
-    _attention(t, spec, query, attend, out)
+    _attention(t, spec, t.query, attend, out)
 
 
 def lightning_indexer(t: Tensors, spec: KernelSpec) -> None:
@@ -203,9 +199,8 @@ def latent_attention(t: Tensors, spec: KernelSpec) -> None:
 
 
 def mla_block(t: Tensors, spec: KernelSpec) -> None:
-    attended = pypto.tensor([t.hidden.shape[0], t.o_weight.shape[1]], t.hidden.dtype, "attended")
-    _front(t, spec, attended)
-    blocks.output(t, spec, attended)
+    _front(t, spec, t.attended)
+    blocks.output(t, spec, t.attended)
 
 
 KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pypto
 from pypto import DT_FP32, DT_INT32, Tensor
 
-from ..spec import KernelSpec
+from ..spec import MOST_ELEMENTS, KernelSpec
 from . import row_tiles, tiles
 from .attention import Softmax
 from .pieces import round_like, widen
@@ -64,8 +64,14 @@ def gather(t: Tensors, cache: Tensor, rows: Tensor, as_keys: bool) -> Tensor:
 
 
 def gather_for_vectors(t: Tensors, cache: Tensor, rows: Tensor) -> Tensor:
-    """As `gather`, in the vector tile that is set."""
-    return pypto.experimental.gather_in_ub(cache, rows, t.page_zero, _ONE_PAGE, -2)
+    """As `gather`, in the vector tile that is set.
+
+    PyPTO 0.2.0 emits no address for a source with a dynamic axis. So it is shown a view of a fixed
+    size, which no cache exceeds.
+    """
+    width = cache.shape[1]
+    fixed = pypto.view(cache, [MOST_ELEMENTS // width, width], [0, 0], valid_shape=cache.shape)
+    return pypto.experimental.gather_in_ub(fixed, rows, t.page_zero, _ONE_PAGE, -2)
 
 
 class Selection(NamedTuple):
@@ -73,11 +79,6 @@ class Selection(NamedTuple):
 
     rows: Tensor  # int32 [tokens, n]. A hidden row too is a written one, since 0 * NaN is NaN
     bias: Tensor  # fp32 [tokens, n], added to the scores; -inf hides a row
-
-    @classmethod
-    def empty(cls, tokens: Scalar, width: int) -> "Selection":
-        rows = pypto.tensor([tokens, width], DT_INT32, "selected_rows")
-        return cls(rows, pypto.tensor([tokens, width], DT_FP32, "selected_bias"))
 
     def store(self, token: Scalar, bias: Tensor, rows: Tensor, spare: Tensor | None = None) -> None:
         """bias, rows: [1, n]. A hidden row may be any. `spare`: int32 [1, 1], a written row."""

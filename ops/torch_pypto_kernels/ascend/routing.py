@@ -9,6 +9,8 @@ from ..spec import Routing
 from . import row_tiles
 from .pieces import widen
 
+_KEPT, _PICKED = 2.0, 3.0  # where `_marks` starts
+
 
 def softmax(x: Tensor) -> Tensor:
     weights = pypto.exp(x - pypto.amax(x, dim=-1, keepdim=True))
@@ -30,12 +32,16 @@ def _sqrt_softplus(x: Tensor) -> Tensor:
 _SCORINGS = {"softmax": softmax, "sigmoid": sigmoid, "sqrt_softplus": _sqrt_softplus}
 
 
-def _marks(indices: Tensor, shape: list[int]) -> Tensor:
-    """How often each column is named."""
+def _marks(indices: Tensor, shape: list[int], start: float) -> Tensor:
+    """`start`, plus how often each column is named.
+
+    PyPTO 0.2.0 merges equal `full` ops, though a scatter then writes to one in place. So no other
+    in the kernel may have the value `start`.
+    """
     # Neither a caller's indices nor those of a sort that met NaN can be trusted.
     within = pypto.minimum(pypto.maximum(pypto.cast(indices, DT_FP32), 0.0), shape[1] - 1.0)
     indices = pypto.cast(within, DT_INT32)
-    return pypto.scatter(pypto.full(shape, 0.0, DT_FP32), 1, indices, 1.0, reduce="add")
+    return pypto.scatter(pypto.full(shape, start, DT_FP32), 1, indices, 1.0, reduce="add")
 
 
 def _within_best_groups(routing: Routing, choice: Tensor) -> Tensor:
@@ -46,8 +52,8 @@ def _within_best_groups(routing: Routing, choice: Tensor) -> Tensor:
     worth = pypto.sum(pypto.topk(grouped, 2, -1)[0], dim=-1, keepdim=True)
     worth = pypto.reshape(pypto.expand_clone(worth, shape), choice.shape)
     row_tiles.for_routing(rows, experts)
-    kept = _marks(pypto.topk(worth, routing.top_groups * shape[2], -1)[1], choice.shape)
-    return pypto.where(pypto.gt(kept, 0.0), choice, -math.inf)
+    kept = _marks(pypto.topk(worth, routing.top_groups * shape[2], -1)[1], choice.shape, _KEPT)
+    return pypto.where(pypto.gt(kept, _KEPT), choice, -math.inf)
 
 
 def route(
@@ -62,7 +68,7 @@ def route(
         if routing.top_groups < routing.groups:
             choice = _within_best_groups(routing, choice)
         chosen = pypto.topk(choice, routing.top_experts, -1)[1]
-    picks = _marks(chosen, logits.shape)
+    picks = _marks(chosen, logits.shape, _PICKED) - _PICKED
     weights = scores * picks
     if routing.normalize:
         weights = weights / (pypto.sum(weights, dim=-1, keepdim=True) + 1e-20)

@@ -5,7 +5,7 @@ import math
 import pypto
 
 from ..spec import CONTEXT_TILE
-from .tiles import CUBE_CORES, for_scores
+from .tiles import cube_cores, for_scores
 
 
 def _blocks(rows: int) -> int:
@@ -23,7 +23,7 @@ def for_one_wave(rows: int, widths: list[int], int8: bool) -> int:
     """Each core gets its share of these projections as one task. Returns a tile's columns."""
 
     def each(columns: int) -> int:
-        return math.ceil(sum(math.ceil(width / columns) for width in widths) / CUBE_CORES)
+        return math.ceil(sum(math.ceil(width / columns) for width in widths) / cube_cores.get())
 
     # A load from a wider tile would be half as deep.
     choices = range(384 if rows <= 32 else 256, 0, -32 if int8 else -16)
@@ -46,7 +46,7 @@ def for_each_head(rows: int, heads: int, depth: int, columns: int) -> None:
     columns, tasks = min(columns, most), heads * math.ceil(columns / most)
     near = min(depth, 32 if columns > 256 else 64 if columns > 128 else 128)
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
-    pypto.set_pass_options(cube_nbuffer_setting={-1: math.ceil(tasks / CUBE_CORES)})
+    pypto.set_pass_options(cube_nbuffer_setting={-1: math.ceil(tasks / cube_cores.get())})
     pypto.set_cube_tile_shapes([rows, rows], [near, depth + -depth % near], [columns, columns])
 
 

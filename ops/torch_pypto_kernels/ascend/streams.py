@@ -53,12 +53,9 @@ class Connection:
         self._t, self._spec, self._mixing = t, spec, spec.mixing
         tokens, width = t.streams.shape
         self._count, self._hidden = spec.mixing.streams, width // spec.mixing.streams
-        self._mixes = pypto.tensor([tokens, t.mix_weight.shape[0]], DT_FP32, "mixes")
-        self._carried = pypto.tensor([tokens, width], DT_FP32, "carried")
-        self._shares = pypto.tensor([tokens, self._count], DT_FP32, "shares")
         for rows in chunks(tokens, spec.rows, "mixes"):
             pypto.set_semantic_label("streams")
-            rows.store(_mixes(t, rows, spec.eps), self._mixes)
+            rows.store(_mixes(t, rows, spec.eps), self._t.mixes)
 
     def _logits(self, rows: Rows, part: int) -> Tensor:
         """Of reading, writing and carrying over, which are parts 0, 1 and 2."""
@@ -67,7 +64,7 @@ class Connection:
         scale = widen(pypto.view(self._t.mix_scale, [1, 1], [0, part]))
         scale = scale if count == 1 else pypto.expand_clone(scale, [1, count])
         base = widen(pypto.view(self._t.mix_base, [1, count], [0, first]))
-        return columns(rows, self._mixes, first, count) * scale + base
+        return columns(rows, self._t.mixes, first, count) * scale + base
 
     def _weighted(self, rows: Rows, weights: Tensor, places: range) -> Tensor:
         """The sum of the streams, each times its own column of `weights`."""
@@ -96,12 +93,12 @@ class Connection:
         return pypto.reshape(x, [rows.size, count * count])
 
     def _carry(self, rows: Rows) -> None:
-        rows.store(sigmoid(self._logits(rows, 1)) * 2.0, self._shares)
+        rows.store(sigmoid(self._logits(rows, 1)) * 2.0, self._t.shares)
         weights, count = self._sinkhorn(rows), self._count
         stream_tiles.for_streams(rows.size, self._hidden)
         for stream in range(count):
             x = self._weighted(rows, weights, range(stream, count * count, count))
-            pypto.assemble(x, [rows.first, stream * self._hidden], self._carried)
+            pypto.assemble(x, [rows.first, stream * self._hidden], self._t.carried)
 
     def carry(self) -> None:
         """All of the result that does not depend on the block, which it can run beside."""
@@ -113,6 +110,6 @@ class Connection:
         """y: the block's result, fp32 [rows, hidden], in the vector tile that is set"""
         for stream in range(self._count):
             first = stream * self._hidden
-            x = y * columns(rows, self._shares, stream, 1)
-            x += columns(rows, self._carried, first, self._hidden)
+            x = y * columns(rows, self._t.shares, stream, 1)
+            x += columns(rows, self._t.carried, first, self._hidden)
             pypto.assemble(round_like(x, self._t.out), [rows.first, first], self._t.out)

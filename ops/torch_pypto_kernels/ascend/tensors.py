@@ -13,7 +13,8 @@ Scalar: TypeAlias = int | pypto.SymbolicScalar
 class Tensors(SimpleNamespace):
     """Named as in the ops. Vectors are [1, n]; what differs otherwise is noted.
 
-    `Projection.named` reads the weights, with their biases and scales.
+    `Projection.named` reads the weights, with their biases and scales. The kernel's `temporaries`
+    are here too.
     """
 
     hidden: Tensor
@@ -45,12 +46,16 @@ class Tensors(SimpleNamespace):
     final_norm_bias: Tensor | None = None
 
 
+def _symbolic(a: Scalar) -> pypto.SymbolicScalar:
+    return pypto.SymbolicScalar(a) if isinstance(a, int) else a
+
+
 def least(a: Scalar, b: Scalar) -> Scalar:
-    return pypto.SymbolicScalar(a).min(b)
+    return _symbolic(a).min(b)
 
 
 def most(a: Scalar, b: Scalar) -> Scalar:
-    return pypto.SymbolicScalar(a).max(b)
+    return _symbolic(a).max(b)
 
 
 class Rows(NamedTuple):

@@ -1,20 +1,22 @@
-"""Tile sizes for the A2 and A3: 24 cube cores, 48 vector cores."""
+"""Tile sizes for the A2 and A3."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 import pypto
 
 from ..spec import CONTEXT_TILE, KernelSpec
 
-CUBE_CORES = 24
+# Of the kernel that is being recorded. PyPTO keeps its own tile settings in the same way.
+cube_cores: ContextVar[int] = ContextVar("cube_cores")
+
 _L0_ELEMENTS = 16 << 10  # half of L0A or L0B in 16-bit elements, so that loads are double-buffered
 _L1_INPUTS, _L1_WEIGHTS = 32 << 10, 96 << 10  # together, likewise half of L1
 _RUN = 128  # a load takes a multiple of so many 16-bit elements from each row
 _VECTOR_ELEMENTS = 8 << 10  # in fp32; a piece holds a few such tiles in its 192 KiB
 _RUNNING_SUMS = 10 << 10  # in fp32; a softmax's update holds four such tiles, and more would spill
 
-WAVE = CUBE_CORES * 256  # columns that fill every core once
 
 
 def runtime_options(spec: KernelSpec) -> dict[str, int]:
@@ -30,6 +32,11 @@ def _power_of_two_within(limit: int) -> int:
     return 1 << (limit.bit_length() - 1)
 
 
+def wave() -> int:
+    """Columns that fill every core once."""
+    return cube_cores.get() * 256
+
+
 def columns_for(rows: int, widths: list[int], int8: bool = False) -> int:
     """The output columns of one task, for projections of one input that run side by side.
 
@@ -38,7 +45,7 @@ def columns_for(rows: int, widths: list[int], int8: bool = False) -> int:
 
     def cost(columns: int) -> int:
         tasks = sum(_ceil(width, columns) for width in widths)
-        return _ceil(tasks, CUBE_CORES) * (columns + max(rows, 8))
+        return _ceil(tasks, cube_cores.get()) * (columns + max(rows, 8))
 
     choices = range(512 if rows <= 32 else 256, 0, -32 if int8 else -16)  # 32 bytes
     best = min(map(cost, choices))
@@ -97,13 +104,6 @@ def for_heads(heads: int, head_dim: int) -> None:
 
 def for_scores(rows: int, positions: int) -> None:
     pypto.set_vec_tile_shapes(min(rows, 2 * _VECTOR_ELEMENTS // positions), positions)
-
-
-def bundle_for(spec: KernelSpec) -> int:
-    """The KV heads that a decode step reads in one load. Head-major pages keep them apart."""
-    group = spec.heads // spec.kv_heads
-    most = 1 if spec.head_major else max(min(512 // spec.head_dim, 32 // group), 1)
-    return max(n for n in range(1, most + 1) if spec.kv_heads % n == 0)
 
 
 def stretch_for(spec: KernelSpec) -> int:

@@ -12,6 +12,8 @@ from torch_pypto import FusionWarning, PagedCache
 from torch_pypto._contracts.dense import DECODE_LAYER, PAGED_ATTENTION, PREFILL_LAYER
 from torch_pypto._contracts.samples import Sample, Widths
 
+pytestmark = pytest.mark.uncompiled
+
 DECODE, PREFILL = Sample(), Sample(new_tokens=(70, 1, 9))
 
 

@@ -12,6 +12,8 @@ from tests.npu.stand_in.inputs import prefilled
 from tests.npu.stand_in.plugin import CARD, no_waiting
 from torch_pypto import PagedCache, patch
 
+pytestmark = pytest.mark.uncompiled
+
 ONE_LAYER = {"num_hidden_layers": 1, "first_k_dense_replace": 0}
 V4 = {
     "num_hidden_layers": 2,

@@ -25,15 +25,10 @@ from torch_pypto._cli import doctor
 from torch_pypto._contracts.dense import CONTRACTS, DECODE_LAYER, LM_HEAD
 from torch_pypto._contracts.samples import Sample, Widths
 from torch_pypto._contracts.tolerance import TOLERANCE, error
-from torch_pypto._executors import sim
+
+pytestmark = pytest.mark.uncompiled
 
 SAMPLE = Sample(new_tokens=(70, 1, 9))
-
-
-@pytest.fixture
-def chip():
-    yield lambda name: device.runtime.stand_in_set_chip(name.encode())
-    device.runtime.stand_in_set_chip(b"Ascend910B2")
 
 
 def test_the_stand_in_sees_a_read_and_a_pageable_upload():
@@ -55,14 +50,6 @@ def test_auto_launches_one_kernel_on_the_tensors_own_memory(contract, ran):
         if name.endswith(("_weight", "_cache")):
             assert launch.addresses[name] == tensor.data_ptr()
     assert_matches(contract, out, call, SAMPLE.operands(contract))
-
-
-def test_the_kernel_itself_gives_the_reference_from_what_is_launched(monkeypatch):
-    monkeypatch.setattr(kernels, "compute", sim.interpret)
-    call = on_card(SAMPLE.operands(DECODE_LAYER))
-    out = run(DECODE_LAYER, call)
-    monkeypatch.delenv("ASCEND_HOME_PATH")  # the interpreter's process has no CANN
-    assert_matches(DECODE_LAYER, out, call, SAMPLE.operands(DECODE_LAYER))
 
 
 def test_launches_on_the_current_stream_of_the_tensors_card():

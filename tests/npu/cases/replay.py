@@ -17,6 +17,8 @@ from torch_pypto import FusionError, FusionWarning, PagedCache, _events, _replay
 from torch_pypto._contracts.dense import DECODE_LAYER
 from torch_pypto._contracts.samples import Sample
 
+pytestmark = pytest.mark.uncompiled
+
 MODE = "reduce-overhead"
 WINDOWED = {"use_sliding_window": True, "sliding_window": 6, "max_window_layers": 1}
 

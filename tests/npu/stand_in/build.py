@@ -1,38 +1,56 @@
-"""Builds the libraries that torch_npu's wheel expects of CANN."""
+"""Builds what torch_npu's wheel and PyPTO's expect of CANN."""
 
 import re
 import subprocess
 from pathlib import Path
 
+from torch_pypto._pypto import package
+
+from . import compiler
+
 _HERE = Path(__file__).parent
-_LINKED = ("hccl", "acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph")
+_LINKED = (
+    *("hccl", "acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph"),
+    *("runtime", "profapi", "hcomm", "unified_dlog"),
+)
+# As Huawei's compiler and linker. The kernel's binary says where it lies, beside its sources.
+_PROGRAM = """#!/bin/sh
+for word; do [ "$last" = -o ] && printf %s "$word" > "$word"; last=$word; done; true
+"""
 
 
 def _run(*command):
     return subprocess.run(command, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def build(torch_npu, folder):
-    """`torch_npu` is the package's folder. Put `folder` on LD_LIBRARY_PATH."""
-    binaries = [*torch_npu.glob("lib/*.so"), *torch_npu.glob("_C*.so")]
-    needed = re.findall(r" U ((?:acl|Hccl|Msprof|rt[A-Z])\w+)", _run("nm", "-Du", *binaries))
-    # The loader wants each of these to exist. One that runtime.cpp lacks says so, and fails.
-    lacking = folder / "lacking.cpp"
-    lacking.write_text(
-        "#include <cstdio>\n"
-        + "".join(
-            f'extern "C" __attribute__((weak)) int {name}() '
-            f'{{ std::fputs("the stand-in lacks {name}\\n", stderr); return 500000; }}\n'
-            for name in sorted(set(needed))
-        )
+def _lacking(binaries):
+    """The loader wants each of these to exist. One that the stand-in lacks says so, and fails."""
+    needed = re.findall(r" U ((?:acl|Hccl|Hcom|Msprof|rt[A-Z])\w+)", _run("nm", "-Du", *binaries))
+    return "#include <cstdio>\n" + "".join(
+        f'extern "C" __attribute__((weak)) int {name}() '
+        f'{{ std::fputs("the stand-in lacks {name}\\n", stderr); return 500000; }}\n'
+        for name in sorted(set(needed))
     )
-    link = ("c++", "-std=c++17", "-shared", "-fPIC", "-o")
-    _run(*link, folder / "libascendcl.so", _HERE / "runtime.cpp", lacking)
-    runtime = (f"-L{folder}", "-Wl,--no-as-needed", "-lascendcl")
+
+
+def build(torch_npu, home):
+    """`torch_npu` is the package's folder. Put `home`/lib64 on LD_LIBRARY_PATH."""
+    libraries, programs = home / "lib64", home / "bin"
+    for folder in (libraries, programs, home / "include/pto"):
+        folder.mkdir(parents=True)
+    binaries = [*torch_npu.glob("lib/*.so"), *torch_npu.glob("_C*.so")]
+    (home / "lacking.cpp").write_text(_lacking([*binaries, *package.file("lib").glob("*.so")]))
+    link = ("c++", "-std=c++20", "-shared", "-fPIC", "-o")
+    sources = [_HERE / "runtime.cpp", *_HERE.glob("ai_core/*.cpp"), *_HERE.glob("launcher/*.cpp")]
+    flags = "-O2", "-march=native", "-fno-strict-aliasing", f"-I{package.file('lib/include')}"
+    _run(*link, libraries / "libascendcl.so", *flags, *sources, home / "lacking.cpp")
+    runtime = (f"-L{libraries}", "-Wl,--no-as-needed", "-lascendcl")
     for name in _LINKED:
-        _run(*link, folder / f"lib{name}.so", *runtime)
+        _run(*link, libraries / f"lib{name}.so", *runtime)
     queue = (_HERE / "queue.cpp", torch_npu / "lib/libtorch_npu.so")
-    _run(*link, folder / "libstand_in.so", *runtime, *queue)
-    # What PyPTO would compile a kernel with is only looked for.
-    (folder / "include/pto").mkdir(parents=True, exist_ok=True)
-    (folder / "bisheng").touch(0o755)
+    _run(*link, libraries / "libstand_in.so", *runtime, *queue)
+    (libraries / "libc_sec.so").symlink_to(package.file("lib/libc_sec.so"))
+    for name in ("bisheng", "ld.lld"):
+        (programs / name).write_text(_PROGRAM)
+        (programs / name).chmod(0o755)
+    compiler.precompile(home)

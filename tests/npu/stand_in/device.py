@@ -24,6 +24,13 @@ def _run(index):
 runtime.stand_in_set_runner(_run)
 
 
+def raise_failure():
+    if failures:
+        first = failures[0]
+        failures.clear()
+        raise first
+
+
 def _on_host(tensor):
     if tensor.is_cpu:
         return tensor.clone()

@@ -1,17 +1,17 @@
-"""Replaces `LaunchKernelTorch`, the call with which PyPTO compiles and launches a kernel."""
+"""Watches `LaunchKernelTorch`, the call with which PyPTO compiles and launches a kernel."""
 
 import ctypes
+import itertools
+import os
+from pathlib import Path
 from typing import NamedTuple
 
 import torch
 from torch_pypto_kernels.spec import KernelSpec
 
-from torch_pypto._contracts import dense
-from torch_pypto._contracts.registry import CONTRACTS
-from torch_pypto._executors import sim
 from torch_pypto._pypto import package
 
-from . import device
+from . import compiler, device, uncompiled
 
 
 class Launch(NamedTuple):
@@ -22,86 +22,80 @@ class Launch(NamedTuple):
     addresses: dict[str, int]
 
 
-WORKSPACE = 4096  # bytes that each launch asks for, and overwrites
+class Fault(Exception):
+    """The emitted code did what would go wrong on a card."""
+
+
+WORKSPACE = 4096  # bytes that each launch asks for, and overwrites, if nothing is compiled
+compiles = True
+# For each launch: 0 for the scheduler's order of tasks, or the seed of another.
+orders = itertools.repeat(0)
 launches = []
+sources = {}  # the folder of each compiled kernel's emitted source, by its spec
 _specs = {}
-
-
-def by_reference(spec, tensors):
-    """Computes what the kernel does from its own arguments, faster than the interpreter."""
-    contract, named = CONTRACTS[spec.op], dict(tensors)
-    out = named.pop("out")
-    tokens = len(named["lengths" if "lengths" in named else "hidden"])
-    for name in ("hidden", "attended", "cos", "sin", "slots", "lengths"):
-        if name in named:
-            named[name] = named[name][:tokens].flatten(1)
-    for name in named:
-        if name.endswith(("_norm", "_bias")):
-            named[name] = named[name][0]
-        elif name.endswith("_scale"):
-            named[name] = named[name].T
-    if "key_cache" in named:
-        # Without `page` the kernel only writes, for which any page size will do.
-        size = len(named["page"]) if "page" in named else 1
-        for name in ("key_cache", "value_cache"):
-            if spec.head_major:
-                named[name] = named[name].view(-1, spec.kv_heads, size, spec.head_dim)
-                named[name] = named[name].transpose(1, 2)
-            else:
-                named[name] = named[name].view(-1, size, spec.kv_heads, spec.head_dim)
-        if "slots" in named:
-            row, rows = named["slots"][:, 0], size * (spec.kv_heads if spec.head_major else 1)
-            named["slots"] = (row // rows * size + row % rows).where(row >= 0, -1)
-    if "lengths" in named:
-        named["lengths"] = named["lengths"][:, 0]
-    if "query" in named:
-        named["query"] = named["query"].view(-1, spec.heads, spec.head_dim)[:tokens]
-    if "query_tiles" in named:
-        sequence, _, live, *_ = named["query_tiles"].T
-        counts = torch.zeros(len(named["block_table"]) + 1, dtype=live.dtype)
-        named["query_starts"] = counts.index_add(0, sequence + 1, live).cumsum(0)
-    result = contract.reference(contract.bind(contract.positional(vars(spec) | named)))
-    out.view(-1)[: result.numel()] = result.flatten()
-
-
-def compute(spec, tensors):
-    (by_reference if spec.op in dense.CONTRACTS else sim.interpret)(spec, tensors)
+_libraries = []
 
 
 def while_launching():
     """Stands for another thread, which may run whenever PyPTO calls back into Python."""
 
 
-def _launch(kernel, stream, tensors, declared):
-    spec = _specs[kernel]
-    named = {each.name: tensor for each, tensor in zip(declared, tensors, strict=True)}
-    for parameter in spec.parameters:
-        tensor = named[parameter.name]
-        assert tensor.is_npu and tensor.is_contiguous()
-        assert tensor.dtype == getattr(torch, parameter.dtype)
-        # On a card, a static axis of another size is read out of bounds.
-        assert all(n in (None, size) for n, size in zip(parameter.shape, tensor.shape, strict=True))
-    addresses = {name: tensor.data_ptr() for name, tensor in named.items()}
-    launches.append(Launch(spec, kernel, stream, torch.npu.current_device(), addresses))
-    on_host, chosen, workspace = device.on_host(named), compute, kernel.alloc(WORKSPACE)
+@ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
+def _build(binary):
+    sources[launches[-1].spec] = folder = Path(os.fsdecode(binary)).parent
+    try:
+        library = compiler.build(Path(os.environ["ASCEND_HOME_PATH"]), folder)
+    except Exception as error:
+        device.failures.append(error)
+        return None
+    _libraries.append(ctypes.create_string_buffer(bytes(library)))
+    return ctypes.addressof(_libraries[-1])
+
+
+@ctypes.CFUNCTYPE(None, ctypes.c_char_p)
+def _report(fault):
+    device.failures.append(Fault(fault.decode()))
+
+
+def _launch_uncompiled(kernel, stream, named):
+    spec, on_host, workspace = _specs[kernel], device.on_host(named), kernel.alloc(WORKSPACE)
     while_launching()
 
     def work():
         ctypes.memset(workspace, 0xFF, WORKSPACE)
-        chosen(spec, on_host)
+        uncompiled.compute(spec, on_host)
 
     device.launch(stream, work)
 
 
 def install():
-    package.load().pypto_impl.LaunchKernelTorch = _launch
+    native = package.load().pypto_impl
     from torch_pypto_kernels.ascend import entry
 
-    jit = entry.jit
+    jit, launch = entry.jit, native.LaunchKernelTorch
 
     def remembering_jit(spec, *args, **kwargs):
         kernel = jit(spec, *args, **kwargs)
         _specs[kernel] = spec
         return kernel
 
-    entry.jit = remembering_jit
+    def watched_launch(kernel, stream, tensors, declared):
+        spec = _specs[kernel]
+        named = {each.name: tensor for each, tensor in zip(declared, tensors, strict=True)}
+        for name, dtype, shape in spec.parameters:
+            tensor = named[name]
+            assert tensor.is_npu and tensor.is_contiguous()
+            assert tensor.dtype == getattr(torch, dtype)
+            # On a card, a static axis of another size is read out of bounds.
+            assert all(n in (None, size) for n, size in zip(shape, tensor.shape, strict=True))
+        addresses = {name: tensor.data_ptr() for name, tensor in named.items()}
+        launches.append(Launch(spec, kernel, stream, torch.npu.current_device(), addresses))
+        if not compiles:
+            return _launch_uncompiled(kernel, stream, named)
+        spans = [n for tensor in tensors for n in (tensor.data_ptr(), tensor.nbytes)]
+        spans = (ctypes.c_int64 * len(spans))(*spans)
+        device.runtime.stand_in_announce(spans, len(tensors), next(orders))
+        return launch(kernel, stream, tensors, declared)
+
+    device.runtime.stand_in_set_toolchain(_build, _report)
+    entry.jit, native.LaunchKernelTorch = remembering_jit, watched_launch

@@ -2,6 +2,7 @@
 
 import os
 from contextlib import contextmanager
+from pathlib import Path
 
 import pytest
 import torch
@@ -14,17 +15,20 @@ from . import attention, device, kernels, operators
 CARD = torch.device("npu", 1)
 
 
-def pytest_configure():
+def pytest_configure(config):
+    config.addinivalue_line("markers", "uncompiled: a launch computes without compiling its kernel")
     torch.npu.init()
+    # Set any earlier, it would make torch_npu look for more of CANN.
+    home = Path(os.environ["LD_LIBRARY_PATH"].split(os.pathsep)[0]).parent
+    os.environ["ASCEND_HOME_PATH"] = str(home)
+    os.environ["PATH"] = f"{home / 'bin'}{os.pathsep}{os.environ['PATH']}"
     for part in (operators, attention, kernels):
         part.install()
-    # Set any earlier, it would make PyPTO and torch_npu look for CANN's libraries.
-    os.environ["ASCEND_HOME_PATH"] = folder = os.environ["LD_LIBRARY_PATH"].split(os.pathsep)[0]
-    os.environ["PATH"] += os.pathsep + folder
 
 
 @pytest.fixture(autouse=True)
-def _idle_card():
+def _idle_card(request):
+    kernels.compiles = not request.node.get_closest_marker("uncompiled")
     for log in (kernels.launches, attention.calls, operators.calls, device.failures):
         log.clear()
     for op in _ops.OPS.values():
@@ -32,8 +36,16 @@ def _idle_card():
     yield
     for card in range(torch.npu.device_count()):
         torch.npu.synchronize(card)
-    if device.failures:
-        raise device.failures[0]
+    device.raise_failure()
+
+
+@pytest.fixture
+def chip():
+    def become(name, cube_cores=24):
+        device.runtime.stand_in_set_chip(name.encode(), cube_cores)
+
+    yield become
+    become("Ascend910B2")
 
 
 @contextmanager

@@ -4,6 +4,8 @@
 // work that is out of order, or whose memory has been reused, gives wrong numbers every time.
 // What is not defined here fails: see build.py.
 
+#include "runtime.h"
+
 #include <atomic>
 #include <cstdint>
 #include <cstdlib>
@@ -49,6 +51,7 @@ std::vector<Stream*> streams;
 std::map<std::uint64_t*, Stream*> writers;  // of the values that graphs wait for
 std::atomic<int> waits = 0, replays = 0, captures = 0, fault = 0;
 const char* chip = "Ascend910B2";
+int cores = 24;
 void (*run_operator)(std::int64_t) = nullptr;
 
 int push(Stream* stream, std::function<void()> run, Flag awaited = nullptr) {
@@ -122,10 +125,16 @@ int give(T* target, U value) {
 
 }  // namespace
 
+void stand_in::push(void* stream, std::function<void()> work) {
+  ::push(static_cast<Stream*>(stream), work);
+}
+
+int stand_in::cube_cores() { return cores; }
+
 extern "C" {
 
 void stand_in_set_runner(void (*run)(std::int64_t)) { run_operator = run; }
-void stand_in_set_chip(const char* name) { chip = strdup(name); }
+void stand_in_set_chip(const char* name, int cube_cores) { chip = strdup(name), cores = cube_cores; }
 int stand_in_launch(Stream* stream, std::int64_t id) {
   return push(stream, [id] { run_operator(id); });
 }
@@ -139,6 +148,9 @@ int aclFinalize() { return 0; }
 void aclAppLog() {}
 const char* aclGetRecentErrMsg() { return ""; }
 const char* aclrtGetSocName() { return chip; }
+int aclGetDeviceCapability(unsigned, int what, std::int64_t* value) {
+  return give(value, what == 0 ? cores : what == 1 ? 2 * cores : 0);  // cube cores, vector cores
+}
 int aclrtGetDeviceCount(unsigned* count) { return give(count, 2); }
 int aclrtSetDevice(int card) { return give(&device, card); }
 int aclrtSetDeviceSatMode(int) { return 0; }

@@ -1,0 +1,59 @@
+"""Published models' widths, with random weights."""
+
+from dataclasses import replace
+
+from tests.npu.emitted.checks import assert_emitted_code_conforms, cases
+from tests.npu.emitted.ops import batch, prompt
+from tests.ops.deepseek_cases import sample
+from torch_pypto._contracts import dense, experts, hyper, latent
+from torch_pypto._contracts.samples import PROJECTIONS, Sample
+from torch_pypto._simulate.dense import PRESETS
+
+QWEN3 = {size: PRESETS[f"qwen3-{size}"].widths for size in ("0.6b", "8b", "14b", "32b")}
+SHARD = replace(QWEN3["32b"], heads=8, kv_heads=1, inner=3200)
+V32 = {
+    **{"hidden": 7168, "heads": 128, "q_rank": 1536, "kv_rank": 512, "rope_dim": 64},
+    **{"plain_dim": 128, "value_dim": 128, "index_heads": 64, "index_dim": 128, "top_k": 2048},
+    **{"experts": 256, "top_experts": 8, "expert_inner": 2048, "inner": 2048},
+}
+V4 = {
+    **{"hidden": 4096, "heads": 64, "q_rank": 1024, "kv_rank": 512, "rope_dim": 64, "window": 128},
+    **{"index_heads": 64, "index_dim": 128, "top_k": 512, "o_groups": 8, "o_rank": 8192},
+    **{"experts": 256, "top_experts": 6, "expert_inner": 2048, "inner": 2048},
+}
+HCA = V4 | {"rate": 128, "overlap": False, "top_k": 0}
+A3B = {"hidden": 2048, "heads": 32, "value_dim": 128, "experts": 128, "top_experts": 8}
+A3B |= {"expert_inner": 768, "inner": 0}
+GROUPS = (2304, 7, 128, 1025)
+
+CASES = {
+    "Qwen3-0.6B": (dense.DECODE_LAYER, Sample(QWEN3["0.6b"], contexts=(1100,))),
+    "Qwen3-0.6B's head": (dense.LM_HEAD, Sample(QWEN3["0.6b"], contexts=(1,))),
+    "Qwen3-8B, a prompt": (dense.PREFILL_LAYER, Sample(QWEN3["8b"], **prompt(200))),
+    "Qwen3-14B, batch 16": (dense.DECODE_LAYER, Sample(QWEN3["14b"], contexts=batch(16))),
+    "Qwen3-14B, int8": (dense.DECODE_LAYER, Sample(QWEN3["14b"], contexts=(1100,), int8=PROJECTIONS)),
+    "Qwen3-32B": (dense.DECODE_LAYER, Sample(QWEN3["32b"], contexts=(1100,))),
+    "Qwen3-32B, a rank's attention": (dense.ATTENTION_BLOCK, Sample(SHARD)),
+    "Qwen3-30B-A3B's experts": (
+        experts.OUTPUT_MOE,
+        sample(A3B, contexts=(1,) * 16, scoring="softmax", groups=(1, 1), held=range(32)),
+    ),
+    "V3's front": (latent.MLA_FRONT, sample(V32 | {"top_k": 0}, contexts=(1100, 5))),
+    "V3.2's front": (latent.MLA_FRONT, sample(V32, contexts=(2300, 5, 130))),
+    "V3.2 in int8, a rank": (latent.MLA_BLOCK, sample(V32 | {"heads": 16}, int8=True)),
+    "V3's experts": (
+        experts.MOE_BLOCK,
+        sample(V32, contexts=(1,) * 16, groups=(4, 8), held=range(8, 14), int8=True),
+    ),
+    "V4-Flash, HCA": (hyper.HYPER_ATTENTION, sample(HCA, contexts=GROUPS)),
+    "V4-Flash, CSA": (hyper.HYPER_ATTENTION, sample(V4, contexts=GROUPS, entry_page_size=128)),
+    "V4-Flash's experts": (
+        hyper.HYPER_MOE,
+        sample(V4 | {"experts": 8}, scoring="sqrt_softplus", groups=(1, 1), swiglu_limit=10.0),
+    ),
+}
+
+
+@cases({}, CASES)
+def test_matches_the_reference(contract, sample):
+    assert_emitted_code_conforms(contract, sample)
