@@ -6,7 +6,7 @@ JOBS ?= 2
 BIN := .venv/bin
 PINS := torch==2.13.0 transformers==5.27.1
 INSTALL := $(BIN)/pip install --disable-pip-version-check
-NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.c' -o -name '*.cpp')
+NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cpp')
 HOST := setup.py $(filter csrc/host/%,$(NATIVE))
 
 # torch_npu breaks `import torch` where there is no CANN, so only its own tests see it.
@@ -16,9 +16,9 @@ PYTEST := OMP_WAIT_POLICY=passive TORCH_PYPTO_TEST_TORCH_NPU=$(abspath $(TORCH_N
 # Both are imported as `triton`, so each has a folder of its own.
 TRITON := .venv/apart/triton-3.7.1
 TRITON_ASCEND := .venv/apart/triton-ascend-3.2.0
-OLDER := transformers-4.57 transformers-5.17 torch-2.11
+OLDER := transformers-4.57 transformers-5.17 torch-2.9 torch-2.10
 
-.PHONY: demo test quick thorough lint sanitize compat triton apart
+.PHONY: demo test quick thorough emitted lint sanitize compat triton apart
 
 demo: .venv/.built
 	$(BIN)/torch-pypto generate $(MODEL) --compile --strict --max-new-tokens 96
@@ -31,6 +31,11 @@ quick: .venv/.dev
 
 thorough: .venv/.dev
 	$(PYTEST) -n $(JOBS) --dist worksteal -m thorough
+
+emitted: .venv/.dev $(TORCH_NPU)
+	$(BIN)/python -m tests.npu.stand_in $(TORCH_NPU) -q -n $(JOBS) --dist worksteal \
+	    $(wildcard tests/npu/emitted/*.py)
+	$(BIN)/python -m tests.npu.stand_in $(TORCH_NPU) -q -n $(JOBS) --dist worksteal -m npu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -74,7 +79,7 @@ compat-%: .venv/.dev .venv/older/%
 # Reads the extras from pyproject.toml, since installing ".[dev]" would build the kernels again.
 .venv/.dev: .venv/.built
 	$(BIN)/python -c 'import tomllib; extras = tomllib.load(open("pyproject.toml", "rb"))["project"]["optional-dependencies"]; print(*extras["dev"], *extras["pypto"], sep="\n")' > $@.txt
-	$(INSTALL) $(PINS) -r $@.txt
+	$(INSTALL) $(PINS) pypto==0.2.0 -r $@.txt
 	touch $@
 
 apart: $(TORCH_NPU) $(TRITON) $(TRITON_ASCEND) .venv/older/transformers-4.57

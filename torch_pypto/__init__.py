@@ -3,6 +3,9 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from . import _supported  # noqa: F401 (comes first, and refuses an old torch)
+
+# isort: split
 from . import _ops  # noqa: F401 (registers torch.ops.pypto)
 from ._errors import CacheFullError, FusionError, FusionWarning
 from ._explain import explain

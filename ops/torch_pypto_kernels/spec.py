@@ -63,6 +63,11 @@ class KernelSpec:
         """Whether the kernel takes any number of tokens, `rows` at a time."""
         return self.parameters[0].shape[0] is None
 
+    @property
+    def title(self) -> str:
+        tokens = f"{'over' if self.chunked else 'up to'} {self.rows} tokens"
+        return f"{self.op} for {'one token' if self.rows == 1 else tokens}"
+
 
 MOST_ELEMENTS = 2**31 - 1  # of a tensor
 # Tokens of one sequence that share a pass over its cache in a prefill.

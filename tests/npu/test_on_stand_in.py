@@ -1,4 +1,4 @@
-"""Runs cases/ on the real torch_npu, in a process of its own: without CANN it breaks torch."""
+"""Runs tests on the real torch_npu, in a process of its own: without CANN it breaks torch."""
 
 import os
 import subprocess
@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.npu.stand_in.build import build
+from tests.npu.stand_in.build import build, environment
 
 VARIABLE = "TORCH_PYPTO_TEST_TORCH_NPU"
 ROOT = Path(__file__).parents[2]
@@ -18,10 +18,6 @@ pytestmark = [
 ]
 
 
-def _before(variable, *folders):
-    return os.pathsep.join(filter(None, [*map(str, folders), os.environ.get(variable)]))
-
-
 @pytest.fixture(scope="module")
 def temporary(tmp_path_factory):
     return tmp_path_factory.mktemp("tmp")
@@ -29,28 +25,29 @@ def temporary(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def python(tmp_path_factory, temporary):
-    wheel, folder = Path(os.environ[VARIABLE]).absolute(), tmp_path_factory.mktemp("cann")
-    build(wheel / "torch_npu", folder)
-    environment = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "ASCEND_"))}
-    environment |= {
-        "LD_LIBRARY_PATH": _before("LD_LIBRARY_PATH", folder),
-        "PYTHONPATH": _before("PYTHONPATH", wheel),
-        "OMP_NUM_THREADS": "1",
-        "TMPDIR": str(temporary),
-    }
-    settings = {"cwd": ROOT, "env": environment, "capture_output": True, "text": True}
-    return lambda *args: subprocess.run([sys.executable, *args], timeout=900, **settings)
+    torch_npu = Path(os.environ[VARIABLE], "torch_npu").absolute()
+    build(torch_npu, home := tmp_path_factory.mktemp("cann"))
+    variables = environment(torch_npu, home) | {"TMPDIR": str(temporary)}
+    settings = {"cwd": ROOT, "env": variables, "capture_output": True, "text": True}
+    return lambda *args: subprocess.run([sys.executable, *args], timeout=1500, **settings)
+
+
+def _files(pattern):
+    return sorted(ROOT.glob(f"tests/npu/{pattern}.py"))
 
 
 @pytest.mark.parametrize(
     "selection",
     [
-        pytest.param(sorted(ROOT.glob("tests/npu/cases/*.py")), id="cases"),
-        pytest.param(["-m", "npu", "tests/npu", "tests/ops"], id="the tests for a card"),
+        pytest.param(_files("cases/*"), id="cases"),
+        pytest.param(_files("emitted/ops"), id="ops as emitted"),
+        pytest.param([*_files("emitted/models"), *_files("emitted/faults")], id="models as emitted"),
     ],
 )
 def test_the_launch_path(python, selection, temporary):
-    done = python("-m", "pytest", "-q", "-p", "tests.npu.stand_in.plugin", *selection)
+    """`make emitted` runs the rest."""
+    options = "-q", "-p", "tests.npu.stand_in.plugin", "-m", "not thorough"
+    done = python("-m", "pytest", *options, *selection)
     assert done.returncode == 0, done.stdout + done.stderr
     assert "skipped" not in done.stdout
     assert not list(temporary.glob("torch_pypto-*"))

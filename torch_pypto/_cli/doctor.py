@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import os
 import platform
 from importlib import metadata
 from typing import NamedTuple
@@ -14,7 +15,7 @@ from .._contracts.tolerance import TOLERANCE, error
 from .._executors import cpu
 from .._executors.choice import AUTO
 from .._explain import table
-from .._npu import card
+from .._npu import card, toolkit
 from .._pypto import calculator, package
 from .._triton import machine
 from . import loading
@@ -88,23 +89,32 @@ def _sim() -> Status:
     return Status(True, "the first use builds the interpreter, in about a minute")
 
 
-def _ascend() -> Status:
+def _stack() -> list[toolkit.Requirement]:
+    """Nothing on a machine with no sign of Ascend."""
+    if loading.has_npu():
+        version_of = card.torch_npu().utils.get_cann_version
+        return [*toolkit.versions(version_of("CANN"), version_of("DRIVER")), *toolkit.files()]
+    return list(toolkit.files()) if "ASCEND_HOME_PATH" in os.environ else []
+
+
+def _ascend(stack: list[toolkit.Requirement]) -> Status:
     if not loading.has_npu():
         return Status(
             False,
             "torch_npu finds no card" if _version("torch-npu") else "torch_npu is not installed",
         )
     device = torch.device("npu", torch.get_device_module("npu").current_device())
-    if (problem := card.problem(device)) is not None:
+    if problem := card.problem(device) or next((r.problem for r in stack if r.problem), None):
         return Status(False, problem)
-    return Status(True, f"{card.chip(device)}; run `torch-pypto check MODEL` before relying on it")
+    chip = f"{card.chip(device)}, {card.cube_cores(device)} cube cores"
+    return Status(True, f"{chip}; run `torch-pypto check MODEL` before relying on it")
 
 
 def run(options: argparse.Namespace) -> int:
     versions = {"python": platform.python_version()} | {name: _version(name) for name in _PACKAGES}
-    device = machine.default_device()
+    device, stack = machine.default_device(), _stack()
     executors = {
-        "ascend": _ascend(),
+        "ascend": _ascend(stack),
         "cpu": _cpu(),
         "triton": _triton(device),
         "sim": _sim(),
@@ -123,6 +133,7 @@ def run(options: argparse.Namespace) -> int:
             json.dumps(
                 {
                     "versions": versions,
+                    "ascend_stack": {each.name: each._asdict() for each in stack},
                     "executors": statuses,
                     "auto": auto,
                     "backend_registered": registered,
@@ -135,6 +146,9 @@ def run(options: argparse.Namespace) -> int:
             "",
             sep="\n",
         )
+        if stack:
+            rows = [(r.name, "no" if r.problem else "yes" if r.found else "unknown", r.problem or r.found or "") for r in stack]
+            print(*table(rows), "", sep="\n")
         print(
             *table(
                 [(name, "yes" if s.usable else "no", s.detail) for name, s in executors.items()]

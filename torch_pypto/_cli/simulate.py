@@ -2,13 +2,11 @@
 
 import argparse
 import json
-import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from threading import Event, Thread
 
 from .._explain import table
+from .._npu.chips import CUBE_CORES, DEFAULT_CHIP
+from .._progress import elapsed
 from .._pypto.cost_model import Keep
 from .._simulate.families import PRESETS, shape_of
 from .._simulate.pricing import Simulation, simulate
@@ -16,6 +14,14 @@ from .._simulate.workload import Shape, Step
 from .._swimlane import files
 from .._swimlane.timeline import Level
 from . import loading
+
+
+def _chip(name: str) -> str:
+    """Also as npu-smi writes it, without "Ascend"."""
+    for known in CUBE_CORES:
+        if name.lower() in (known.lower(), known.lower().removeprefix("ascend")):
+            return known
+    raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(CUBE_CORES)}")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -28,6 +34,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--unfused", action="store_true", help="launch the stages one by one")
     parser.add_argument(
         "--tp", type=loading.positive, default=1, metavar="N", help="price one of N ranks' shard"
+    )
+    parser.add_argument(
+        "--chip",
+        type=_chip,
+        default=DEFAULT_CHIP,
+        metavar="NAME",
+        help=f"one of {', '.join(CUBE_CORES)}; default {DEFAULT_CHIP}",
     )
     parser.add_argument(
         "--swimlane",
@@ -61,23 +74,6 @@ def _shape(name: str) -> Shape:
     return shape_of(config)
 
 
-@contextmanager
-def _progress() -> Iterator[None]:
-    """PyPTO reports none, so the time that has passed stands in for it."""
-    done, started = Event(), time.monotonic()
-
-    def tick() -> None:
-        while not done.wait(30):
-            loading.note(f"  still at work after {time.monotonic() - started:.0f} s")
-
-    loading.note("Compiling the layer and running the cost model. A large one takes minutes.")
-    Thread(target=tick, daemon=True).start()
-    try:
-        yield
-    finally:
-        done.set()
-
-
 def _show(result: Simulation) -> None:
     rows: list[list[object]] = [["stage", "cycles", "floor", "ratio"]]
     total = "layer" if result.workload.whole else "all", result.cycles, result.floor_cycles
@@ -103,15 +99,17 @@ def run(options: argparse.Namespace) -> int:
         raise FileExistsError(f"{keep.folder} is there already: remove it or give another --output")
     if level or keep:
         options.output.mkdir(parents=True, exist_ok=True)
-    with _progress():
-        result = simulate(workload, f"A layer of {options.model}, {step}", level, keep)
+    loading.note("Compiling the layer and running the cost model. A large one takes minutes.")
+    with elapsed("At work"):
+        title = f"A layer of {options.model}, {step}"
+        result = simulate(workload, title, level, keep, options.chip)
     written = files.save(result.timeline, level, options.output, "swimlane") if level else []
     written += [keep.folder] if keep else []
     notes = [*workload.notes, *result.timeline.at(level).notes()]
     if step.tp > 1:
         notes.insert(0, "Communication is left out: a layer also needs two all-reduces.")
     if options.json:
-        figures = {"model": options.model, **vars(step), **result.figures()}
+        figures = {"model": options.model, "chip": options.chip, **vars(step), **result.figures()}
         print(json.dumps(figures | {"files": list(map(str, written)), "notes": notes}))
     else:
         _show(result)

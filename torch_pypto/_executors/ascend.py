@@ -10,9 +10,9 @@ import os
 import shutil
 import tempfile
 import threading
+from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
-from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,7 +20,8 @@ from torch_pypto_kernels.spec import KernelSpec
 
 from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import Operands
-from .._npu import card
+from .._npu import card, workspace
+from .._progress import elapsed
 from .._pypto import families, lowering, package
 from .._sharing import STEP_TENSORS, once
 from .choice import Runner
@@ -31,40 +32,42 @@ _OUTPUT_VARIABLE = "TILE_FWK_OUTPUT_DIR"
 _launching = threading.Lock()
 
 
-class _Target(NamedTuple):
-    """What a compiled kernel depends on beyond its KernelSpec."""
+class _Kernel:
+    """Compiled by its first launch."""
 
-    device: torch.device
-    chip: str
-    pypto: str
+    def __init__(self, spec: KernelSpec) -> None:
+        if not os.environ.get(_OUTPUT_VARIABLE):  # PyPTO would build in ./output, and leave it
+            os.environ[_OUTPUT_VARIABLE] = folder = tempfile.mkdtemp(prefix="torch_pypto-")
+            atexit.register(shutil.rmtree, folder, ignore_errors=True)
+        pypto = package.load()
+        from torch_pypto_kernels.ascend.entry import jit
+
+        self._spec, self._compiled = spec, False
+        self._function = jit(spec, pypto.RunMode.NPU)
+
+    def launch(self, tensors: dict[str, Tensor], device: torch.device) -> None:
+        # PyPTO keeps only the address, and another thread could be given that before the launch.
+        held = []
+
+        def allocate(size: int) -> int:
+            held.append(workspace.at_least(size, device))
+            # Reading the handle empties the task queue, where the memory's last user may still be.
+            _ = card.torch_npu().npu.current_stream().npu_stream
+            return held[-1].data_ptr()
+
+        self._function.alloc = allocate
+        try:
+            with nullcontext() if self._compiled else elapsed(f"Compiling {self._spec.title}"):
+                self._function(*lowering.with_temporaries(self._spec, tensors).values())
+        finally:
+            del self._function.alloc
+        self._compiled = True
 
 
 @cache
-def _kernel(spec: KernelSpec, target: _Target) -> Any:
-    if not os.environ.get(_OUTPUT_VARIABLE):  # PyPTO would build in ./output, and leave it there
-        os.environ[_OUTPUT_VARIABLE] = folder = tempfile.mkdtemp(prefix="torch_pypto-")
-        atexit.register(shutil.rmtree, folder, ignore_errors=True)
-    pypto = package.load()
-    from torch_pypto_kernels.ascend.entry import jit
-
-    return jit(spec, pypto.RunMode.NPU)
-
-
-def _launch(kernel: Any, tensors: dict[str, Tensor], device: torch.device) -> None:
-    """PyPTO frees its workspace before it launches, when another thread could be given it."""
-    workspaces = []
-
-    def allocate(size: int) -> int:
-        workspaces.append(torch.empty(size, dtype=torch.int8, device=device))
-        # Reading the handle empties the task queue, where that memory's last user may still be.
-        _ = card.torch_npu().npu.current_stream().npu_stream
-        return workspaces[-1].data_ptr()
-
-    kernel.alloc = allocate
-    try:
-        kernel(*tensors.values())
-    finally:
-        del kernel.alloc
+def _kernel(spec: KernelSpec, chip: str) -> _Kernel:
+    """PyPTO compiles for the chip that it finds."""
+    return _Kernel(spec)
 
 
 def _lowered(call: Operands, out: Tensor) -> dict[str, Tensor]:
@@ -99,14 +102,14 @@ def declines(contract: Contract, call: Operands) -> str | None:
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     shape, dtype = contract.result_type(call, sizes)
     padded, device = lowering.padded_shape(shape), getattr(call, contract.names[0]).device
-    npu, target = card.torch_npu().npu, _Target(device, card.chip(device), package.VERSION)
+    npu = card.torch_npu().npu
     family = families.BY_OP[contract.name]
     # The other families see to the sharing themselves.
     lower = _lowered if family is lowering else family.kernel_tensors
-    spec = kernel = None
+    kernel = None
 
     def run(args: Arguments) -> Tensor:
-        nonlocal spec, kernel
+        nonlocal kernel
         call = contract.bind(args)
         card.check_formats(call.tensors())
         latest: dict[str, Tensor] = once("latest", (), dict)
@@ -117,11 +120,11 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
             out = torch.empty(padded, dtype=dtype, device=device)
             tensors = lower(call, out)
             with _launching:
-                if spec is None:
+                if kernel is None:
                     spec = family.kernel_spec(contract, call, sizes, tensors)
                     spec = replace(spec, cube_cores=card.cube_cores(device))
-                    kernel = _kernel(spec, target)
-                _launch(kernel, lowering.with_temporaries(spec, tensors), device)
+                    kernel = _kernel(spec, card.chip(device))
+                kernel.launch(tensors, device)
         if "down_weight" in tensors:
             latest["hidden"] = out
         return out[: shape[0]]

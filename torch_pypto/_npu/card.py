@@ -1,11 +1,8 @@
 """Which cards and which tensors the PyPTO kernels can use."""
 
-import os
 import re
-import shutil
 from collections.abc import Mapping
 from importlib import import_module
-from pathlib import Path
 from types import ModuleType
 
 import torch
@@ -13,6 +10,7 @@ from torch import Tensor
 
 from .._errors import ExecutorError
 from .._pypto import package
+from . import toolkit
 
 # A plain "Ascend910B" is of the generation before A2.
 _A2_OR_A3 = re.compile(r"Ascend910(B\d|_93)")
@@ -41,18 +39,8 @@ def problem(device: torch.device) -> str | None:
             f"{device} is an {name}, and the kernels are for Atlas A2 (Ascend910B1 to B4) "
             "and A3 (Ascend910_93xx)"
         )
-    # Without it PyPTO emits no binary, and then launches a null pointer.
-    if not (home := os.environ.get("ASCEND_HOME_PATH")):
-        return "ASCEND_HOME_PATH is not set: source CANN's set_env.sh before starting Python"
-    if shutil.which("bisheng") is None:
-        return "CANN's compiler, bisheng, is not on the PATH: install the CANN toolkit"
-    if not (
-        headers := Path(os.environ.get("PTO_TILE_LIB_CODE_PATH", home), "include/pto")
-    ).is_dir():
-        return (
-            f"there is no {headers}: install pto-isa, or set PTO_TILE_LIB_CODE_PATH to its folder"
-        )
-    return package.problem()
+    missing = (each.problem for each in toolkit.files() if each.problem)
+    return next(missing, None) or package.problem()
 
 
 def claim(device: torch.device) -> str | None:

@@ -26,7 +26,7 @@ def cache_folder() -> Path:
 
 def library() -> Path:
     """Where the build for this torch, PyPTO and processor is kept."""
-    key = f"{torch.__version__} {torch.version.git_version} {package.VERSION} {platform.machine()}"
+    key = f"{torch.__version__} {torch.version.git_version} {package.version()} {platform.machine()}"
     return cache_folder() / f"calculator-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
 
 
@@ -52,7 +52,7 @@ def build() -> Path:
 
 
 def _run_cmake(folder: str) -> None:
-    source = package.file("lib/calculator")
+    source = next(package.file("lib").rglob("calculator/CMakeLists.txt")).parent
     configure = [
         *("-S", str(source), "-B", folder, "-DCMAKE_BUILD_TYPE=Release"),
         f"-DPY3_MOD_TORCH_VERSION={torch.__version__}",

@@ -1,7 +1,7 @@
 """Runs a kernel in PyPTO's interpreter. For use inside a Worker.
 
-PyPTO 0.2.0 has no public call for this. The interpreter runs as a part of verification, so this
-module reaches into its internals, which is why the version is pinned.
+PyPTO has no public call for this. The interpreter runs as a part of verification, so this
+module reaches into its internals, which is why only known versions are taken.
 """
 
 import shutil
@@ -47,7 +47,7 @@ def _verify(
     kernel._setup_verify_data = lambda _: native.SetVerifyData(inputs, [], goldens)
     kernel._run_with_cpu = lambda *_: None  # the cost model
     kernel(*tensors.values())
-    return max(Path(native.LogTopFolder()).glob("verify_*"))
+    return max(Path(native.LogTopFolder()).glob("verify*"))
 
 
 def interpret(
@@ -73,4 +73,4 @@ def compile_verified(
 ) -> Path:
     """Compiles through every pass, interpreting after `passes`. Returns the verdicts' file."""
     folder = _verify(spec, tensors, (), library, "CODEGEN_INSTRUCTION", passes)
-    return folder / "verify_result_brief.csv"
+    return next(folder.glob("verify*_result_brief.csv"))

@@ -6,23 +6,31 @@ from importlib import import_module, metadata
 from pathlib import Path
 from types import ModuleType
 
-VERSION = "0.2.0"
+# Each version that the kernels are written for, and the CANN that it goes with.
+CANN_RELEASES = {"0.2.0": "9.0", "0.2.1": "9.1"}
+_INSTALL = "pip install pypto==0.2.0"
+
+
+@cache
+def version() -> str | None:
+    try:
+        return metadata.version("pypto")
+    except metadata.PackageNotFoundError:
+        return None
 
 
 @cache
 def problem() -> str | None:
     """Why PyPTO cannot be used, if it cannot. Imports nothing."""
-    try:
-        found = metadata.distribution("pypto")
-    except metadata.PackageNotFoundError:
-        return f"PyPTO is not installed (pip install pypto=={VERSION})"
-    if not Path(str(found.locate_file("pypto/frontend"))).exists():
+    if version() is None:
+        return f"PyPTO is not installed ({_INSTALL}, or source the set_env.sh of CANN 9.1)"
+    if not file("frontend").exists():
         return (
             "the installed `pypto` is another project of that name, with no pypto.frontend "
-            f"(replace it: pip install --force-reinstall pypto=={VERSION})"
+            f"(replace it: {_INSTALL} --force-reinstall)"
         )
-    if found.version != VERSION:
-        return f"PyPTO {found.version} is installed, and the kernels need {VERSION}"
+    if version() not in CANN_RELEASES:
+        return f"PyPTO {version()} is installed, and the kernels need {' or '.join(CANN_RELEASES)}"
     return None
 
 

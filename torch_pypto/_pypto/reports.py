@@ -36,8 +36,11 @@ def total_cycles(folder: Path) -> int:
 
 def _graph(folder: Path) -> dict[Key, _Task]:
     tasks = {}
-    for line in (folder / "dyn_topo.txt").read_text().splitlines()[1:]:
-        batch, task, _, root, call, _, _, _, _, *rest = line.split(",")
+    heading, *lines = (folder / "dyn_topo.txt").read_text().splitlines()
+    first_successor = heading.split(",").index("successors")
+    for line in lines:
+        batch, task, _, root, call, *_ = fields = line.split(",")
+        rest = fields[first_successor:]
         successors = [(int(batch), int(each)) for each in rest if each]
         tasks[int(batch), int(task)] = _Task(root, int(call), successors)
     return tasks

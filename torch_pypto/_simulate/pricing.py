@@ -1,14 +1,15 @@
 """A workload's modelled cycles beside its streaming floor."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+from .._npu.chips import CUBE_CORES, DEFAULT_CHIP
 from .._pypto import cost_model
 from .._pypto.reports import CYCLES_PER_MICROSECOND
 from .._swimlane.timeline import Level, Timeline
 from .workload import Workload
 
-BYTES_PER_CYCLE = 768  # 32 for each of 24 cube cores, or 1.38 TB/s
+_BYTES_PER_CYCLE = 32  # for each cube core: 1.38 TB/s with 24
 
 
 class Stage(NamedTuple):
@@ -24,6 +25,7 @@ class Simulation:
     workload: Workload
     stages: list[Stage]
     timeline: Timeline
+    bytes_per_cycle: int
 
     @property
     def cycles(self) -> int:
@@ -44,7 +46,8 @@ class Simulation:
         if not self.workload.whole:
             return None
         layers = self.workload.layers * self.capped_cycles
-        return (layers + self.workload.head_bytes / BYTES_PER_CYCLE) / CYCLES_PER_MICROSECOND / 1000
+        head = self.workload.head_bytes / self.bytes_per_cycle
+        return (layers + head) / CYCLES_PER_MICROSECOND / 1000
 
     def figures(self) -> dict[str, Any]:
         return {
@@ -64,30 +67,34 @@ def _end_of(label: str, timeline: Timeline) -> int:
     return round(last * CYCLES_PER_MICROSECOND)
 
 
-def _stages(workload: Workload, ends: list[int]) -> list[Stage]:
+def _stages(workload: Workload, ends: list[int], bytes_per_cycle: int) -> list[Stage]:
     stages: list[Stage] = []
     reached = 0
     for (name, size), last in zip(workload.stage_bytes.items(), ends, strict=True):
         end = max(last, reached)
-        stages.append(Stage(name, end - reached, -(-size // BYTES_PER_CYCLE)))
+        stages.append(Stage(name, end - reached, -(-size // bytes_per_cycle)))
         reached = end
     return stages
 
 
 def simulate(
-    workload: Workload, title: str, level: Level = Level.OFF, keep: cost_model.Keep | None = None
+    workload: Workload, title: str, level: Level = Level.OFF, keep: cost_model.Keep | None = None, chip: str = DEFAULT_CHIP
 ) -> Simulation:
     """A kernel starts in the cycle in which the one before ends: a launch itself is not priced."""
+    cores = CUBE_CORES[chip]
+    title += "" if chip == DEFAULT_CHIP else f", on the {cores} cube cores of an {chip}"
     timeline, cycles = Timeline(f"{title}: {cost_model.CAVEAT}"), 0
     ends, keeps = [], [keep] * len(workload.kernels)
     if keep is not None and workload.by_kernel:  # several may be of one op
         keep.folder.mkdir(exist_ok=True)
         keeps = [keep._replace(folder=keep.folder / name) for name in workload.stage_bytes]
     for kernel, kept in zip(workload.kernels, keeps, strict=True):
-        price = cost_model.price(kernel, level, kept)
+        spec = replace(kernel.spec, cube_cores=cores)
+        price = cost_model.price(kernel._replace(spec=spec), level, kept)
         timeline.extend(price.timeline, cycles / CYCLES_PER_MICROSECOND)
         cycles += price.cycles
         ends.append(cycles)
     if not workload.by_kernel:
         ends = [*(_end_of(name, timeline) for name in list(workload.stage_bytes)[:-1]), cycles]
-    return Simulation(workload, _stages(workload, ends), timeline)
+    rate = _BYTES_PER_CYCLE * cores
+    return Simulation(workload, _stages(workload, ends, rate), timeline, rate)

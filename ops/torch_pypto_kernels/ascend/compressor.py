@@ -13,8 +13,7 @@ from pypto import Tensor
 
 from . import cache, stream_tiles, tiles
 from .paged_rows import gather_for_vectors
-from .pieces import normed_input, widen
-from .streams import total
+from .pieces import normed_input, total, widen
 from .tails import Tail
 from .tensors import Rows, Scalar, Tensors, least, most
 

@@ -9,8 +9,8 @@ from ..spec import KernelSpec
 from . import cache, tiles
 from .attention import attend
 from .pieces import (
+    Input,
     Projection,
-    apart_if_int8,
     as_rows_of,
     normed_input,
     project,
@@ -20,55 +20,85 @@ from .pieces import (
     swiglu,
     widen,
 )
-from .tensors import Tensors, chunks
+from .tensors import Rows, Tensors, chunks, step
+
+
+def _in_steps(spec: KernelSpec) -> bool:
+    """Whether work on rows is kept apart from the products.
+
+    Every task of a product reads all rows. With many, PyPTO takes minutes to compile those edges,
+    and the schedulers resolve them one by one.
+    """
+    return spec.rows >= 64
 
 
 def _qkv_rope_cache(t: Tensors, spec: KernelSpec, query: Tensor) -> None:
     """query: [tokens, heads * head_dim], or [tokens * heads, head_dim]"""
-    each = t.q_weight.shape[0] // query.shape[1]
+    each, apart = t.q_weight.shape[0] // query.shape[1], _in_steps(spec)
+    projections = [Projection.named(t, name) for name in ("q", "k", "v")]
     for rows in chunks(t.hidden.shape[0], spec.rows, "qkv"):
-        pypto.set_semantic_label("qkv")
-        q, k, v = project(
-            normed_input(rows.of(t.hidden), t.attn_norm, spec.eps, t.attn_norm_bias),
-            *(Projection.named(t, name) for name in ("q", "k", "v")),
-            by_row=True,
-        )
-        rope = rows.of(t.cos), rows.of(t.sin), spec.interleaved
-        q = as_rows_of(rotate(split_heads(q, spec.head_dim, t.q_norm, spec.qk_eps), *rope), query)
-        pypto.set_vec_tile_shapes(each, query.shape[1])
-        rows.times(each).store(q, query)
-        k = rotate(split_heads(k, spec.head_dim, t.k_norm, spec.qk_eps), *rope)
-        cache.write(t.key_cache, rows.of(t.slots), k)
-        tiles.for_whole_rows(v.shape[1])
-        cache.write(t.value_cache, rows.of(t.slots), v)
+        for _ in step("attn_norm", apart, "qkv"):
+            normed = normed_input(rows.of(t.hidden), t.attn_norm, spec.eps, t.attn_norm_bias)
+            x = Input.of(normed, *projections)
+            del normed
+        for _ in step("q_k_v", apart, "qkv"):
+            q, k, v = project(x, *projections, by_row=not apart)
+        for _ in step("rotate", apart, "qkv"):
+            rope = rows.of(t.cos), rows.of(t.sin), spec.interleaved
+            q = rotate(split_heads(q, spec.head_dim, t.q_norm, spec.qk_eps), *rope)
+            q = as_rows_of(q, query)
+            pypto.set_vec_tile_shapes(each, query.shape[1])
+            rows.times(each).store(q, query)
+            k = rotate(split_heads(k, spec.head_dim, t.k_norm, spec.qk_eps), *rope)
+            cache.write(t.key_cache, rows.of(t.slots), k)
+            tiles.for_whole_rows(v.shape[1])
+            cache.write(t.value_cache, rows.of(t.slots), v)
+            del q, k, v, rope  # PyPTO writes to memory whatever outlives the turn
 
 
-def _output_mlp(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
+def output_input(t: Tensors, rows: Rows, attended: Tensor) -> Input:
     """attended: [tokens, heads * head_dim], or [tokens * heads, head_dim]"""
     width = t.o_weight.shape[1]
     each = width // attended.shape[1]
+    pypto.set_vec_tile_shapes(each, attended.shape[1])
+    x = rows.times(each).of(attended)
+    x = pypto.reshape(x, [rows.size, width]) if each > 1 else x
+    return Input.of(x, Projection.named(t, "o"))
+
+
+def feed_forward(
+    t: Tensors, spec: KernelSpec, before: Callable[[], Tensor], store: Callable[[Tensor], None]
+) -> None:
+    """`before` gives the rows to be normalised, and `store` takes the fp32 result."""
+    apart, down = _in_steps(spec), Projection.named(t, "down")
+    inward = [Projection.named(t, name) for name in ("gate", "up")]
+    for _ in step("mlp_norm", apart, "gate_up"):
+        x = Input.of(normed_input(before(), t.mlp_norm, spec.eps, t.mlp_norm_bias), *inward)
+    for _ in step("gate_up", apart):
+        gated = swiglu(*project(x, *inward))
+        gated = round_like(gated, down.weight) if down.scale is None else gated
+    # To quantise the rows PyPTO would gather them all on one core, and finish computing them there.
+    for _ in step("down", apart or down.scale is not None):
+        store(*project(gated, down))
+
+
+def _output_mlp(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
+    def run(rows: Rows) -> None:
+        apart = _in_steps(spec)
+        for _ in step("output", apart):
+            x = output_input(t, rows, attended)
+            (mixed,) = project(x, Projection.named(t, "o"), by_row=not apart)
+            residual = mixed + widen(rows.of(t.hidden))
+            del x, mixed
+
+        def store(y: Tensor) -> None:
+            rows.store(round_like(y + residual, t.out), t.out)
+
+        feed_forward(t, spec, lambda: residual, store)
+
     # Every task needs all of attention, and the schedulers would resolve those edges one by one.
     for rows in chunks(t.hidden.shape[0], spec.rows, "mlp", barrier=True):
-        pypto.set_semantic_label("output")
-        pypto.set_vec_tile_shapes(each, attended.shape[1])
-        x = rows.times(each).of(attended)
-        (mixed,) = project(
-            pypto.reshape(x, [rows.size, width]) if each > 1 else x,
-            Projection.named(t, "o"),
-            by_row=True,
-        )
-        residual = mixed + widen(rows.of(t.hidden))
-        pypto.set_semantic_label("gate_up")
-        gate, up = project(
-            normed_input(residual, t.mlp_norm, spec.eps, t.mlp_norm_bias),
-            *(Projection.named(t, name) for name in ("gate", "up")),
-        )
-        gated = swiglu(gate, up)
-        down = Projection.named(t, "down")
-        for _ in apart_if_int8(down, "down"):
-            pypto.set_semantic_label("down")
-            (y,) = project(gated, down)
-            rows.store(round_like(y + residual, t.out), t.out)
+        run(rows)
 
 
 def front(t: Tensors, spec: KernelSpec) -> Tensor:

@@ -52,6 +52,7 @@ def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) ->
     def record(*tensors: pypto.Tensor) -> None:
         if run_mode == pypto.RunMode.NPU:
             bound_loads()
+        pypto.experimental.set_operation_options(combine_axis=False)  # 0.2.1 turns it on
         tiles.cube_cores.set(spec.cube_cores)
         named = dict(zip(names, tensors, strict=True))
         for name, rest, dtype, each in [] if spec.chunked else temporaries(spec):

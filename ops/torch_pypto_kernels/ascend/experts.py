@@ -9,50 +9,25 @@ read.
 """
 
 from collections.abc import Callable, Iterator
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import pypto
 from pypto import DT_FP32, DT_INT32, Tensor
 
 from ..spec import KernelSpec, Routing
-from . import int8, tiles
+from . import tiles
 from .latent_pieces import project_narrow
 from .paged_rows import side_by_side
-from .pieces import Projection, normed_input, project, round_like, swiglu, widen
+from .pieces import Input, Projection, apply, normed_input, project, round_like, swiglu, widen
 from .routing import distinct, route
 from .tensors import Rows, Scalar, Tensors, chunks, least
 
-_Input: TypeAlias = Tensor | int8.Quantized
 
 
 def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
     if limit is not None:
         gate, up = pypto.minimum(gate, limit), pypto.maximum(pypto.minimum(up, limit), -limit)
     return swiglu(gate, up)
-
-
-def _input_of(x: Tensor, projection: Projection) -> _Input:
-    if projection.scale is None:
-        return round_like(x, projection.weight)
-    tiles.for_whole_rows(x.shape[1])
-    return int8.quantize(x)
-
-
-def _multiply(x: _Input, projection: Projection, used: Scalar, columns: int) -> Tensor:
-    """Where `used` is 0 the product has no depth: nothing is loaded, and the result is anything."""
-
-    def cut(operand: Tensor) -> Tensor:
-        rows, depth = operand.shape
-        return pypto.view(operand, [rows, depth], [0, 0], valid_shape=[rows, depth * used])
-
-    rows, depth = (x.codes if isinstance(x, int8.Quantized) else x).shape
-    tiles.for_columns(rows, columns)
-    tiles.for_projection(rows, depth, columns, projection.scale is not None)
-    if isinstance(x, int8.Quantized):
-        return int8.multiply(
-            x._replace(codes=cut(x.codes)), cut(projection.weight), projection.scale
-        )
-    return pypto.matmul(cut(x), cut(projection.weight), DT_FP32, b_trans=True)
 
 
 def _outputs(projection: Projection, first: Scalar, count: int) -> Projection:
@@ -70,7 +45,7 @@ def _outputs(projection: Projection, first: Scalar, count: int) -> Projection:
 
 
 class _Plan(NamedTuple):
-    x: _Input
+    x: Input
     gates: Tensor  # [rows, held]: each expert's weight, or 0
     order: Tensor  # as `distinct` gives it
     experts: Tensor  # the same, as plain numbers of experts
@@ -85,7 +60,7 @@ def _add_expert(t: Tensors, routing: Routing, plan: _Plan, turn: Scalar, total: 
     inward, outward = (Projection.named(t, name) for name in ("experts_in", "experts_out"))
     inner = outward.weight.shape[1]
 
-    def product(x: _Input, projection: Projection, first: int, count: int) -> Tensor:
+    def product(x: Input, projection: Projection, first: int, count: int) -> Tensor:
         """Onto `count` of the expert's outputs. A token's experts run side by side.
 
         PyPTO compiles tasks that look alike once, and with them whatever is added to a computed
@@ -98,11 +73,12 @@ def _add_expert(t: Tensors, routing: Routing, plan: _Plan, turn: Scalar, total: 
             pypto.set_vec_tile_shapes(1, 8)
             start = pypto.view(plan.experts, [1, 1], [0, turn]) * each + (first + at)
             part = _outputs(projection, start[0, 0], min(columns, count - at))
-            parts.append(_multiply(x, part, used, columns))
+            tiles.for_columns(rows, columns)
+            parts.append(apply(x, part, columns, used))
         return side_by_side(parts)
 
     gate, up = (product(plan.x, inward, first, inner) for first in (0, inner))
-    gated = _input_of(_clamped_swiglu(gate, up, routing.swiglu_limit), outward)
+    gated = Input.of(_clamped_swiglu(gate, up, routing.swiglu_limit), outward)
     y = product(gated, outward, 0, hidden)
     weight = pypto.view(plan.gates, [rows, 1], [0, expert], valid_shape=[rows, 1])
     weight = pypto.expand_clone(weight, [rows, hidden])
@@ -113,7 +89,7 @@ def _plan(t: Tensors, routing: Routing, rows: Rows, normed: Tensor, like: Tensor
     pypto.set_semantic_label("router")
     held = t.experts_out_weight.shape[0] // normed.shape[1]
     tiles.for_whole_rows(normed.shape[1])
-    x = _input_of(normed, Projection.named(t, "experts_in"))
+    x = Input.of(normed, Projection.named(t, "experts_in"))
     chosen = rows.of(t.chosen) if "chosen" in vars(t) else None
     logits = project_narrow(normed, t.router_weight, like)
     gates, picks = route(routing, logits, vars(t).get("choice_bias"), chosen, held)

@@ -20,9 +20,3 @@ def quantize(x: Tensor) -> Quantized:
     # No cast leads from fp32 to int8. Rounding comes first, so that fp16 holds every value exactly.
     whole = pypto.cast(pypto.cast(x / scale, DT_INT32, CastMode.CAST_RINT), DT_FP32)
     return Quantized(pypto.cast(pypto.cast(whole, DT_FP16), DT_INT8), scale)
-
-
-def multiply(x: Quantized, weight: Tensor, weight_scale: Tensor) -> Tensor:
-    """weight: [out, in]; weight_scale: [1, out] -> fp32 [rows, out]"""
-    sums = pypto.matmul(x.codes, weight, DT_INT32, b_trans=True)
-    return pypto.cast(sums, DT_FP32) * x.scale * weight_scale

@@ -1,14 +1,16 @@
 """Pieces that work on a run of tokens. They compute in fp32."""
 
 import math
+import operator
 from collections.abc import Iterable
+from functools import reduce
 from typing import NamedTuple
 
 import pypto
-from pypto import DT_FP32, Tensor
+from pypto import DT_FP32, DT_INT8, DT_INT32, Tensor
 
 from . import int8, tiles
-from .tensors import Scalar, Tensors, in_turn
+from .tensors import Scalar, Tensors
 
 
 class Projection(NamedTuple):
@@ -26,6 +28,10 @@ class Projection(NamedTuple):
         weight = pypto.view(self.weight, [count, self.weight.shape[1]], [first, 0])
         rest = (None if x is None else pypto.view(x, [1, count], [0, first]) for x in self[1:])
         return Projection(weight, *rest)
+
+
+def total(terms: Iterable[Tensor]) -> Tensor:
+    return reduce(operator.add, terms)
 
 
 def widen(x: Tensor) -> Tensor:
@@ -57,46 +63,74 @@ def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
     return x if bias is None else x + widen(bias)
 
 
+class Input(NamedTuple):
+    """[rows, in], in each form that some projections take."""
+
+    rounded: Tensor | None
+    quantized: int8.Quantized | None
+
+    @classmethod
+    def of(cls, x: Tensor, *projections: Projection) -> "Input":
+        """`x` is rounded in the vector tile that made it, or quantised, once for all of them."""
+        floats = [each.weight for each in projections if each.scale is None]
+        rounded = round_like(x, floats[0]) if floats else None
+        if len(floats) == len(projections):
+            return cls(rounded, None)
+        with tiles.for_quantizing(x.shape[1]):
+            return cls(rounded, int8.quantize(widen(x)))
+
+
+def multiply(x: Tensor, weight: Tensor, columns: int, used: Scalar = 1) -> Tensor:
+    """x: [rows, in]; weight: [out, in] -> fp32 [rows, out], in tasks of so many `columns`.
+
+    Where `used` is 0 the product has no depth: nothing is loaded, and the result is anything.
+    """
+    (rows, depth), is_int8 = x.shape, weight.dtype == DT_INT8
+
+    def product(part: range) -> Tensor:
+        def cut(operand: Tensor) -> Tensor:
+            if len(part) == depth and isinstance(used, int):
+                return operand
+            shape = [operand.shape[0], len(part)]
+            valid = [shape[0], len(part) * used]
+            return pypto.view(operand, shape, [0, part.start], valid_shape=valid)
+
+        tiles.for_projection(rows, len(part), columns, is_int8)
+        return pypto.matmul(cut(x), cut(weight), DT_INT32 if is_int8 else DT_FP32, b_trans=True)
+
+    return widen(total(map(product, tiles.depths_for(rows, depth, columns, is_int8))))
+
+
+def apply(x: Input, projection: Projection, columns: int, used: Scalar = 1) -> Tensor:
+    """Scales and biases are applied in the vector tile that is set."""
+    weight, bias, scale = projection
+    if scale is None:
+        return _plus(multiply(x.rounded, weight, columns, used), bias)
+    assert x.quantized is not None
+    codes, row_scale = x.quantized
+    return _plus(multiply(codes, weight, columns, used) * row_scale * scale, bias)
+
+
 def project(
-    x: Tensor, *projections: Projection, by_row: bool = False, columns: int = 0
+    x: Tensor | Input, *projections: Projection, by_row: bool = False, columns: int = 0
 ) -> list[Tensor]:
     """x: [rows, in] -> fp32 [rows, out] for each projection.
 
-    `x` is rounded in the vector tile that made it, or quantised, once for all of them. Scales and
-    biases are applied in the tile that is left set, so that they share a task with what follows:
-    the product's own, or whole rows with `by_row`. `columns` overrides the width of a task.
+    Scales and biases are applied in the tile that is left set, so that they share a task with what
+    follows: the product's own, or whole rows with `by_row`. `columns` overrides the width of a task.
     """
-    rows, depth = x.shape
-    floats = [each.weight for each in projections if each.scale is None]
-    any_int8 = len(floats) < len(projections)
-    if floats:
-        rounded = round_like(x, floats[0])
-    if any_int8:
-        with tiles.for_quantizing(depth):
-            quantized = int8.quantize(widen(x))
+    x = x if isinstance(x, Input) else Input.of(x, *projections)
+    rows = (x.rounded if x.quantized is None else x.quantized.codes).shape[0]
     widths = [each.weight.shape[0] for each in projections]
-    columns = columns or tiles.columns_for(rows, widths, any_int8)
+    columns = columns or tiles.columns_for(rows, widths, x.quantized is not None)
     results = []
-    for weight, bias, scale in projections:
+    for projection, width in zip(projections, widths, strict=True):
         if by_row:
-            tiles.for_whole_rows(weight.shape[0])
+            tiles.for_whole_rows(width)
         else:
             tiles.for_columns(rows, columns)
-        tiles.for_projection(rows, depth, columns, scale is not None)
-        if scale is None:
-            y = pypto.matmul(rounded, weight, DT_FP32, b_trans=True)
-        else:
-            y = int8.multiply(quantized, weight, scale)
-        results.append(_plus(y, bias))
+        results.append(apply(x, projection, columns))
     return results
-
-
-def apart_if_int8(projection: Projection, name: str) -> Iterable[object]:
-    """One turn, around the projection of a result that was computed column by column.
-
-    To quantise its rows PyPTO would gather them all on one core, and finish computing them there.
-    """
-    return range(1) if projection.scale is None else in_turn(name, barrier=True)
 
 
 def split_heads(x: Tensor, head_dim: int, norm: Tensor | None, eps: float) -> Tensor:

@@ -5,7 +5,7 @@ import math
 import pypto
 
 from ..spec import CONTEXT_TILE
-from .tiles import cube_cores, for_scores
+from .tiles import cube_cores, for_scores, most_joined
 
 
 def _blocks(rows: int) -> int:
@@ -19,8 +19,8 @@ def join_vector_tasks(count: int) -> None:
     pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: max(count, 1)})
 
 
-def for_one_wave(rows: int, widths: list[int], int8: bool) -> int:
-    """Each core gets its share of these projections as one task. Returns a tile's columns."""
+def for_one_wave(rows: int, depth: int, widths: list[int], int8: bool) -> int:
+    """Each core gets its share of these projections in few tasks. Returns a tile's columns."""
 
     def each(columns: int) -> int:
         return math.ceil(sum(math.ceil(width / columns) for width in widths) / cube_cores.get())
@@ -28,7 +28,8 @@ def for_one_wave(rows: int, widths: list[int], int8: bool) -> int:
     # A load from a wider tile would be half as deep.
     choices = range(384 if rows <= 32 else 256, 0, -32 if int8 else -16)
     best = min(choices, key=lambda columns: each(columns) * (columns + max(rows, 16)))
-    pypto.set_pass_options(cube_nbuffer_setting={-1: each(best)})
+    tasks = math.ceil(each(best) / most_joined(rows, depth, best, int8))
+    pypto.set_pass_options(cube_nbuffer_setting={-1: math.ceil(each(best) / tasks)})
     return best
 
 

@@ -3,22 +3,14 @@
 `t.streams` is [tokens, streams * hidden].
 """
 
-import operator
-from collections.abc import Iterable
-from functools import reduce
-
 import pypto
 from pypto import DT_FP32, Tensor
 
 from ..spec import KernelSpec
 from . import stream_tiles, tiles
-from .pieces import normed_input, round_like, widen
+from .pieces import normed_input, round_like, total, widen
 from .routing import sigmoid, softmax
 from .tensors import Rows, Tensors, chunks
-
-
-def total(terms: Iterable[Tensor]) -> Tensor:
-    return reduce(operator.add, terms)
 
 
 def columns(rows: Rows, x: Tensor, first: int, count: int) -> Tensor:

@@ -81,6 +81,13 @@ def in_turn(name: str, barrier: bool = False) -> Iterable[object]:
     return pypto.loop(1, name=name, idx_name=name, submit_before_loop=barrier)
 
 
+def step(name: str, apart: bool, label: str = "") -> Iterator[None]:
+    """One turn. If `apart`, it is a function of its own, and starts when all before it is done."""
+    for _ in in_turn(name, barrier=True) if apart else range(1):
+        pypto.set_semantic_label(label or name)
+        yield
+
+
 def chunks(tokens: Scalar, size: int, name: str, barrier: bool = False) -> Iterator[Rows]:
     """A device loop over the tokens.
 

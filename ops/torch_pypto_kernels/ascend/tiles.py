@@ -1,5 +1,6 @@
 """Tile sizes for the A2 and A3."""
 
+import inspect
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -11,17 +12,22 @@ from ..spec import CONTEXT_TILE, KernelSpec
 # Of the kernel that is being recorded. PyPTO keeps its own tile settings in the same way.
 cube_cores: ContextVar[int] = ContextVar("cube_cores")
 
+# PyPTO 0.2.1 chooses the bound itself.
+_BOUNDS_TASKS = "pg_upper_bound" in inspect.signature(pypto.set_pass_options).parameters
 _L0_ELEMENTS = 16 << 10  # half of L0A or L0B in 16-bit elements, so that loads are double-buffered
 _L1_INPUTS, _L1_WEIGHTS = 32 << 10, 96 << 10  # together, likewise half of L1
 _RUN = 128  # a load takes a multiple of so many 16-bit elements from each row
+# Of a task, from tile to tile in L0. Each is written out, with variables on the core's 32 KiB stack.
+_MOST_STEPS = 128
 _VECTOR_ELEMENTS = 8 << 10  # in fp32; a piece holds a few such tiles in its 192 KiB
 _RUNNING_SUMS = 10 << 10  # in fp32; a softmax's update holds four such tiles, and more would spill
 
 
 
 def runtime_options(spec: KernelSpec) -> dict[str, int]:
-    """PyPTO reserves the largest loop body's temporaries once for each turn that it may queue."""
-    return {"stitch_function_max_num": min(128, 4096 // spec.rows)}
+    """The workspace holds so many times the largest loop body's tensors, and more of smaller ones."""
+    bodies = min(max(512 // spec.rows, 4), 32)
+    return {"stitch_function_inner_memory": bodies, "stitch_function_outcast_memory": bodies}
 
 
 def _ceil(a: int, b: int) -> int:
@@ -59,11 +65,28 @@ def _near(rows: int, columns: int) -> int:
     return min(_power_of_two_within(_L0_ELEMENTS // max(rows, columns)), 256)
 
 
+def _depth_in_l0(rows: int, columns: int, packing: int) -> int:
+    return _near(_ceil(rows, 16 * packing) * 16 * packing, columns) * packing
+
+
+def depths_for(rows: int, depth: int, columns: int, int8: bool = False) -> list[range]:
+    """A deep product is the sum of several, which bounds the size of a task's code."""
+    packing = 2 if int8 else 1
+    parts = _ceil(depth, _MOST_STEPS * _depth_in_l0(rows, columns, packing))
+    each = _ceil(depth, parts * 256 * packing) * 256 * packing
+    return [range(first, min(first + each, depth)) for first in range(0, depth, each)]
+
+
+def most_joined(rows: int, depth: int, columns: int, int8: bool = False) -> int:
+    """How many of a product's tasks may run as one."""
+    return max(_MOST_STEPS * _depth_in_l0(rows, columns, 2 if int8 else 1) // depth, 1)
+
+
 def for_projection(rows: int, depth: int, columns: int, int8: bool = False) -> None:
     """Each load costs a trip to memory, so the few rows of input come in deeper tiles."""
     rows, packing = _ceil(rows, 16) * 16, 2 if int8 else 1
     room_rows = _ceil(rows, 16 * packing) * 16 * packing
-    near = _near(room_rows, columns) * packing
+    near = _depth_in_l0(rows, columns, packing)
     step, whole = max(near, _RUN * packing), _ceil(depth, near) * near
     weights = _L1_WEIGHTS * packing // columns // step * step
     weights = min(weights, _L1_INPUTS * packing // room_rows // step * step, whole)
@@ -87,7 +110,8 @@ def for_whole_rows(width: int) -> None:
 def for_quantizing(width: int) -> Iterator[None]:
     """One task for each row. PyPTO would cut a long chain, or a row of several tiles, in parts."""
     for_whole_rows(width)
-    pypto.set_options(pass_options={"pg_upper_bound": 40000})  # a task's most cycles
+    if _BOUNDS_TASKS:
+        pypto.set_options(pass_options={"pg_upper_bound": 40000})  # a task's most cycles
     pypto.set_pass_options(sg_set_scope=2 if width > _VECTOR_ELEMENTS else -1)
     yield
     pypto.set_pass_options(sg_set_scope=-1)

@@ -50,7 +50,7 @@ def results(contract, call):
 
 def assert_emitted_code_conforms(contract, sample):
     call = sample.operands(contract)
-    placed, found = on_card(call), []
+    placed, found = on_card(call, "npu"), []
     for seed in SEEDS:
         with in_orders([seed]):
             found.append(results(contract, placed))

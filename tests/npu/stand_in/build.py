@@ -1,5 +1,6 @@
 """Builds what torch_npu's wheel and PyPTO's expect of CANN."""
 
+import os
 import re
 import subprocess
 from pathlib import Path
@@ -13,9 +14,12 @@ _LINKED = (
     *("hccl", "acl_op_compiler", "acl_tdt_channel", "ge_runner", "graph"),
     *("runtime", "profapi", "hcomm", "unified_dlog"),
 )
-# As Huawei's compiler and linker. The kernel's binary says where it lies, beside its sources.
+# As Huawei's compilers and linker. The kernel's binary says where it lies, beside its sources.
 _PROGRAM = """#!/bin/sh
-for word; do [ "$last" = -o ] && printf %s "$word" > "$word"; last=$word; done; true
+for word; do
+    case $last in -o | --dump-section) printf %s "$word" > "${word#.pypto=}" ;; esac
+    last=$word
+done
 """
 
 
@@ -34,7 +38,7 @@ def _lacking(binaries):
 
 
 def build(torch_npu, home):
-    """`torch_npu` is the package's folder. Put `home`/lib64 on LD_LIBRARY_PATH."""
+    """`torch_npu` is the package's folder."""
     libraries, programs = home / "lib64", home / "bin"
     for folder in (libraries, programs, home / "include/pto"):
         folder.mkdir(parents=True)
@@ -50,7 +54,24 @@ def build(torch_npu, home):
     queue = (_HERE / "queue.cpp", torch_npu / "lib/libtorch_npu.so")
     _run(*link, libraries / "libstand_in.so", *runtime, *queue)
     (libraries / "libc_sec.so").symlink_to(package.file("lib/libc_sec.so"))
-    for name in ("bisheng", "ld.lld"):
-        (programs / name).write_text(_PROGRAM)
-        (programs / name).chmod(0o755)
+    # PyPTO only keeps what the AI CPU's compiler makes, since the host's build of that runs here.
+    cross = home / "toolkit/toolchain/hcc/bin/aarch64-target-linux-gnu-"
+    cross.parent.mkdir(parents=True)
+    for path in (programs / "bisheng", programs / "ld.lld", f"{cross}g++", f"{cross}objcopy"):
+        Path(path).write_text(_PROGRAM)
+        Path(path).chmod(0o755)
     compiler.precompile(home)
+
+
+def environment(torch_npu, home):
+    """For a process that runs on what `build` made."""
+
+    def before(variable, folder):
+        return os.pathsep.join(filter(None, [str(folder), os.environ.get(variable)]))
+
+    kept = {k: v for k, v in os.environ.items() if not k.startswith(("PYTEST_", "ASCEND_"))}
+    return kept | {
+        "LD_LIBRARY_PATH": before("LD_LIBRARY_PATH", home / "lib64"),
+        "PYTHONPATH": before("PYTHONPATH", torch_npu.parent),
+        "OMP_NUM_THREADS": "1",
+    }

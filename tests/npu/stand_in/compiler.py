@@ -16,6 +16,9 @@ _TILE_OPS = """unary binary binary_scalar pair_binary cast reduce sort mte compa
     expand extract where vector_dup range index_outcast"""
 _CUBE = "cube/cube_pto.h"
 
+_STACK = 32 << 10
+_MOST_LINES = 2000
+
 _CALL = re.compile(r"^(T\w+)(<.*?>)?\((\w+Tensor_\d+, .*)\);$", re.M)
 # A gather's indices, and their corner, among its tensors and its coordinates.
 _INDICES = {"TGatherInL1": 2, "TgatherInUB": 1}
@@ -72,6 +75,17 @@ def leaves(folder):
     """The source of each leaf of a kernel, by its function's name."""
     texts = (path.read_text() for path in sorted(folder.glob("TENSOR_*.cpp")))
     return {re.search(r"\[aicore\] void (\w+)\(", text)[1]: text for text in texts}
+
+
+def check_sizes(folder):
+    """A leaf's variables fit half of the AI Core's stack, even if none is optimised away."""
+    for name, text in leaves(folder).items():
+        tensors = re.findall(r"^(GM)?\w*TileTensor\w+Dim(\d)_\d+ \w+\(", text, re.M)
+        words = sum(1 + int(axes) * (2 if has_strides else 1) for has_strides, axes in tensors)
+        words += len(re.findall(r"^(?!using )\w.* = ", text, re.M))
+        lines = text.count("\n")
+        if 8 * words > _STACK // 2 or lines > _MOST_LINES:
+            raise RuntimeError(f"{name} has {lines} lines, and {8 * words} bytes of variables")
 
 
 def build(home, folder):

@@ -33,7 +33,7 @@ orders = itertools.repeat(0)
 launches = []
 sources = {}  # the folder of each compiled kernel's emitted source, by its spec
 _specs = {}
-_libraries = []
+_paths = []
 
 
 def while_launching():
@@ -43,13 +43,14 @@ def while_launching():
 @ctypes.CFUNCTYPE(ctypes.c_void_p, ctypes.c_char_p)
 def _build(binary):
     sources[launches[-1].spec] = folder = Path(os.fsdecode(binary)).parent
+    library = None
     try:
-        library = compiler.build(Path(os.environ["ASCEND_HOME_PATH"]), folder)
+        path = compiler.build(Path(os.environ["ASCEND_HOME_PATH"]), folder)
+        _paths.append(library := ctypes.create_string_buffer(bytes(path)))
+        compiler.check_sizes(folder)
     except Exception as error:
         device.failures.append(error)
-        return None
-    _libraries.append(ctypes.create_string_buffer(bytes(library)))
-    return ctypes.addressof(_libraries[-1])
+    return library and ctypes.addressof(library)
 
 
 @ctypes.CFUNCTYPE(None, ctypes.c_char_p)
