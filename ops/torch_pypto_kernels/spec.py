@@ -70,6 +70,7 @@ class KernelSpec:
 
 
 MOST_ELEMENTS = 2**31 - 1  # of a tensor
+MOST_DEPTH = 65535  # elements from a row of a product's operand to the next
 # Tokens of one sequence that share a pass over its cache in a prefill.
 QUERY_TILE = 64
 # Positions of a sequence that one load from the cache brings.

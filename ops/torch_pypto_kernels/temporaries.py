@@ -1,14 +1,16 @@
 """What each kernel keeps of every token between its loops. Importable without PyPTO.
 
-PyPTO 0.2.0 sizes the slots of its workspace by the largest static temporary, so one with a dynamic
-axis overruns its slot. A kernel that takes any number of tokens gets these as arguments instead.
+They are arguments, after the spec's own. PyPTO 0.2.0 makes every slot of its workspace as large as
+the largest static temporary, so one with a dynamic axis would overrun its slot, and a static one
+would be reserved hundreds of times.
 """
 
 from collections.abc import Iterator
+from functools import cache
 from typing import NamedTuple
 
 from .selection import selection_width
-from .spec import KernelSpec, bundle_for
+from .spec import KernelSpec, Parameter, bundle_for
 
 Shapes = dict[str, tuple[int, ...]]
 
@@ -20,6 +22,10 @@ class Temporary(NamedTuple):
     rest: tuple[int, ...]
     dtype: str = ""  # the model's, until `temporaries` fills it in
     each: int = 1
+
+    def parameter(self, spec: KernelSpec) -> Parameter:
+        rows = None if spec.chunked else spec.rows * self.each
+        return Parameter(self.name, self.dtype, (rows, *self.rest))
 
 
 def _selection(spec: KernelSpec, shapes: Shapes) -> Iterator[Temporary]:
@@ -70,7 +76,8 @@ def _hyper(spec: KernelSpec, shapes: Shapes) -> Iterator[Temporary]:
         yield from _selection(spec, shapes)
 
 
-def temporaries(spec: KernelSpec) -> list[Temporary]:
+@cache
+def temporaries(spec: KernelSpec) -> tuple[Temporary, ...]:
     shapes = {name: tuple(n or 0 for n in shape) for name, _, shape in spec.parameters}
     found: list[Temporary] = []
     if "streams" in shapes:
@@ -82,4 +89,4 @@ def temporaries(spec: KernelSpec) -> list[Temporary]:
     elif "final_norm" in shapes:
         dtype = "float32" if "head_weight_scale" in shapes else ""
         found.append(Temporary("normed", shapes["hidden"][1:], dtype))
-    return [each._replace(dtype=each.dtype or spec.parameters[0].dtype) for each in found]
+    return tuple(each._replace(dtype=each.dtype or spec.parameters[0].dtype) for each in found)

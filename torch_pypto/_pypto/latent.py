@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 from torch import Tensor
-from torch_pypto_kernels.spec import CONTEXT_TILE, MOST_ELEMENTS, KernelSpec
+from torch_pypto_kernels.spec import CONTEXT_TILE, MOST_DEPTH, MOST_ELEMENTS, KernelSpec
 
 from .._contracts import latent
 from .._contracts.contract import Contract, Sizes
@@ -46,6 +46,8 @@ def declines(call: Operands) -> str | None:
         heads = call.query.shape[1] if "query" in tensors else call.heads
         head_dim = call.query.shape[2] if "query" in tensors else len(call.q_up_weight) // heads
         counts["heads"], widths["a query head"] = heads, head_dim
+        if heads * head_dim > MOST_DEPTH:
+            return f"a query has {heads * head_dim:,} elements, and PyPTO takes {MOST_DEPTH:,}"
         if "kv_up_weight" in tensors:
             widths["a head of kv_up_weight"] = len(call.kv_up_weight) // heads
         tokens = lowering.padded_shape([len(next(iter(tensors.values())))])[0]

@@ -1,13 +1,12 @@
 """An op's arguments as a PyPTO kernel takes them. Weights and caches are only viewed."""
 
 from collections.abc import Collection, Mapping
-import functools
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_pypto_kernels.spec import CONTEXT_TILE, MOST_ELEMENTS, QUERY_TILE, KernelSpec, Parameter
-from torch_pypto_kernels.temporaries import Temporary, temporaries
+from torch_pypto_kernels.spec import CONTEXT_TILE, MOST_DEPTH, MOST_ELEMENTS, QUERY_TILE, KernelSpec, Parameter
+from torch_pypto_kernels.temporaries import temporaries
 
 from .._contracts import dense
 from .._contracts.contract import Contract, Sizes
@@ -19,7 +18,6 @@ OPS = (*dense.CONTRACTS, dense.ATTENTION_BLOCK.name, dense.MLP_BLOCK.name)
 _ROW_BUCKETS = (1, 16, 32, 64, 128)
 _HEAD_DIMS = (64, 128)
 _MOST_HEADS = 128
-_MOST_DEPTH = 65535  # of a matmul's inner axis
 _PADDED = ("hidden", "attended", "query", "cos", "sin", "slots")
 _DYNAMIC_AXES = {
     "key_cache": {0},
@@ -71,8 +69,8 @@ def declines(call: Operands) -> str | None:
             continue
         if not weight.is_contiguous():
             return f"{name} is not contiguous"
-        if (depth := weight.shape[-1]) % 16 or depth > _MOST_DEPTH:
-            return f"{name} has {depth} columns, not a multiple of 16 up to {_MOST_DEPTH}"
+        if (depth := weight.shape[-1]) % 16 or depth > MOST_DEPTH:
+            return f"{name} has {depth} columns, not a multiple of 16 up to {MOST_DEPTH}"
         if weight.numel() > MOST_ELEMENTS:
             return f"{name} has {weight.numel():,} elements, and PyPTO takes {MOST_ELEMENTS:,}"
     return package.problem()
@@ -187,11 +185,6 @@ def kernel_spec(
     )
 
 
-@functools.cache
-def _passed_temporaries(spec: KernelSpec) -> list[Temporary]:
-    return temporaries(spec) if spec.chunked else []
-
-
 def with_temporaries(spec: KernelSpec, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     """All that the kernel is launched with."""
     first = next(iter(tensors.values()))
@@ -199,5 +192,5 @@ def with_temporaries(spec: KernelSpec, tensors: dict[str, Tensor]) -> dict[str, 
     tokens += -tokens % spec.rows
     return tensors | {
         name: first.new_empty([tokens * each, *rest], dtype=getattr(torch, dtype))
-        for name, rest, dtype, each in _passed_temporaries(spec)
+        for name, rest, dtype, each in temporaries(spec)
     }

@@ -30,14 +30,13 @@ def _declare(parameter: Parameter) -> str:
 
 
 def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) -> Any:
-    """Takes the spec's parameters, then its `temporaries` if it is chunked.
+    """Takes the spec's parameters, then its `temporaries`.
 
     `options` are `pypto.frontend.jit`'s.
     """
     # PyPTO parses a kernel's parameters from its source and allows none to be optional, so the
     # entry point is written out for the tensors that this spec has.
-    passed = temporaries(spec) if spec.chunked else []
-    parameters = [*spec.parameters, *(Parameter(t.name, t.dtype, (None, *t.rest)) for t in passed)]
+    parameters = [*spec.parameters, *(each.parameter(spec) for each in temporaries(spec))]
     names = [parameter.name for parameter in parameters]
     source = (
         f"def {spec.op}({', '.join(map(_declare, parameters))}):\n"
@@ -54,11 +53,7 @@ def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) ->
             bound_loads()
         pypto.experimental.set_operation_options(combine_axis=False)  # 0.2.1 turns it on
         tiles.cube_cores.set(spec.cube_cores)
-        named = dict(zip(names, tensors, strict=True))
-        for name, rest, dtype, each in [] if spec.chunked else temporaries(spec):
-            shape = [spec.rows * each, *rest]
-            named[name] = pypto.tensor(shape, getattr(pypto, _DTYPES[dtype]), name)
-        _KERNELS[spec.op](Tensors(**named), spec)
+        _KERNELS[spec.op](Tensors(**dict(zip(names, tensors, strict=True))), spec)
 
     scope: dict[str, Any] = {"pypto": pypto, "kernel": SimpleNamespace(record=record)}
     exec(compile(source, file.name, "exec"), scope)

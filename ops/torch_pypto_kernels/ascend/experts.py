@@ -68,7 +68,8 @@ def _add_expert(t: Tensors, routing: Routing, plan: _Plan, turn: Scalar, total: 
         """
         each = projection.weight.shape[0] // held
         widths = [count] * (each // count * routing.top_experts)
-        columns, parts = tiles.columns_for(rows, widths, projection.scale is not None), []
+        is_int8, parts = projection.scale is not None, []
+        columns = tiles.columns_for(rows, widths, is_int8, evenly=projection is outward)
         for at in range(0, count, columns):
             pypto.set_vec_tile_shapes(1, 8)
             start = pypto.view(plan.experts, [1, 1], [0, turn]) * each + (first + at)
@@ -107,7 +108,9 @@ def _with_shared(t: Tensors, routing: Routing, normed: Tensor, residual: Tensor 
     pypto.set_semantic_label("experts")
     tiles.for_whole_rows(normed.shape[1])
     gate, up = project(normed, *(Projection.named(t, name) for name in ("gate", "up")))
-    (y,) = project(_clamped_swiglu(gate, up, routing.swiglu_limit), Projection.named(t, "down"))
+    (rows, hidden), down = normed.shape, Projection.named(t, "down")
+    columns = tiles.columns_for(rows, [hidden], down.scale is not None, evenly=True)
+    (y,) = project(_clamped_swiglu(gate, up, routing.swiglu_limit), down, columns=columns)
     return y if residual is None else y + residual
 
 

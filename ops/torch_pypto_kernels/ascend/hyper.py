@@ -4,6 +4,7 @@ Whatever reads a cache that the call writes waits behind a barrier. The query's 
 queued last before attention's barrier, so that it runs beside the compressor or the indexer.
 """
 
+import math
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -17,12 +18,12 @@ from .compressor import Compressor, compress
 from .experts import mixture
 from .indexer import Index, Label, select
 from .latent_pieces import project_narrow
-from .paged_rows import Selection, after_earlier_work, reshaped
+from .paged_rows import HeadRows, Selection, after_earlier_work, reshaped
 from .pieces import Projection, normed_input, project, round_like
 from .sparse import Entries, attend
-from .streams import Connection, columns
+from .streams import Connection
 from .tails import Tail
-from .tensors import Rows, Tensors, chunks
+from .tensors import Columns, Rows, Tensors, chunks
 
 
 def _stage(
@@ -96,16 +97,15 @@ def _chosen_entries(t: Tensors, spec: KernelSpec, index: Index, low: Tensor) -> 
     return Entries(selection.rows, True, spec.top_k, min(selection.rows.shape[1], SELECTED_STRETCH))
 
 
-def _groups(t: Tensors, attended: Tensor, out: Tensor, rows: Rows) -> None:
+def _groups(t: Tensors, groups: int, attended: Columns, out: Tensor, rows: Rows) -> None:
     """Each group of heads goes through its own rows of `o_down_weight`."""
     ranks, depth = t.o_down_weight.shape
-    groups = attended.shape[1] // depth
     rank = ranks // groups
     each = tiles.columns_for(rows.size, [rank] * groups)
     tiles.for_columns(rows.size, each)
     tiles.for_projection(rows.size, depth, each)
     for group in range(groups):
-        x = columns(rows, attended, group * depth, depth)
+        x = attended(rows, group * depth, depth)
         y = pypto.matmul(x, Rows(group * rank, rank).of(t.o_down_weight), out.dtype, b_trans=True)
         pypto.assemble(y, [rows.first, group * rank], out)
 
@@ -116,8 +116,8 @@ def _output(t: Tensors, connection: Connection, low: Tensor, rows: Rows) -> None
 
 def hyper_attention(t: Tensors, spec: KernelSpec) -> None:
     tokens, width = t.streams.shape[0], t.latent_cache.shape[1]
-    by_token, by_head = [tokens, spec.heads * width], [tokens * spec.heads, width]
-    low, query, mixed = t.low_query, t.query, t.mixed
+    by_head, groups = [tokens * spec.heads, width], spec.heads * width // t.o_down_weight.shape[1]
+    low, query, mixed = t.low_query, t.query, HeadRows.of(t.mixed, spec.heads, math.gcd(groups, spec.heads))
     compressors, index = Compressor.all_of(t), _index(t, spec) if spec.top_k else None
 
     connection, entries = Connection(t, spec), None
@@ -130,8 +130,8 @@ def hyper_attention(t: Tensors, spec: KernelSpec) -> None:
     _stage(t, spec, "query", partial(_queries, t, "q_up", width, spec.eps, low, query))
     connection.carry()
     attend(t, spec, reshaped(query, by_head, "query_heads", barrier=True), entries, mixed)
-    attended = reshaped(mixed, by_token, "attended", barrier=True)
-    _stage(t, spec, "groups", partial(_groups, t, attended, t.low_output))
+    attended = mixed.by_token("attended")
+    _stage(t, spec, "groups", partial(_groups, t, groups, attended, t.low_output))
     # In one function, PyPTO hands a narrow product to the next within a core, and spoils it.
     _stage(t, spec, "output", partial(_output, t, connection, t.low_output), barrier=True)
 

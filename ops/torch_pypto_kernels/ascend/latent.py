@@ -17,12 +17,10 @@ from ..spec import CONTEXT_TILE, KernelSpec
 from . import blocks, cache, row_tiles, tiles
 from .attention import Softmax
 from .indexer import Index, Label, select
-from .paged_rows import Heads, Query, Selection, after_earlier_work, reshaped, side_by_side
-from .pieces import (
-    round_like,
-)
+from .paged_rows import HeadRows, Heads, Query, Selection, after_earlier_work, reshaped, side_by_side
+from .pieces import round_like
 from .prolog import prolog
-from .tensors import Scalar, Tensors, chunks, least, most
+from .tensors import Columns, Scalar, Tensors, chunks, columns_of, least, most
 
 
 def _index(t: Tensors, spec: KernelSpec) -> Index:
@@ -37,19 +35,19 @@ def _index(t: Tensors, spec: KernelSpec) -> Index:
     )
 
 
-def _up_project(t: Tensors, spec: KernelSpec, x: Tensor, out: Tensor, to_values: bool) -> None:
+def _up_project(t: Tensors, spec: KernelSpec, x: Columns, out: Tensor, to_values: bool) -> None:
     """Each head of `x` through its own rows of `kv_up_weight`: as values, or back from keys."""
     rank, each = t.latent_cache.shape[1], t.kv_up_weight.shape[0] // spec.heads
-    plain, stride = spec.head_dim - t.rope_cache.shape[1], x.shape[1] // spec.heads
+    plain, stride = spec.head_dim - t.rope_cache.shape[1], rank if to_values else spec.head_dim
     first, count, depth = (plain, each - plain, rank) if to_values else (0, plain, plain)
     name, columns = "values" if to_values else "absorb", out.shape[1] // spec.heads
     # After the indexer's barrier the queries are whole, and they are absorbed while it sorts.
-    for rows in chunks(x.shape[0], spec.rows, name, barrier=to_values or not spec.top_k):
+    for rows in chunks(out.shape[0], spec.rows, name, barrier=to_values or not spec.top_k):
         pypto.set_semantic_label(name)
         tiles.for_columns(rows.size, columns)
         row_tiles.for_each_head(rows.size, spec.heads, depth, columns)
         for head in range(spec.heads):
-            part = pypto.view(x, [rows.size, depth], [rows.first, head * stride])
+            part = x(rows, head * stride, depth)
             row = head * each + first or after_earlier_work(t)
             weight = pypto.view(t.kv_up_weight, [count, rank], [row, 0])
             y = pypto.matmul(part, weight, out.dtype, b_trans=to_values)
@@ -61,7 +59,7 @@ class _Attention(NamedTuple):
 
     absorbed: Tensor
     query: Tensor
-    mixed: Tensor
+    mixed: HeadRows
 
     def heads(self, t: Tensors, spec: KernelSpec, token: Scalar) -> list[Tensor]:
         first, rope_dim = token * spec.heads, t.rope_cache.shape[1]
@@ -70,13 +68,10 @@ class _Attention(NamedTuple):
             pypto.view(self.query, [spec.heads, rope_dim], [first, spec.head_dim - rope_dim]),
         ]
 
-    def store(self, token: Scalar, x: Tensor) -> None:
-        pypto.assemble(round_like(x, self.mixed), [token * x.shape[0], 0], self.mixed)
-
     def store_zeros_unless(self, seen: Scalar, token: Scalar, heads: int) -> None:
         for _ in pypto.loop(1 - seen, name="nothing_seen", idx_name="nothing_seen"):
-            tiles.for_columns(heads, self.mixed.shape[1])
-            self.store(token, pypto.full([heads, self.mixed.shape[1]], 0.0, DT_FP32))
+            tiles.for_columns(heads, self.absorbed.shape[1])
+            self.mixed.store(token, pypto.full([heads, self.absorbed.shape[1]], 0.0, DT_FP32))
 
 
 def _attend_selected(
@@ -93,7 +88,7 @@ def _attend_selected(
                 pypto.view(x, [1, width], [token, 0], valid_shape=[1, live]) for x in selection
             )
             query, caches = Query(spec, a.heads(t, spec, token)), (t.latent_cache, t.rope_cache)
-            a.store(token, query.attend(t, caches, rows, bias, live))
+            a.mixed.store(token, query.attend(t, caches, rows, bias, live))
             del query, rows, bias  # PyPTO writes to memory whatever outlives the turn
         a.store_zeros_unless(seen, token, spec.heads)
 
@@ -120,7 +115,7 @@ def _absorb_stretch(
 
 def _attend_all(t: Tensors, spec: KernelSpec, a: _Attention) -> None:
     paging = Tensors(**vars(t), key_cache=t.latent_cache)
-    size, rank = CONTEXT_TILE * (8 if spec.whole_tiles else 1), a.mixed.shape[1]
+    size, rank = CONTEXT_TILE * (8 if spec.whole_tiles else 1), a.absorbed.shape[1]
     tokens = t.lengths.shape[0]
     for token in pypto.loop(tokens, name="attention", idx_name="token", submit_before_loop=True):
         length = t.lengths[token, 0]
@@ -132,7 +127,7 @@ def _attend_all(t: Tensors, spec: KernelSpec, a: _Attention) -> None:
             pypto.set_semantic_label("attention")
             _absorb_stretch(t, Heads(spec, a.heads(t, spec, token), softmax), token, stretch, first)
             if last:
-                a.store(token, softmax.result())
+                a.mixed.store(token, softmax.result())
         a.store_zeros_unless(least(stop, 1), token, spec.heads)
 
 
@@ -141,17 +136,15 @@ def _attention(
 ) -> None:
     """query: [tokens, heads, head_dim]; out: [tokens, heads * value_dim]"""
     tokens, rank = query.shape[0], t.latent_cache.shape[1]
-    by_token, by_head = [tokens, spec.heads * rank], [tokens * spec.heads, rank]
     flat = reshaped(query, [tokens, spec.heads * spec.head_dim], "query_tokens")
-    _up_project(t, spec, flat, t.absorbed, to_values=False)
+    _up_project(t, spec, partial(columns_of, flat), t.absorbed, to_values=False)
     a = _Attention(
-        reshaped(t.absorbed, by_head, "absorbed_heads", barrier=True),
+        reshaped(t.absorbed, [tokens * spec.heads, rank], "absorbed_heads", barrier=True),
         reshaped(query, [tokens * spec.heads, spec.head_dim], "query_heads"),
-        t.mixed,
+        HeadRows.of(t.mixed, spec.heads, spec.heads),
     )
     attend(a)
-    mixed = reshaped(a.mixed, by_token, "mixed_tokens", barrier=True)
-    _up_project(t, spec, mixed, out, to_values=True)
+    _up_project(t, spec, a.mixed.by_token("mixed_tokens"), out, to_values=True)
 
 
 def _select(t: Tensors, spec: KernelSpec, index: Index) -> Selection:

@@ -5,7 +5,9 @@ import math
 import pypto
 
 from ..spec import CONTEXT_TILE
-from .tiles import cube_cores, for_scores, most_joined
+from .tiles import cube_cores, even, for_scores, most_joined
+
+_MOST_JOINED = 8  # vector tasks, whose code is written out one after another
 
 
 def _blocks(rows: int) -> int:
@@ -16,7 +18,7 @@ def _blocks(rows: int) -> int:
 def join_vector_tasks(count: int) -> None:
     """In this loop's body, so many tasks of a kind run as one. Each costs a scheduler its time."""
     # Without the key -2, only tasks that share a neighbour are joined.
-    pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: max(count, 1)})
+    pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: min(max(count, 1), _MOST_JOINED)})
 
 
 def for_one_wave(rows: int, depth: int, widths: list[int], int8: bool) -> int:
@@ -98,4 +100,4 @@ def for_choice(width: int) -> None:
 
 def for_routing(rows: int, experts: int) -> None:
     """A sort takes eight times its input's room."""
-    pypto.set_vec_tile_shapes(min(rows, max(2048 // experts, 1)), experts + -experts % 8)
+    pypto.set_vec_tile_shapes(even(rows, 2048 // experts), experts + -experts % 8)

@@ -12,7 +12,7 @@ from pypto import DT_FP32, Tensor
 from ..spec import KernelSpec
 from . import stream_tiles, tiles
 from .attention import Softmax
-from .paged_rows import gather
+from .paged_rows import HeadRows, gather
 from .pieces import round_like, widen
 from .tails import Tail
 from .tensors import Rows, Scalar, Tensors, least, most
@@ -81,17 +81,18 @@ def _absorb(
     )
 
 
-def _store(t: Tensors, softmax: Softmax, token: Scalar, attended: Tensor) -> None:
+def _store(t: Tensors, softmax: Softmax, token: Scalar, attended: HeadRows) -> None:
     """A sink takes its share of the weight and adds nothing. The values' RoPE is undone."""
     total = softmax.total + pypto.exp(widen(t.sinks) - softmax.peak)
     mixed = softmax.sums / pypto.maximum(total, 0.5)
-    Tail.of(t, Rows(token, 1)).store(mixed, token * mixed.shape[0], 0, attended, back=True)
+    for piece, row in attended.pieces(token, mixed):
+        Tail.of(t, Rows(token, 1)).store(piece, row, 0, attended.memory, back=True)
 
 
 def attend(
-    t: Tensors, spec: KernelSpec, query: Tensor, entries: Entries | None, attended: Tensor
+    t: Tensors, spec: KernelSpec, query: Tensor, entries: Entries | None, attended: HeadRows
 ) -> None:
-    """query, attended: [tokens * heads, width]
+    """query: [tokens * heads, width]
 
     The first turn takes the window, and each later one a stretch of entries. A barrier must lie
     between this and the writes to the caches.
@@ -115,5 +116,4 @@ def attend(
                 _store(t, softmax, token, attended)
         for _ in pypto.loop(1 - sees, name="nothing_seen", idx_name="nothing_seen"):
             tiles.for_columns(spec.heads, width)
-            zeros = round_like(pypto.full([spec.heads, width], 0.0, DT_FP32), attended)
-            Rows(token, 1).times(spec.heads).store(zeros, attended)
+            attended.store(token, pypto.full([spec.heads, width], 0.0, DT_FP32))

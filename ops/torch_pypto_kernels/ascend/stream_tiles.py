@@ -39,7 +39,7 @@ def for_sinkhorn(rows: int, streams: int) -> None:
 
 def for_streams(rows: int, hidden: int) -> None:
     """For weighted sums of the streams, column by column."""
-    tiles.for_columns(rows, min(hidden, 512))
+    tiles.for_columns(rows, tiles.even(hidden, 512, 16))
 
 
 def for_whole_heads(rows: int, depth: int, width: int) -> None:

@@ -10,11 +10,7 @@ from ..spec import KernelSpec
 from . import stream_tiles, tiles
 from .pieces import normed_input, round_like, total, widen
 from .routing import sigmoid, softmax
-from .tensors import Rows, Tensors, chunks
-
-
-def columns(rows: Rows, x: Tensor, first: int, count: int) -> Tensor:
-    return pypto.view(x, [rows.size, count], [rows.first, first])
+from .tensors import Rows, Tensors, chunks, columns_of
 
 
 def _mixes(t: Tensors, rows: Rows, eps: float) -> Tensor:
@@ -24,7 +20,7 @@ def _mixes(t: Tensors, rows: Rows, eps: float) -> Tensor:
     def product(first: int) -> Tensor:
         depth = min(stream_tiles.MIX_DEPTH, width - first)
         stream_tiles.for_widening(rows.size, depth)
-        x = round_like(columns(rows, t.streams, first, depth), t.mix_weight)
+        x = round_like(columns_of(t.streams, rows, first, depth), t.mix_weight)
         stream_tiles.for_mix_product(rows.size)
         weight = pypto.view(t.mix_weight, [count, depth], [0, first])
         return pypto.matmul(x, weight, DT_FP32, b_trans=True)
@@ -56,12 +52,12 @@ class Connection:
         scale = widen(pypto.view(self._t.mix_scale, [1, 1], [0, part]))
         scale = scale if count == 1 else pypto.expand_clone(scale, [1, count])
         base = widen(pypto.view(self._t.mix_base, [1, count], [0, first]))
-        return columns(rows, self._t.mixes, first, count) * scale + base
+        return columns_of(self._t.mixes, rows, first, count) * scale + base
 
     def _weighted(self, rows: Rows, weights: Tensor, places: range) -> Tensor:
         """The sum of the streams, each times its own column of `weights`."""
         return total(
-            widen(columns(rows, self._t.streams, stream * self._hidden, self._hidden))
+            widen(columns_of(self._t.streams, rows, stream * self._hidden, self._hidden))
             * pypto.view(weights, [rows.size, 1], [0, place])
             for stream, place in enumerate(places)
         )
@@ -102,6 +98,6 @@ class Connection:
         """y: the block's result, fp32 [rows, hidden], in the vector tile that is set"""
         for stream in range(self._count):
             first = stream * self._hidden
-            x = y * columns(rows, self._t.shares, stream, 1)
-            x += columns(rows, self._t.carried, first, self._hidden)
+            x = y * columns_of(self._t.shares, rows, stream, 1)
+            x += columns_of(self._t.carried, rows, first, self._hidden)
             pypto.assemble(round_like(x, self._t.out), [rows.first, first], self._t.out)

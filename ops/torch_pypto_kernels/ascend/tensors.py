@@ -1,6 +1,6 @@
 """The tensor arguments of the kernels, and the run of tokens that a piece works on."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from types import SimpleNamespace
 from typing import NamedTuple, TypeAlias
 
@@ -74,6 +74,14 @@ class Rows(NamedTuple):
 
     def store(self, x: Tensor, tensor: Tensor) -> None:
         pypto.assemble(x, [self.first, 0], tensor)
+
+
+# Of a run of tokens, so many columns from a first one.
+Columns: TypeAlias = Callable[[Rows, int, int], Tensor]
+
+
+def columns_of(x: Tensor, rows: Rows, first: int, count: int) -> Tensor:
+    return pypto.view(x, [rows.size, count], [rows.first, first])
 
 
 def in_turn(name: str, barrier: bool = False) -> Iterable[object]:

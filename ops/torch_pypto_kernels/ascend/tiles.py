@@ -26,8 +26,10 @@ _RUNNING_SUMS = 10 << 10  # in fp32; a softmax's update holds four such tiles, a
 
 def runtime_options(spec: KernelSpec) -> dict[str, int]:
     """The workspace holds so many times the largest loop body's tensors, and more of smaller ones."""
-    bodies = min(max(512 // spec.rows, 4), 32)
-    return {"stitch_function_inner_memory": bodies, "stitch_function_outcast_memory": bodies}
+    return {
+        "stitch_function_inner_memory": min(max(512 // spec.rows, 4), 32),
+        "stitch_function_outcast_memory": 128 if spec.rows <= 32 else 8,
+    }
 
 
 def _ceil(a: int, b: int) -> int:
@@ -38,12 +40,30 @@ def _power_of_two_within(limit: int) -> int:
     return 1 << (limit.bit_length() - 1)
 
 
+def _is_even(total: int, tile: int) -> bool:
+    """Whether the last tile's size divides the others'.
+
+    Between two functions, PyPTO notes one writer for each cell of a tensor, and a cell is as large
+    as the smallest tile. Tiles that share a cell lose their readers' dependencies. So what another
+    function reads without a barrier must be written in even tiles.
+    """
+    return tile % (total % tile or tile) == 0
+
+
+def even(total: int, most: int, step: int = 1) -> int:
+    """The largest even tile, in whole `step`s."""
+    if total <= most:
+        return total
+    sizes = range(max(most // step, 1) * step, 0, -step)
+    return next(n for n in sizes if _is_even(_ceil(total, step) * step, n))
+
+
 def wave() -> int:
     """Columns that fill every core once."""
     return cube_cores.get() * 256
 
 
-def columns_for(rows: int, widths: list[int], int8: bool = False) -> int:
+def columns_for(rows: int, widths: list[int], int8: bool = False, evenly: bool = False) -> int:
     """The output columns of one task, for projections of one input that run side by side.
 
     A task streams its columns' weights and all the rows, and the slowest core sets the time.
@@ -53,7 +73,8 @@ def columns_for(rows: int, widths: list[int], int8: bool = False) -> int:
         tasks = sum(_ceil(width, columns) for width in widths)
         return _ceil(tasks, cube_cores.get()) * (columns + max(rows, 8))
 
-    choices = range(512 if rows <= 32 else 256, 0, -32 if int8 else -16)  # 32 bytes
+    every = range(512 if rows <= 32 else 256, 0, -32 if int8 else -16)  # 32 bytes
+    choices = [n for n in every if not evenly or n >= widths[0] or _is_even(widths[0], n)]
     best = min(map(cost, choices))
     # Compiling takes as long as there are tiles in L0, so a fuller tile is worth a few percent.
     close = [columns for columns in choices if cost(columns) <= 1.06 * best]
@@ -103,7 +124,7 @@ def for_attention(rows: int) -> None:
 
 def for_whole_rows(width: int) -> None:
     """For a reduction along the row."""
-    pypto.set_vec_tile_shapes(1, min(width, _VECTOR_ELEMENTS))
+    pypto.set_vec_tile_shapes(1, even(width, _VECTOR_ELEMENTS, 16))
 
 
 @contextmanager
@@ -119,7 +140,7 @@ def for_quantizing(width: int) -> Iterator[None]:
 
 def for_columns(rows: int, columns: int) -> None:
     """For elementwise work on a projection's result, cut as its tasks are."""
-    pypto.set_vec_tile_shapes(min(rows, _VECTOR_ELEMENTS // columns), columns)
+    pypto.set_vec_tile_shapes(even(rows, _VECTOR_ELEMENTS // columns), columns)
 
 
 def for_heads(heads: int, head_dim: int) -> None:
@@ -127,7 +148,7 @@ def for_heads(heads: int, head_dim: int) -> None:
 
 
 def for_scores(rows: int, positions: int) -> None:
-    pypto.set_vec_tile_shapes(min(rows, 2 * _VECTOR_ELEMENTS // positions), positions)
+    pypto.set_vec_tile_shapes(even(rows, 2 * _VECTOR_ELEMENTS // positions), positions)
 
 
 def stretch_for(spec: KernelSpec) -> int:
@@ -145,7 +166,8 @@ def for_softmax(spec: KernelSpec, rows: int, positions: int, width: int) -> None
     """A tile keeps the heads of a KV head together where it can, as they are stored together."""
     group = spec.heads // spec.kv_heads
     most = min(2 * _VECTOR_ELEMENTS // positions, _RUNNING_SUMS // width)
-    for_scores(min(rows, max(most // group, 1) * group), positions)
+    tile = even(rows, most, group if group <= 2 * _VECTOR_ELEMENTS // positions else 1)
+    pypto.set_vec_tile_shapes(tile, positions)
 
 
 def for_keys(spec: KernelSpec, rows: int, piece: int, width: int) -> None:

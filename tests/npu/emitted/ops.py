@@ -96,6 +96,19 @@ TILES = {
         f"a vocabulary of {n}": (dense.LM_HEAD, Sample(replace(SMALL, vocab=n), contexts=(1,)))
         for n in (6144, 6145, 20011)
     },
+    **{
+        f"a token of {heads * 512:,} elements, {name}": (contract, sample(NARROW | widths, **values))
+        for heads in (126, 128)
+        for name, contract, widths, values in (
+            ("dense", latent.LATENT_ATTENTION, {"heads": heads, "kv_rank": 512, "top_k": 0}, {}),
+            ("sparse", latent.MLA_FRONT, {"heads": heads, "kv_rank": 512}, prompt(129)),
+            ("V4", hyper.HYPER_ATTENTION, {"heads": heads, "kv_rank": 512, "rate": 0}, {}),
+        )
+    },
+    "experts of uneven tiles": (
+        experts.MOE_BLOCK,
+        sample(FEW_EXPERTS | {"hidden": 7168, "top_experts": 8}, int8=True, groups=(1, 1), contexts=(1,) * 16),
+    ),
     "deep projections": (dense.OUTPUT_MLP, Sample(Widths(hidden=1104, heads=4, inner=4400))),
     "the deepest projection": (dense.MLP_BLOCK, Sample(replace(SMALL, inner=65520), contexts=(1,))),
     "streams of two mixing tasks": (hyper.HYPER_HEAD, sample({"hidden": 528})),
