@@ -82,7 +82,7 @@ compat-%: .venv/.dev .venv/older/%
 	$(INSTALL) $(PINS) pypto==0.2.0 -r $@.txt
 	touch $@
 
-apart: $(TORCH_NPU) $(TRITON) $(TRITON_ASCEND) .venv/older/transformers-4.57
+apart: $(TORCH_NPU) $(TRITON) $(TRITON_ASCEND) .venv/older/transformers-4.57 .venv/older/torch-2.10
 
 $(TORCH_NPU): | .venv/.created
 	$(INSTALL) --no-deps --target $@ torch-npu==2.13.0

@@ -32,6 +32,17 @@ STAGES = ["qkv", "attention", "output", "gate_up", "down"]
 
 
 @pytest.mark.slow
+def test_a_chip_with_twenty_cube_cores(cli):
+    Qwen3Config(**TINY).save_pretrained("model")
+    found = cli("simulate", "model", "--chip", "910b4", "--json", "--swimlane", 1).json
+    weights = 128 * (128 + 64 + 64 + 128 + 3 * 192)
+    assert found["chip"] == "Ascend910B4"
+    assert found["floor_cycles"] == pytest.approx(2 * (weights + 2 * 1024 * 64) / 640, abs=5)
+    text = " ".join(ElementTree.parse(found["files"][1]).getroot().itertext())
+    assert "cube cores (20) vector cores (40)" in " ".join(text.split())
+
+
+@pytest.mark.slow
 def test_a_config_alone_gives_figures_and_a_swimlane(cli):
     Qwen3Config(**TINY).save_pretrained("<a> & b")
     done = cli("simulate", "<a> & b", "--context", 200, "--json", "--swimlane", "--keep", "kernels")

@@ -41,7 +41,9 @@ def _files(pattern):
     [
         pytest.param(_files("cases/*"), id="cases"),
         pytest.param(_files("emitted/ops"), id="ops as emitted"),
-        pytest.param([*_files("emitted/models"), *_files("emitted/faults")], id="models as emitted"),
+        pytest.param(
+            [*_files("emitted/models"), *_files("emitted/faults")], id="models as emitted"
+        ),
     ],
 )
 def test_the_launch_path(python, selection, temporary):

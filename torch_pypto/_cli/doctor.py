@@ -147,7 +147,14 @@ def run(options: argparse.Namespace) -> int:
             sep="\n",
         )
         if stack:
-            rows = [(r.name, "no" if r.problem else "yes" if r.found else "unknown", r.problem or r.found or "") for r in stack]
+            rows = [
+                (
+                    r.name,
+                    "no" if r.problem else "yes" if r.found else "unknown",
+                    r.problem or r.found or "",
+                )
+                for r in stack
+            ]
             print(*table(rows), "", sep="\n")
         print(
             *table(

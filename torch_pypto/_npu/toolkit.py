@@ -65,5 +65,7 @@ def versions(cann: str, driver: str) -> Iterator[Requirement]:
     yield Requirement("CANN", cann or None, problem)
     too_old = driver and _release(driver) < (25, 5)
     yield Requirement(
-        "driver", driver or None, f"the driver is {driver}, and PyPTO needs 25.5" if too_old else None
+        "driver",
+        driver or None,
+        f"the driver is {driver}, and PyPTO needs 25.5" if too_old else None,
     )

@@ -26,7 +26,9 @@ def cache_folder() -> Path:
 
 def library() -> Path:
     """Where the build for this torch, PyPTO and processor is kept."""
-    key = f"{torch.__version__} {torch.version.git_version} {package.version()} {platform.machine()}"
+    key = (
+        f"{torch.__version__} {torch.version.git_version} {package.version()} {platform.machine()}"
+    )
     return cache_folder() / f"calculator-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
 
 

@@ -5,7 +5,14 @@ from collections.abc import Collection, Mapping
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_pypto_kernels.spec import CONTEXT_TILE, MOST_DEPTH, MOST_ELEMENTS, QUERY_TILE, KernelSpec, Parameter
+from torch_pypto_kernels.spec import (
+    CONTEXT_TILE,
+    MOST_DEPTH,
+    MOST_ELEMENTS,
+    QUERY_TILE,
+    KernelSpec,
+    Parameter,
+)
 from torch_pypto_kernels.temporaries import temporaries
 
 from .._contracts import dense

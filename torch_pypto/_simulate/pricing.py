@@ -78,7 +78,11 @@ def _stages(workload: Workload, ends: list[int], bytes_per_cycle: int) -> list[S
 
 
 def simulate(
-    workload: Workload, title: str, level: Level = Level.OFF, keep: cost_model.Keep | None = None, chip: str = DEFAULT_CHIP
+    workload: Workload,
+    title: str,
+    level: Level = Level.OFF,
+    keep: cost_model.Keep | None = None,
+    chip: str = DEFAULT_CHIP,
 ) -> Simulation:
     """A kernel starts in the cycle in which the one before ends: a launch itself is not priced."""
     cores = CUBE_CORES[chip]

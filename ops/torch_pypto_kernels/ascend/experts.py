@@ -23,7 +23,6 @@ from .routing import distinct, route
 from .tensors import Rows, Scalar, Tensors, chunks, least
 
 
-
 def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
     if limit is not None:
         gate, up = pypto.minimum(gate, limit), pypto.maximum(pypto.minimum(up, limit), -limit)

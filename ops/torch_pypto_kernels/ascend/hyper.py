@@ -117,7 +117,11 @@ def _output(t: Tensors, connection: Connection, low: Tensor, rows: Rows) -> None
 def hyper_attention(t: Tensors, spec: KernelSpec) -> None:
     tokens, width = t.streams.shape[0], t.latent_cache.shape[1]
     by_head, groups = [tokens * spec.heads, width], spec.heads * width // t.o_down_weight.shape[1]
-    low, query, mixed = t.low_query, t.query, HeadRows.of(t.mixed, spec.heads, math.gcd(groups, spec.heads))
+    low, query, mixed = (
+        t.low_query,
+        t.query,
+        HeadRows.of(t.mixed, spec.heads, math.gcd(groups, spec.heads)),
+    )
     compressors, index = Compressor.all_of(t), _index(t, spec) if spec.top_k else None
 
     connection, entries = Connection(t, spec), None

@@ -17,7 +17,15 @@ from ..spec import CONTEXT_TILE, KernelSpec
 from . import blocks, cache, row_tiles, tiles
 from .attention import Softmax
 from .indexer import Index, Label, select
-from .paged_rows import HeadRows, Heads, Query, Selection, after_earlier_work, reshaped, side_by_side
+from .paged_rows import (
+    HeadRows,
+    Heads,
+    Query,
+    Selection,
+    after_earlier_work,
+    reshaped,
+    side_by_side,
+)
 from .pieces import round_like
 from .prolog import prolog
 from .tensors import Columns, Scalar, Tensors, chunks, columns_of, least, most

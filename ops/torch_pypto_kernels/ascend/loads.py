@@ -1,8 +1,8 @@
 """Keeps a product's loads within their tensors.
 
-PyPTO 0.2.0's tile op loads an operand into L1 as a whole tile, whatever its valid shape. So it reads
-past the end of a cache, a small weight or a few rows of input, where a card may have no memory.
-0.2.1 passes the valid shape, and each kernel is built with that one change to the header.
+PyPTO 0.2.0's tile op loads an operand into L1 as a whole tile, whatever its valid shape. So it
+reads past the end of a cache, a small weight or a few rows of input, where a card may have no
+memory. 0.2.1 passes the valid shape, and each kernel is built with that one change to the header.
 """
 
 import shutil

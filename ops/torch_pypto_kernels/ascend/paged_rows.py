@@ -61,7 +61,7 @@ class HeadRows(NamedTuple):
             pypto.assemble(piece, [row, 0], self.memory)
 
     def by_token(self, name: str) -> Columns:
-        """After a barrier. Gives so many columns from a first one, as of [tokens, heads * width]."""
+        """After a barrier. Gives columns as of [tokens, heads * width]."""
         tokens = self.memory.shape[0] // self.heads
         width = self.heads // self.parts * self.memory.shape[1]
         flat = reshaped(self.memory, [tokens * self.parts, width], name, barrier=True)

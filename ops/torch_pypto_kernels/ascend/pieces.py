@@ -117,7 +117,7 @@ def project(
     """x: [rows, in] -> fp32 [rows, out] for each projection.
 
     Scales and biases are applied in the tile that is left set, so that they share a task with what
-    follows: the product's own, or whole rows with `by_row`. `columns` overrides the width of a task.
+    follows: the product's own, or whole rows with `by_row`. `columns` overrides a task's width.
     """
     x = x if isinstance(x, Input) else Input.of(x, *projections)
     rows = (x.rounded if x.quantized is None else x.quantized.codes).shape[0]

@@ -17,18 +17,25 @@ _BOUNDS_TASKS = "pg_upper_bound" in inspect.signature(pypto.set_pass_options).pa
 _L0_ELEMENTS = 16 << 10  # half of L0A or L0B in 16-bit elements, so that loads are double-buffered
 _L1_INPUTS, _L1_WEIGHTS = 32 << 10, 96 << 10  # together, likewise half of L1
 _RUN = 128  # a load takes a multiple of so many 16-bit elements from each row
-# Of a task, from tile to tile in L0. Each is written out, with variables on the core's 32 KiB stack.
-_MOST_STEPS = 128
 _VECTOR_ELEMENTS = 8 << 10  # in fp32; a piece holds a few such tiles in its 192 KiB
 _RUNNING_SUMS = 10 << 10  # in fp32; a softmax's update holds four such tiles, and more would spill
 
 
-
 def runtime_options(spec: KernelSpec) -> dict[str, int]:
-    """The workspace holds so many times the largest loop body's tensors, and more of smaller ones."""
+    """The workspace holds so many times the largest loop body's tensors, and its results.
+
+    When either is used up, later turns wait. Where nothing larger than a running softmax passes
+    from one loop to another, it takes more of those to keep a batch's attention going.
+    """
+    names = {parameter.name for parameter in spec.parameters}
+    small = "key_cache" in names and "down_weight_scale" not in names
     return {
         "stitch_function_inner_memory": min(max(512 // spec.rows, 4), 32),
-        "stitch_function_outcast_memory": 128 if spec.rows <= 32 else 8,
+        "stitch_function_outcast_memory": 4
+        if spec.rows >= 64
+        else 128
+        if small and spec.rows > 1
+        else 16,
     }
 
 
@@ -90,17 +97,21 @@ def _depth_in_l0(rows: int, columns: int, packing: int) -> int:
     return _near(_ceil(rows, 16 * packing) * 16 * packing, columns) * packing
 
 
+def _deepest(rows: int, columns: int, int8: bool) -> int:
+    """Of one task. Its steps through L0 are written out, with variables on a stack of 32 KiB."""
+    return (160 if rows <= 32 else 128) * _depth_in_l0(rows, columns, 2 if int8 else 1)
+
+
 def depths_for(rows: int, depth: int, columns: int, int8: bool = False) -> list[range]:
     """A deep product is the sum of several, which bounds the size of a task's code."""
-    packing = 2 if int8 else 1
-    parts = _ceil(depth, _MOST_STEPS * _depth_in_l0(rows, columns, packing))
-    each = _ceil(depth, parts * 256 * packing) * 256 * packing
+    parts, step = _ceil(depth, _deepest(rows, columns, int8)), 512 if int8 else 256
+    each = _ceil(depth, parts * step) * step
     return [range(first, min(first + each, depth)) for first in range(0, depth, each)]
 
 
 def most_joined(rows: int, depth: int, columns: int, int8: bool = False) -> int:
     """How many of a product's tasks may run as one."""
-    return max(_MOST_STEPS * _depth_in_l0(rows, columns, 2 if int8 else 1) // depth, 1)
+    return max(_deepest(rows, columns, int8) // depth, 1)
 
 
 def for_projection(rows: int, depth: int, columns: int, int8: bool = False) -> None:

@@ -3,6 +3,9 @@
 import argparse
 import json
 import os
+import re
+import shutil
+from contextlib import nullcontext
 from dataclasses import replace
 from pathlib import Path
 
@@ -25,10 +28,17 @@ from torch_pypto._cli import doctor
 from torch_pypto._contracts.dense import CONTRACTS, DECODE_LAYER, LM_HEAD
 from torch_pypto._contracts.samples import Sample, Widths
 from torch_pypto._contracts.tolerance import TOLERANCE, error
+from torch_pypto._executors import ascend
+from torch_pypto._npu import workspace
 
 pytestmark = pytest.mark.uncompiled
 
 SAMPLE = Sample(new_tokens=(70, 1, 9))
+
+
+def doctors_report(capsys):
+    doctor.run(argparse.Namespace(json=True))
+    return json.loads(capsys.readouterr().out)
 
 
 def test_the_stand_in_sees_a_read_and_a_pageable_upload():
@@ -89,6 +99,25 @@ def test_no_other_thread_is_given_the_workspace(monkeypatch):
     monkeypatch.setattr(kernels, "while_launching", allocate)
     run(LM_HEAD, call)
     assert not others[0].cpu().any()
+
+
+def test_kernels_on_a_stream_share_one_workspace(monkeypatch):
+    given, at_least = [], workspace.at_least
+    monkeypatch.setattr(workspace, "at_least", lambda *a: given.append(at_least(*a)) or given[-1])
+    for contract in (LM_HEAD, DECODE_LAYER):
+        run(contract, on_card(SAMPLE.operands(contract)))
+    call = on_card(SAMPLE.operands(LM_HEAD))
+    with torch.npu.stream(torch.npu.Stream(CARD)):
+        run(LM_HEAD, call)
+    assert given[0].data_ptr() == given[1].data_ptr() != given[2].data_ptr()
+
+
+def test_only_a_kernels_first_launch_shows_progress(monkeypatch):
+    shown = []
+    monkeypatch.setattr(ascend, "elapsed", lambda doing: nullcontext(shown.append(doing)))
+    for _ in range(2):
+        run(LM_HEAD, on_card(Sample(Widths(vocab=48)).operands(LM_HEAD)))
+    assert shown == ["Compiling lm_head for up to 16 tokens"]
 
 
 def test_any_batch_and_context_is_right_with_six_kernels():
@@ -156,13 +185,27 @@ def test_refuses_without_canns_environment(monkeypatch):
         run(LM_HEAD, on_card(SAMPLE.operands(LM_HEAD), executor="ascend"))
 
 
-@pytest.mark.parametrize(
-    ("variable", "message"), [("PATH", "bisheng"), ("PTO_TILE_LIB_CODE_PATH", "install pto-isa")]
-)
-def test_refuses_without_what_pypto_compiles_with(monkeypatch, tmp_path, variable, message):
-    monkeypatch.setenv(variable, str(tmp_path))
-    with pytest.raises(ValueError, match=message):
+def test_refuses_without_pto_isa(monkeypatch, tmp_path):
+    monkeypatch.setenv("PTO_TILE_LIB_CODE_PATH", str(tmp_path))
+    with pytest.raises(ValueError, match="install pto-isa"):
         run(LM_HEAD, on_card(SAMPLE.operands(LM_HEAD), executor="ascend"))
+
+
+@pytest.mark.parametrize(
+    "program",
+    ["make", "g++", "ld", "objcopy", "bisheng", "ld.lld", "gnu-g++", "gnu-objcopy"],
+)
+def test_refuses_without_a_program_that_pypto_calls(monkeypatch, capsys, program):
+    def is_gone(name):
+        return name == program or (program.startswith("gnu-") and name.endswith(program))
+
+    which = shutil.which
+    monkeypatch.setattr(shutil, "which", lambda name: None if is_gone(name) else which(name))
+    with pytest.raises(ValueError, match=re.escape(program) + "(:| is not on the PATH)"):
+        run(LM_HEAD, on_card(SAMPLE.operands(LM_HEAD), executor="ascend"))
+    report = doctors_report(capsys)
+    (problem,) = (each["problem"] for each in report["ascend_stack"].values() if each["problem"])
+    assert program in problem and report["executors"]["ascend"]["detail"] == problem
 
 
 def test_a_second_card_gets_the_reference_and_a_warning(ran):
@@ -253,6 +296,25 @@ def test_pypto_builds_outside_the_working_directory():
 @pytest.mark.parametrize(("name", "usable"), [("Ascend910B3", True), ("Ascend310P3", False)])
 def test_doctor_names_the_chip(chip, capsys, name, usable):
     chip(name)
-    doctor.run(argparse.Namespace(json=True))
-    status = json.loads(capsys.readouterr().out)["executors"]["ascend"]
+    status = doctors_report(capsys)["executors"]["ascend"]
     assert status["usable"] == usable and name in status["detail"]
+
+
+@pytest.mark.parametrize(
+    ("cann", "driver", "problem"),
+    [
+        ("9.0.0", "25.5.1", None),
+        ("9.0.0-beta.2", "26.0.rc1", None),
+        ("", "", None),
+        ("8.3.RC1", "25.5.1", "CANN is 8.3.RC1, and PyPTO 0.2.0 goes with CANN 9.0"),
+        ("9.0.0", "24.1.rc3", "the driver is 24.1.rc3"),
+    ],
+)
+def test_doctor_checks_the_versions(monkeypatch, capsys, cann, driver, problem):
+    monkeypatch.setattr(torch_npu.utils, "get_cann_version", {"CANN": cann, "DRIVER": driver}.get)
+    status = doctors_report(capsys)["executors"]["ascend"]
+    assert (
+        status["usable"] == (problem is None) and (problem or "24 cube cores") in status["detail"]
+    )
+    doctor.run(argparse.Namespace(json=False))
+    assert re.search(rf"^CANN +{'(yes|no)' if cann else 'unknown'}", capsys.readouterr().out, re.M)

@@ -1,4 +1,4 @@
-"""The stand-in notices what would go wrong on a card. Each test has widths, and so a kernel, of its own."""
+"""The stand-in notices what would go wrong on a card. Each test has a kernel of its own."""
 
 from dataclasses import replace
 

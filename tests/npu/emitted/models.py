@@ -13,8 +13,8 @@ from tests.npu.stand_in import device, kernels
 from torch_pypto import PagedCache, patch
 
 STEPS = 8
-TEXT = """The harbour was quiet that morning, and the fishing boats lay still on the grey water. An old
-man sat on the wall and mended a net, while his daughter counted the crates that had come in at dawn.
+TEXT = """The harbour was quiet that morning, and the fishing boats lay still on the grey water.
+An old man sat on the wall and mended a net, while his daughter counted the crates from the dawn.
 """
 # A choice that leaves something out is in the last layer only: see `deepseek.assert_right`.
 DEEPSEEK = {
@@ -55,7 +55,9 @@ def test_deepseek_takes_a_prompt_of_200_tokens_and_decodes(family, ran):
     plain = deepseek.tiny(family, torch.bfloat16, **DEEPSEEK[family])
     ids, mask = models.prompts(200 + STEPS, 30)
     actual = on_ascend(plain, ids, mask, ran)
-    deepseek.assert_right(actual, plain, lambda model: models.forced_logits(model, ids, mask, STEPS))
+    deepseek.assert_right(
+        actual, plain, lambda model: models.forced_logits(model, ids, mask, STEPS)
+    )
     # The pool of pages of 16 has grown meanwhile. Each op has a kernel for the prompt and a step.
     specs = {launch.spec for launch in kernels.launches if not launch.spec.chunked}
     assert len(specs) <= 2 * plain.config.num_hidden_layers + 3

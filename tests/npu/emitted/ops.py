@@ -4,6 +4,7 @@
 """
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -97,7 +98,10 @@ TILES = {
         for n in (6144, 6145, 20011)
     },
     **{
-        f"a token of {heads * 512:,} elements, {name}": (contract, sample(NARROW | widths, **values))
+        f"a token of {heads * 512:,} elements, {name}": (
+            contract,
+            sample(NARROW | widths, **values),
+        )
         for heads in (126, 128)
         for name, contract, widths, values in (
             ("dense", latent.LATENT_ATTENTION, {"heads": heads, "kv_rank": 512, "top_k": 0}, {}),
@@ -107,7 +111,35 @@ TILES = {
     },
     "experts of uneven tiles": (
         experts.MOE_BLOCK,
-        sample(FEW_EXPERTS | {"hidden": 7168, "top_experts": 8}, int8=True, groups=(1, 1), contexts=(1,) * 16),
+        sample(
+            FEW_EXPERTS | {"hidden": 7168, "top_experts": 8},
+            int8=True,
+            groups=(1, 1),
+            contexts=(1,) * 16,
+        ),
+    ),
+    **{
+        f"experts of {hidden} columns, {tokens} tokens": (
+            contract,
+            sample(
+                NARROW | {"hidden": hidden, "experts": 200},
+                contexts=(1,) * tokens,
+                groups=(1, 1),
+                held=range(4),
+            ),
+        )
+        for contract, hidden, tokens in (
+            (experts.MOE_BLOCK, 2880, 1),
+            (experts.MOE_BLOCK, 9040, 17),
+        )
+    },
+    "streams of uneven tiles": (
+        hyper.HYPER_MOE,
+        sample(FEW_EXPERTS | {"hidden": 2880}, contexts=(1,)),
+    ),
+    "a softmax of uneven tiles": (
+        dense.PAGED_ATTENTION,
+        Sample(Widths(heads=32, kv_heads=8, head_dim=64), contexts=(1100, 3)),
     ),
     "deep projections": (dense.OUTPUT_MLP, Sample(Widths(hidden=1104, heads=4, inner=4400))),
     "the deepest projection": (dense.MLP_BLOCK, Sample(replace(SMALL, inner=65520), contexts=(1,))),
@@ -141,3 +173,10 @@ def test_on_twenty_cube_cores(contract, chip):
         each = replace(each, widths=replace(SMALL, vocab=11000))
     assert_emitted_code_conforms(contract, each)
     assert kernels.launches[-1].spec.cube_cores == 20
+
+
+@pytest.mark.thorough
+def test_the_most_sinkhorn_steps():
+    call = sample(FEW_EXPERTS).operands(hyper.HYPER_MOE)
+    call.sinkhorn_steps = 100
+    assert_emitted_code_conforms(hyper.HYPER_MOE, SimpleNamespace(operands=lambda _: call))

@@ -12,14 +12,37 @@ from torch_pypto._simulate.dense import PRESETS
 QWEN3 = {size: PRESETS[f"qwen3-{size}"].widths for size in ("0.6b", "8b", "14b", "32b")}
 SHARD = replace(QWEN3["32b"], heads=8, kv_heads=1, inner=3200)
 V32 = {
-    **{"hidden": 7168, "heads": 128, "q_rank": 1536, "kv_rank": 512, "rope_dim": 64},
-    **{"plain_dim": 128, "value_dim": 128, "index_heads": 64, "index_dim": 128, "top_k": 2048},
-    **{"experts": 256, "top_experts": 8, "expert_inner": 2048, "inner": 2048},
+    "hidden": 7168,
+    "heads": 128,
+    "q_rank": 1536,
+    "kv_rank": 512,
+    "rope_dim": 64,
+    "plain_dim": 128,
+    "value_dim": 128,
+    "index_heads": 64,
+    "index_dim": 128,
+    "top_k": 2048,
+    "experts": 256,
+    "top_experts": 8,
+    "expert_inner": 2048,
+    "inner": 2048,
 }
 V4 = {
-    **{"hidden": 4096, "heads": 64, "q_rank": 1024, "kv_rank": 512, "rope_dim": 64, "window": 128},
-    **{"index_heads": 64, "index_dim": 128, "top_k": 512, "o_groups": 8, "o_rank": 8192},
-    **{"experts": 256, "top_experts": 6, "expert_inner": 2048, "inner": 2048},
+    "hidden": 4096,
+    "heads": 64,
+    "q_rank": 1024,
+    "kv_rank": 512,
+    "rope_dim": 64,
+    "window": 128,
+    "index_heads": 64,
+    "index_dim": 128,
+    "top_k": 512,
+    "o_groups": 8,
+    "o_rank": 8192,
+    "experts": 256,
+    "top_experts": 6,
+    "expert_inner": 2048,
+    "inner": 2048,
 }
 HCA = V4 | {"rate": 128, "overlap": False, "top_k": 0}
 A3B = {"hidden": 2048, "heads": 32, "value_dim": 128, "experts": 128, "top_experts": 8}
@@ -31,7 +54,10 @@ CASES = {
     "Qwen3-0.6B's head": (dense.LM_HEAD, Sample(QWEN3["0.6b"], contexts=(1,))),
     "Qwen3-8B, a prompt": (dense.PREFILL_LAYER, Sample(QWEN3["8b"], **prompt(200))),
     "Qwen3-14B, batch 16": (dense.DECODE_LAYER, Sample(QWEN3["14b"], contexts=batch(16))),
-    "Qwen3-14B, int8": (dense.DECODE_LAYER, Sample(QWEN3["14b"], contexts=(1100,), int8=PROJECTIONS)),
+    "Qwen3-14B, int8": (
+        dense.DECODE_LAYER,
+        Sample(QWEN3["14b"], contexts=(1100,), int8=PROJECTIONS),
+    ),
     "Qwen3-32B": (dense.DECODE_LAYER, Sample(QWEN3["32b"], contexts=(1100,))),
     "Qwen3-32B, a rank's attention": (dense.ATTENTION_BLOCK, Sample(SHARD)),
     "Qwen3-30B-A3B's experts": (

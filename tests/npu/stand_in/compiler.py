@@ -17,7 +17,7 @@ _TILE_OPS = """unary binary binary_scalar pair_binary cast reduce sort mte compa
 _CUBE = "cube/cube_pto.h"
 
 _STACK = 32 << 10
-_MOST_LINES = 2000
+_MOST_LINES = 2200
 
 _CALL = re.compile(r"^(T\w+)(<.*?>)?\((\w+Tensor_\d+, .*)\);$", re.M)
 # A gather's indices, and their corner, among its tensors and its coordinates.
@@ -95,7 +95,9 @@ def build(home, folder):
     for kind, cube in (("aiv", "false"), ("aic", "true")):
         for path in folder.glob(f"sub_func_{kind}_call_*.h"):
             parts.append(f"namespace {kind} {{\n{(text := path.read_text())}\n}}")
-            calls.append(f"if (cube == {cube}) {kind}::CallSubFuncTask(leaf, task, stack, nullptr);")
+            calls.append(
+                f"if (cube == {cube}) {kind}::CallSubFuncTask(leaf, task, stack, nullptr);"
+            )
             cases = re.findall(r"case (\d+): \{\s*TENSOR_(\w+)_\d+\(", text)
             names += [f'case {number}: return "{name}";' for number, name in cases]
     parts += [

@@ -134,7 +134,9 @@ int stand_in::cube_cores() { return cores; }
 extern "C" {
 
 void stand_in_set_runner(void (*run)(std::int64_t)) { run_operator = run; }
-void stand_in_set_chip(const char* name, int cube_cores) { chip = strdup(name), cores = cube_cores; }
+void stand_in_set_chip(const char* name, int cube_cores) {
+  chip = strdup(name), cores = cube_cores;
+}
 int stand_in_launch(Stream* stream, std::int64_t id) {
   return push(stream, [id] { run_operator(id); });
 }

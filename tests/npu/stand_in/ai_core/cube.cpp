@@ -99,9 +99,8 @@ void product(In c, In a, In b, bool accumulate) {
   require(std::max({a.valid_rows, a.valid_columns, b.valid_columns}) < 4096,
           "TMATMUL takes at most 4,095 along an axis");
   if (a.element == Element::i8) return multiply<std::int32_t, std::int8_t>(c, a, b, accumulate);
-  with_type<float, half, bfloat16_t>(a.element, "TMATMUL", [&](auto x) {
-    multiply<float, decltype(x)>(c, a, b, accumulate);
-  });
+  with_type<float, half, bfloat16_t>(
+      a.element, "TMATMUL", [&](auto x) { multiply<float, decltype(x)>(c, a, b, accumulate); });
 }
 
 }  // namespace

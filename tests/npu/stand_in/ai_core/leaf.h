@@ -53,7 +53,8 @@ Span span_of(Tensor tensor) {
 template <class Tile, class Tensor, class Corner>
 void reads_indices(const Tile& tile, Tensor indices, const Corner& corner) {
   const std::int64_t count = tile.GetLayout().template GetShapeDim<3, 5>();
-  const auto* first = indices.GetAddr() + indices.GetLayout().template GetGmOffset<Corner, 5>(corner);
+  const auto* first =
+      indices.GetAddr() + indices.GetLayout().template GetGmOffset<Corner, 5>(corner);
   const std::int64_t bytes = count * sizeof *first;
   if (bytes) check_scalars(span_of(indices), {reinterpret_cast<const char*>(first), bytes});
 }

@@ -10,8 +10,8 @@ namespace {
 constexpr std::int64_t kBytes[] = {192 << 10, 512 << 10, 64 << 10, 64 << 10, 128 << 10};
 constexpr const char* kNames[] = {"the unified buffer", "L1", "L0A", "L0B", "L0C"};
 
-// The wheel's tile ops cut some of its addresses to 32 bits. Their scalar code indexes it unchecked,
-// so nothing else is mapped near it.
+// The wheel's tile ops cut some of its addresses to 32 bits. Their scalar code indexes it
+// unchecked, so nothing else is mapped near it.
 char* unified_buffer() {
   constexpr std::int64_t kMargin = 256 << 20;
   auto* middle = reinterpret_cast<char*>(0xe0000000);

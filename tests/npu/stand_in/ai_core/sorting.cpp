@@ -29,7 +29,8 @@ std::vector<Pair> merged(std::vector<Pair> first, const Pair* second, Index coun
   std::vector<Pair> all;
   auto head = first.begin();
   for (const Pair* other = second; head != first.end() || other != second + count;) {
-    const bool take_other = head == first.end() || (other != second + count && before(*other, *head));
+    const bool take_other =
+        head == first.end() || (other != second + count && before(*other, *head));
     all.push_back(take_other ? *other++ : *head++);
   }
   return all;

@@ -88,8 +88,8 @@ void store(const AnyGlobal& to, In from) {
   if (is_plain(from)) return copy_rows(from, to, true);
   if (from.memory != TileType::Acc || from.compact != CompactMode::Normal) unwritten("this TSTORE");
   if (from.element == Element::i32) {
-    return with_type<std::int32_t>(to.element, "TSTORE",
-                                   [&](auto x) { store_sums<std::int32_t, decltype(x)>(to, from); });
+    return with_type<std::int32_t>(
+        to.element, "TSTORE", [&](auto x) { store_sums<std::int32_t, decltype(x)>(to, from); });
   }
   with_type<float, half, bfloat16_t>(to.element, "TSTORE",
                                      [&](auto x) { store_sums<float, decltype(x)>(to, from); });

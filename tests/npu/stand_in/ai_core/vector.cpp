@@ -132,7 +132,7 @@ T saturated(float x) {
 }
 
 bool holds(float x, float y, CmpMode mode) {
-  const bool results[] = {x == y, x != y, x < y, x <= y, x > y, x >= y};
+  const bool results[] = {x == y, x != y, x<y, x <= y, x> y, x >= y};
   return results[static_cast<int>(mode)];
 }
 

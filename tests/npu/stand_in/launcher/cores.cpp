@@ -85,5 +85,9 @@ std::string Cores::verdict() const {
 }  // namespace launcher
 
 void core::name_tensor(Span tensor) { launcher::running->named = tensor; }
-void core::check_access(const Access& access) { launcher::running->access(launcher::running->named, access); }
-void core::check_scalars(Span tensor, Span read) { launcher::running->access(tensor, {read.first, read.bytes, 1, 0, false}); }
+void core::check_access(const Access& access) {
+  launcher::running->access(launcher::running->named, access);
+}
+void core::check_scalars(Span tensor, Span read) {
+  launcher::running->access(tensor, {read.first, read.bytes, 1, 0, false});
+}

@@ -13,7 +13,8 @@ namespace launcher {
 
 // What compiler.py builds of a kernel's leaves.
 struct Leaves {
-  void (*run)(bool cube, std::uint64_t leaf, npu::tile_fwk::CoreFuncParam* task, std::int64_t stack);
+  void (*run)(bool cube, std::uint64_t leaf, npu::tile_fwk::CoreFuncParam* task,
+              std::int64_t stack);
   const char* (*name)(std::uint64_t leaf);
 };
 

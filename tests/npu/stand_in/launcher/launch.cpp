@@ -67,7 +67,8 @@ TaskGraph latest_batch() {
   static std::string path;
   static std::ifstream file;
   void* configuration = symbol<void*()>("_ZN3npu8tile_fwk13ConfigManager8InstanceEv")();
-  const auto folder = symbol<const char**(void*)>("_ZN3npu8tile_fwk13ConfigManager12LogTopFolderEv");
+  const auto folder =
+      symbol<const char**(void*)>("_ZN3npu8tile_fwk13ConfigManager12LogTopFolderEv");
   if (const std::string now = *folder(configuration); now != path) {
     file = std::ifstream((path = now) + "/dyn_topo.txt");
   }
@@ -85,9 +86,11 @@ void run(const Leaves& leaves, const Announced& launch, std::vector<Block> block
   const MemoryMap memory(launch.arguments, control->workspace, control->program->budget);
   Cores cores(leaves, memory, launch.seed);
   memory.poison_workspace();
-  for (CpuArguments* each : {control, scheduler}) each->tensors = &each->inputs, each->cores = &cores;
+  for (CpuArguments* each : {control, scheduler})
+    each->tensors = &each->inputs, each->cores = &cores;
   control->program->device.scheCpuNum = 1;  // so that all tasks run on this thread
-  symbol<int(decltype(inspect)*, Cores*)>("PyptoKernelCtrlServerRegisterTaskInspector")(inspect, &cores);
+  symbol<int(decltype(inspect)*, Cores*)>("PyptoKernelCtrlServerRegisterTaskInspector")(inspect,
+                                                                                        &cores);
   const auto serve = [](CpuArguments* arguments) {
     if (symbol<int(CpuArguments*)>("DynTileFwkBackendKernelServer")(arguments)) {
       std::fputs("PyPTO's AI CPU program failed, and its other half would wait for ever\n", stderr);
@@ -137,9 +140,11 @@ int rtAicpuKernelLaunchExWithArgs(unsigned, const char*, unsigned, const void* c
   return 0;
 }
 
-int rtKernelLaunchWithHandleV2(Leaves* leaves, std::uint64_t, unsigned, void*, void*, void* stream) {
+int rtKernelLaunchWithHandleV2(Leaves* leaves, std::uint64_t, unsigned, void*, void*,
+                               void* stream) {
   const auto blocks = std::exchange(for_the_cpu, {});
-  if (leaves->run) stand_in::push(stream, [=, launch = announced] { run(*leaves, launch, blocks); });
+  if (leaves->run)
+    stand_in::push(stream, [=, launch = announced] { run(*leaves, launch, blocks); });
   return 0;
 }
 
@@ -168,8 +173,8 @@ void DlogRecord(int, int, const char* format, ...) {
   va_end(values);
 }
 
-#define SAME_AS(ours, theirs)                                         \
-  int ours(void* a, void* b, void* c, void* d) {                      \
+#define SAME_AS(ours, theirs)                                            \
+  int ours(void* a, void* b, void* c, void* d) {                         \
     return symbol<int(void*, void*, void*, void*)>(#theirs)(a, b, c, d); \
   }
 SAME_AS(rtMemcpy, aclrtMemcpy)

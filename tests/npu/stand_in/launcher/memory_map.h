@@ -22,7 +22,9 @@ class MemoryMap {
   void poison_workspace() const;
   // Throws unless `access` lies within `tensor`, and within the argument or slot where that starts.
   void check(core::Span tensor, const core::Access& access) const;
-  bool is_spill(const char* address) const { return workspace_ <= address && address < slots_.first; }
+  bool is_spill(const char* address) const {
+    return workspace_ <= address && address < slots_.first;
+  }
   std::string describe(const char* address) const;
 
  private:

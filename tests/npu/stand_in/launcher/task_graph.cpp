@@ -87,8 +87,11 @@ void TaskGraph::note(std::size_t task, const core::Access& access) {
 }
 
 void TaskGraph::find_race(const std::function<void(Race)>& report) const {
-  // Most reads are of weights, far from any write. `reach` is how far the writes up to an address go.
-  const auto end_of = [](const core::Access& a) { return a.first + (a.runs - 1) * a.stride + a.bytes; };
+  // Most reads are of weights, far from any write. `reach` is how far the writes up to an address
+  // go.
+  const auto end_of = [](const core::Access& a) {
+    return a.first + (a.runs - 1) * a.stride + a.bytes;
+  };
   std::map<const char*, const char*> reach{{nullptr, nullptr}};
   for (const auto& [access, task] : touches_) {
     if (access.writes) reach[access.first] = std::max(reach[access.first], end_of(access));

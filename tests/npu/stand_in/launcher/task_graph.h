@@ -1,5 +1,5 @@
-// One batch of tasks that PyPTO's control flow has queued: who waits for whom, and who touches what.
-// A batch starts when the one before it has finished.
+// One batch of tasks that PyPTO's control flow has queued: who waits for whom, and who touches
+// what. A batch starts when the one before it has finished.
 
 #pragma once
 

@@ -89,11 +89,11 @@ struct Tile : AnyTile {
                 fractals_, compact_,    valid_rows, valid_columns, 0} {}
 };
 
-#define STAND_IN_CUBE_TILE(name, memory, blocks, fractals, compact)                           \
-  template <class T, int Rows, int Cols, int ValidRows = Rows, int ValidCols = Cols>          \
-  using name = Tile<TileType::memory, T, Rows, Cols, BLayout::blocks, ValidRows, ValidCols,   \
-                    SLayout::fractals, TileConfig::fractalABSize, PadValue::Null,             \
-                    CompactMode::compact>;
+#define STAND_IN_CUBE_TILE(name, memory, blocks, fractals, compact)                  \
+  template <class T, int Rows, int Cols, int ValidRows = Rows, int ValidCols = Cols> \
+  using name =                                                                       \
+      Tile<TileType::memory, T, Rows, Cols, BLayout::blocks, ValidRows, ValidCols,   \
+           SLayout::fractals, TileConfig::fractalABSize, PadValue::Null, CompactMode::compact>;
 STAND_IN_CUBE_TILE(TileLeft, Left, RowMajor, RowMajor, Null)
 STAND_IN_CUBE_TILE(TileLeftCompact, Left, RowMajor, RowMajor, Normal)
 STAND_IN_CUBE_TILE(TileRight, Right, RowMajor, ColMajor, Null)
@@ -110,15 +110,15 @@ struct Axes {
   void fill(const std::int64_t* given);  // in place of each -1
 };
 
-#define STAND_IN_AXES(name)                                                     \
-  template <int a = -1, int b = -1, int c = -1, int d = -1, int e = -1>         \
-  struct name : Axes {                                                          \
-    name(std::int64_t v, std::int64_t w = 0, std::int64_t x = 0,                \
-         std::int64_t y = 0, std::int64_t z = 0)                                \
-        : Axes{{a, b, c, d, e}} {                                               \
-      const std::int64_t given[] = {v, w, x, y, z};                             \
-      fill(given);                                                              \
-    }                                                                           \
+#define STAND_IN_AXES(name)                                                          \
+  template <int a = -1, int b = -1, int c = -1, int d = -1, int e = -1>              \
+  struct name : Axes {                                                               \
+    name(std::int64_t v, std::int64_t w = 0, std::int64_t x = 0, std::int64_t y = 0, \
+         std::int64_t z = 0)                                                         \
+        : Axes{{a, b, c, d, e}} {                                                    \
+      const std::int64_t given[] = {v, w, x, y, z};                                  \
+      fill(given);                                                                   \
+    }                                                                                \
   };
 STAND_IN_AXES(Shape)
 STAND_IN_AXES(Stride)
@@ -136,7 +136,8 @@ struct GlobalTensor : AnyGlobal {
   using DType = T;
 
   GlobalTensor(T* address, const Axes& shape, const Axes& stride)
-      : AnyGlobal{kElement<T>, sizeof(T), layout_, shape, stride, reinterpret_cast<char*>(address)} {}
+      : AnyGlobal{kElement<T>, sizeof(T), layout_,
+                  shape,       stride,    reinterpret_cast<char*>(address)} {}
 };
 
 using In = const AnyTile&;
@@ -180,7 +181,7 @@ void TABS(In to, In x);
 void TEXP(In to, In x);
 void TLOG(In to, In x);
 void TSQRT(In to, In x);
-#define STAND_IN_BINARY(name)    \
+#define STAND_IN_BINARY(name)   \
   void name(In to, In x, In y); \
   void name##S(In to, In x, double y);
 STAND_IN_BINARY(TADD)
