@@ -18,9 +18,9 @@ from .compressor import Compressor, compress
 from .experts import mixture
 from .indexer import Index, Label, select
 from .latent_pieces import project_narrow
-from .paged_rows import HeadRows, Selection, after_earlier_work, reshaped
+from .paged_rows import Selection, after_earlier_work, reshaped
 from .pieces import Projection, normed_input, project, round_like
-from .sparse import Entries, attend
+from .sparse import Entries, HeadRows, attend
 from .streams import Connection
 from .tails import Tail
 from .tensors import Columns, Rows, Tensors, chunks

@@ -17,18 +17,10 @@ from ..spec import CONTEXT_TILE, KernelSpec
 from . import blocks, cache, row_tiles, tiles
 from .attention import Softmax
 from .indexer import Index, Label, select
-from .paged_rows import (
-    HeadRows,
-    Heads,
-    Query,
-    Selection,
-    after_earlier_work,
-    reshaped,
-    side_by_side,
-)
+from .paged_rows import Heads, Query, Selection, after_earlier_work, reshaped, side_by_side
 from .pieces import round_like
 from .prolog import prolog
-from .tensors import Columns, Scalar, Tensors, chunks, columns_of, least, most
+from .tensors import Rows, Scalar, Tensors, chunks, columns_of, least, most
 
 
 def _index(t: Tensors, spec: KernelSpec) -> Index:
@@ -43,19 +35,25 @@ def _index(t: Tensors, spec: KernelSpec) -> Index:
     )
 
 
-def _up_project(t: Tensors, spec: KernelSpec, x: Columns, out: Tensor, to_values: bool) -> None:
-    """Each head of `x` through its own rows of `kv_up_weight`: as values, or back from keys."""
+def _up_project(t: Tensors, spec: KernelSpec, x: Tensor, out: Tensor, to_values: bool) -> None:
+    """Each head of `x` through its own rows of `kv_up_weight`: as values, or back from keys.
+
+    x: [heads * tokens, rank] for values, and otherwise [tokens, heads * head_dim]
+    """
     rank, each = t.latent_cache.shape[1], t.kv_up_weight.shape[0] // spec.heads
-    plain, stride = spec.head_dim - t.rope_cache.shape[1], rank if to_values else spec.head_dim
+    plain, tokens = spec.head_dim - t.rope_cache.shape[1], out.shape[0]
     first, count, depth = (plain, each - plain, rank) if to_values else (0, plain, plain)
     name, columns = "values" if to_values else "absorb", out.shape[1] // spec.heads
     # After the indexer's barrier the queries are whole, and they are absorbed while it sorts.
-    for rows in chunks(out.shape[0], spec.rows, name, barrier=to_values or not spec.top_k):
+    for rows in chunks(tokens, spec.rows, name, barrier=to_values or not spec.top_k):
         pypto.set_semantic_label(name)
         tiles.for_columns(rows.size, columns)
         row_tiles.for_each_head(rows.size, spec.heads, depth, columns)
         for head in range(spec.heads):
-            part = x(rows, head * stride, depth)
+            if to_values:
+                part = Rows(rows.first + head * tokens, rows.size).of(x)
+            else:
+                part = columns_of(x, rows, head * spec.head_dim, depth)
             row = head * each + first or after_earlier_work(t)
             weight = pypto.view(t.kv_up_weight, [count, rank], [row, 0])
             y = pypto.matmul(part, weight, out.dtype, b_trans=to_values)
@@ -63,11 +61,11 @@ def _up_project(t: Tensors, spec: KernelSpec, x: Columns, out: Tensor, to_values
 
 
 class _Attention(NamedTuple):
-    """Each has a row for each head of each token."""
+    """The result is kept head by head. By token, 128 heads of 512 would pass `MOST_DEPTH`."""
 
-    absorbed: Tensor
-    query: Tensor
-    mixed: HeadRows
+    absorbed: Tensor  # [tokens * heads, rank]
+    query: Tensor  # [tokens * heads, head_dim]
+    mixed: Tensor  # [heads, tokens * rank]
 
     def heads(self, t: Tensors, spec: KernelSpec, token: Scalar) -> list[Tensor]:
         first, rope_dim = token * spec.heads, t.rope_cache.shape[1]
@@ -76,10 +74,13 @@ class _Attention(NamedTuple):
             pypto.view(self.query, [spec.heads, rope_dim], [first, spec.head_dim - rope_dim]),
         ]
 
+    def store(self, token: Scalar, x: Tensor) -> None:
+        pypto.assemble(round_like(x, self.mixed), [0, token * x.shape[1]], self.mixed)
+
     def store_zeros_unless(self, seen: Scalar, token: Scalar, heads: int) -> None:
         for _ in pypto.loop(1 - seen, name="nothing_seen", idx_name="nothing_seen"):
             tiles.for_columns(heads, self.absorbed.shape[1])
-            self.mixed.store(token, pypto.full([heads, self.absorbed.shape[1]], 0.0, DT_FP32))
+            self.store(token, pypto.full([heads, self.absorbed.shape[1]], 0.0, DT_FP32))
 
 
 def _attend_selected(
@@ -96,7 +97,7 @@ def _attend_selected(
                 pypto.view(x, [1, width], [token, 0], valid_shape=[1, live]) for x in selection
             )
             query, caches = Query(spec, a.heads(t, spec, token)), (t.latent_cache, t.rope_cache)
-            a.mixed.store(token, query.attend(t, caches, rows, bias, live))
+            a.store(token, query.attend(t, caches, rows, bias, live))
             del query, rows, bias  # PyPTO writes to memory whatever outlives the turn
         a.store_zeros_unless(seen, token, spec.heads)
 
@@ -135,7 +136,7 @@ def _attend_all(t: Tensors, spec: KernelSpec, a: _Attention) -> None:
             pypto.set_semantic_label("attention")
             _absorb_stretch(t, Heads(spec, a.heads(t, spec, token), softmax), token, stretch, first)
             if last:
-                a.mixed.store(token, softmax.result())
+                a.store(token, softmax.result())
         a.store_zeros_unless(least(stop, 1), token, spec.heads)
 
 
@@ -144,15 +145,17 @@ def _attention(
 ) -> None:
     """query: [tokens, heads, head_dim]; out: [tokens, heads * value_dim]"""
     tokens, rank = query.shape[0], t.latent_cache.shape[1]
+    by_head = [tokens * spec.heads, rank]
     flat = reshaped(query, [tokens, spec.heads * spec.head_dim], "query_tokens")
-    _up_project(t, spec, partial(columns_of, flat), t.absorbed, to_values=False)
+    _up_project(t, spec, flat, t.absorbed, to_values=False)
     a = _Attention(
-        reshaped(t.absorbed, [tokens * spec.heads, rank], "absorbed_heads", barrier=True),
+        reshaped(t.absorbed, by_head, "absorbed_heads", barrier=True),
         reshaped(query, [tokens * spec.heads, spec.head_dim], "query_heads"),
-        HeadRows.of(t.mixed, spec.heads, spec.heads),
+        reshaped(t.mixed, [spec.heads, tokens * rank], "mixed_heads"),
     )
     attend(a)
-    _up_project(t, spec, a.mixed.by_token("mixed_tokens"), out, to_values=True)
+    mixed = reshaped(a.mixed, by_head, "mixed_rows", barrier=True)
+    _up_project(t, spec, mixed, out, to_values=True)
 
 
 def _select(t: Tensors, spec: KernelSpec, index: Index) -> Selection:

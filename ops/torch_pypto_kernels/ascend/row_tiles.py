@@ -22,16 +22,20 @@ def join_vector_tasks(count: int) -> None:
 
 
 def for_one_wave(rows: int, depth: int, widths: list[int], int8: bool) -> int:
-    """Each core gets its share of these projections in few tasks. Returns a tile's columns."""
+    """Each core gets its share of these projections as one task, if that is not too long.
+
+    Returns a tile's columns.
+    """
 
     def each(columns: int) -> int:
         return math.ceil(sum(math.ceil(width / columns) for width in widths) / cube_cores.get())
 
     # A load from a wider tile would be half as deep.
     choices = range(384 if rows <= 32 else 256, 0, -32 if int8 else -16)
-    best = min(choices, key=lambda columns: each(columns) * (columns + max(rows, 16)))
-    tasks = math.ceil(each(best) / most_joined(rows, depth, best, int8))
-    pypto.set_pass_options(cube_nbuffer_setting={-1: math.ceil(each(best) / tasks)})
+    fitting = [n for n in choices if each(n) <= most_joined(rows, depth, n, int8)] or choices
+    best = min(fitting, key=lambda columns: each(columns) * (columns + max(rows, 16)))
+    joined = min(each(best), most_joined(rows, depth, best, int8))
+    pypto.set_pass_options(cube_nbuffer_setting={-1: joined})
     return best
 
 

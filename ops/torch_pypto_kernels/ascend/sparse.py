@@ -4,18 +4,62 @@
 `t.window_bias` is the mask at those positions.
 """
 
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import pypto
 from pypto import DT_FP32, Tensor
 
-from ..spec import KernelSpec
+from ..spec import MOST_DEPTH, KernelSpec
 from . import stream_tiles, tiles
 from .attention import Softmax
-from .paged_rows import HeadRows, gather
+from .paged_rows import gather, reshaped
 from .pieces import round_like, widen
 from .tails import Tail
-from .tensors import Rows, Scalar, Tensors, least, most
+from .tensors import Columns, Rows, Scalar, Tensors, columns_of, least, most
+
+
+class HeadRows(NamedTuple):
+    """Is written a token at a time, and read by products that take some heads of many tokens.
+
+    A product's operand has a row stride of `MOST_DEPTH` at most. So the heads are kept in `parts`,
+    and the memory is [parts, tokens, heads / parts, width].
+    """
+
+    memory: Tensor  # [tokens * heads, width]
+    heads: int
+    parts: int
+
+    @classmethod
+    def of(cls, memory: Tensor, heads: int, products: int) -> "HeadRows":
+        """So many `products` share the heads among them."""
+        least_parts = -(-heads * memory.shape[1] // MOST_DEPTH)
+        parts = next(n for n in range(least_parts, products + 1) if products % n == 0)
+        return cls(memory, heads, parts)
+
+    def pieces(self, token: Scalar, x: Tensor) -> Iterator[tuple[Tensor, Scalar]]:
+        """The parts of a token's [heads, width], each with its first row in `memory`."""
+        each, tokens = self.heads // self.parts, self.memory.shape[0] // self.heads
+        for part in range(self.parts):
+            piece = x if self.parts == 1 else Rows(part * each, each).of(x)
+            yield piece, (token + part * tokens if part else token) * each
+
+    def store(self, token: Scalar, x: Tensor) -> None:
+        for piece, row in self.pieces(token, round_like(x, self.memory)):
+            pypto.assemble(piece, [row, 0], self.memory)
+
+    def by_token(self, name: str) -> Columns:
+        """After a barrier. Gives columns as of [tokens, heads * width]."""
+        tokens = self.memory.shape[0] // self.heads
+        width = self.heads // self.parts * self.memory.shape[1]
+        flat = reshaped(self.memory, [tokens * self.parts, width], name, barrier=True)
+
+        def columns(rows: Rows, first: int, count: int) -> Tensor:
+            part, column = divmod(first, width)
+            row = rows.first + part * tokens if part else rows.first
+            return columns_of(flat, Rows(row, rows.size), column, count)
+
+        return columns
 
 
 class Entries(NamedTuple):
