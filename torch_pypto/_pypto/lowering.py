@@ -198,6 +198,6 @@ def with_temporaries(spec: KernelSpec, tensors: dict[str, Tensor]) -> dict[str, 
     tokens = len(tensors.get("lengths", first))
     tokens += -tokens % spec.rows
     return tensors | {
-        name: first.new_empty([tokens * each, *rest], dtype=getattr(torch, dtype))
-        for name, rest, dtype, each in temporaries(spec)
+        each.name: first.new_empty(each.shape(tokens), dtype=getattr(torch, each.dtype))
+        for each in temporaries(spec)
     }

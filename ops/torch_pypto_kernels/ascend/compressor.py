@@ -11,7 +11,7 @@ from typing import NamedTuple
 import pypto
 from pypto import Tensor
 
-from . import cache, stream_tiles, tiles
+from . import cache, row_tiles, stream_tiles, tiles
 from .paged_rows import gather_for_vectors
 from .pieces import normed_input, total, widen
 from .tails import Tail
@@ -82,5 +82,6 @@ def compress(t: Tensors, compressors: Sequence[Compressor], eps: float) -> None:
         for _ in pypto.loop(closes, name="close", idx_name="close"):
             has_earlier = overlaps and bool(pypto.cond(count > rate))
             pypto.set_semantic_label("compressor")
+            row_tiles.join_vector_tasks(4)
             for each in compressors:
                 each.close(t, token, has_earlier, eps)

@@ -151,7 +151,7 @@ def _attention(
     a = _Attention(
         reshaped(t.absorbed, by_head, "absorbed_heads", barrier=True),
         reshaped(query, [tokens * spec.heads, spec.head_dim], "query_heads"),
-        reshaped(t.mixed, [spec.heads, tokens * rank], "mixed_heads"),
+        t.mixed,
     )
     attend(a)
     mixed = reshaped(a.mixed, by_head, "mixed_rows", barrier=True)

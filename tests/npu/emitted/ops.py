@@ -29,7 +29,7 @@ def batch(tokens):
 
 
 def prompt(tokens):
-    return {"contexts": (tokens + 9,), "new_tokens": (tokens,)}
+    return {"contexts": (tokens + 11,), "new_tokens": (tokens,)}
 
 
 def dense_sample(contract, tokens, **values):
