@@ -79,9 +79,7 @@ def _hyper(spec: KernelSpec, shapes: Shapes) -> Iterator[Temporary]:
         yield from _selection(spec, shapes)
 
 
-cache
-
-
+@cache
 def temporaries(spec: KernelSpec) -> tuple[Temporary, ...]:
     shapes = {name: tuple(n or 0 for n in shape) for name, _, shape in spec.parameters}
     found: list[Temporary] = []
