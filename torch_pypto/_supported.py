@@ -2,5 +2,5 @@
 
 import torch
 
-if torch.__version__ < (2, 9):
+if torch.__version__ < "2.9.0a0":
     raise ImportError(f"torch_pypto needs torch 2.9 or later, and this is {torch.__version__}")

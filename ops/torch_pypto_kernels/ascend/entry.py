@@ -9,7 +9,7 @@ import pypto
 
 from ..spec import KernelSpec, Parameter
 from ..temporaries import temporaries
-from . import blocks, dense, experts, hyper, latent, tiles
+from . import blocks, dense, experts, hyper, latent, queueing, tiles
 from .loads import bound_loads
 from .tensors import Tensors
 
@@ -53,9 +53,11 @@ def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) ->
             bound_loads()
         pypto.experimental.set_operation_options(combine_axis=False)  # 0.2.1 turns it on
         tiles.cube_cores.set(spec.cube_cores)
+        if spec.chunked:
+            queueing.reserve_a_full_batch()
         _KERNELS[spec.op](Tensors(**dict(zip(names, tensors, strict=True))), spec)
 
     scope: dict[str, Any] = {"pypto": pypto, "kernel": SimpleNamespace(record=record)}
     exec(compile(source, file.name, "exec"), scope)
-    runtime_options = {"run_mode": run_mode, **tiles.runtime_options(spec)}
+    runtime_options = {"run_mode": run_mode, **queueing.runtime_options(spec)}
     return pypto.frontend.jit(runtime_options=runtime_options, **options)(scope[spec.op])

@@ -66,6 +66,7 @@ def _plus(x: Tensor, bias: Tensor | None) -> Tensor:
 class Input(NamedTuple):
     """[rows, in], in each form that some projections take."""
 
+    rows: int
     rounded: Tensor | None
     quantized: int8.Quantized | None
 
@@ -75,9 +76,9 @@ class Input(NamedTuple):
         floats = [each.weight for each in projections if each.scale is None]
         rounded = round_like(x, floats[0]) if floats else None
         if len(floats) == len(projections):
-            return cls(rounded, None)
+            return cls(x.shape[0], rounded, None)
         with tiles.for_quantizing(x.shape[1]):
-            return cls(rounded, int8.quantize(widen(x)))
+            return cls(x.shape[0], rounded, int8.quantize(widen(x)))
 
 
 def multiply(x: Tensor, weight: Tensor, columns: int, used: Scalar = 1) -> Tensor:
@@ -120,15 +121,14 @@ def project(
     follows: the product's own, or whole rows with `by_row`. `columns` overrides a task's width.
     """
     x = x if isinstance(x, Input) else Input.of(x, *projections)
-    rows = (x.rounded if x.quantized is None else x.quantized.codes).shape[0]
     widths = [each.weight.shape[0] for each in projections]
-    columns = columns or tiles.columns_for(rows, widths, x.quantized is not None)
+    columns = columns or tiles.columns_for(x.rows, widths, x.quantized is not None)
     results = []
     for projection, width in zip(projections, widths, strict=True):
         if by_row:
             tiles.for_whole_rows(width)
         else:
-            tiles.for_columns(rows, columns)
+            tiles.for_columns(x.rows, columns)
         results.append(apply(x, projection, columns))
     return results
 

@@ -33,7 +33,7 @@ def _for(projections: dict[str, Projection], x: Tensor, like: Tensor) -> Tensor:
 def _project(x: Tensor, projections: dict[str, Projection]) -> dict[str, Tensor]:
     int8 = any(each.scale is not None for each in projections.values())
     columns = row_tiles.for_one_wave(
-        *x.shape, [each.weight.shape[0] for each in projections.values()], int8
+        x.shape[0], x.shape[1], [each.weight.shape[0] for each in projections.values()], int8
     )
     tiles.for_whole_rows(x.shape[1])
     results = project(x, *projections.values(), columns=columns)

@@ -21,24 +21,6 @@ _VECTOR_ELEMENTS = 8 << 10  # in fp32; a piece holds a few such tiles in its 192
 _RUNNING_SUMS = 10 << 10  # in fp32; a softmax's update holds four such tiles, and more would spill
 
 
-def runtime_options(spec: KernelSpec) -> dict[str, int]:
-    """The workspace holds so many times the largest loop body's tensors, and its results.
-
-    When either is used up, later turns wait. Where nothing larger than a running softmax passes
-    from one loop to another, it takes more of those to keep a batch's attention going.
-    """
-    names = {parameter.name for parameter in spec.parameters}
-    small = "key_cache" in names and "down_weight_scale" not in names
-    return {
-        "stitch_function_inner_memory": min(max(512 // spec.rows, 4), 32),
-        "stitch_function_outcast_memory": 4
-        if spec.rows >= 64
-        else 128
-        if small and spec.rows > 1
-        else 16,
-    }
-
-
 def _ceil(a: int, b: int) -> int:
     return -(-a // b)
 

@@ -141,6 +141,10 @@ TILES = {
         dense.PAGED_ATTENTION,
         Sample(Widths(heads=32, kv_heads=8, head_dim=64), contexts=(1100, 3)),
     ),
+    "a long batch after many short ones": (
+        latent.MLA_FRONT,
+        sample(NARROW | {"top_k": 0}, **prompt(1100)),
+    ),
     "deep projections": (dense.OUTPUT_MLP, Sample(Widths(hidden=1104, heads=4, inner=4400))),
     "the deepest projection": (dense.MLP_BLOCK, Sample(replace(SMALL, inner=65520), contexts=(1,))),
     "streams of two mixing tasks": (hyper.HYPER_HEAD, sample({"hidden": 528})),

@@ -37,6 +37,7 @@ std::string Cores::name_of(std::size_t task) const {
 }
 
 void Cores::run(std::size_t task, int core) {
+  ++tasks_run;
   const int kind = batch_->graph.tasks()[task].core;
   if (kind == Task::kNone || !fault_.empty()) return;
   fwk::CoreFuncParam call = parameters(task_ = task);

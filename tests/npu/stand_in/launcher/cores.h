@@ -2,6 +2,7 @@
 
 #pragma once
 
+#include <atomic>
 #include <deque>
 #include <mutex>
 
@@ -34,6 +35,7 @@ class Cores {
   std::string verdict() const;
 
   core::Span named;
+  std::atomic<std::int64_t> tasks_run = 0;
 
  private:
   struct Batch {

@@ -8,7 +8,7 @@
 #include <cstdarg>
 #include <cstring>
 #include <fstream>
-#include <thread>
+#include <future>
 #include <utility>
 
 #include "../runtime.h"
@@ -80,6 +80,14 @@ void inspect(Cores* cores, void*, fwk::DeviceTask* batch) {
   cores->add_batch(*reinterpret_cast<fwk::DynFuncHeader**>(batch + 1), latest_batch());
 }
 
+constexpr std::chrono::seconds kPatience(30);
+
+// Neither half of the program can be stopped, and each would wait for the other for ever.
+[[noreturn]] void give_up(const char* why) {
+  std::fprintf(stderr, "PyPTO's program for the AI CPU %s\n", why);
+  std::abort();
+}
+
 void run(const Leaves& leaves, const Announced& launch, std::vector<Block> blocks) {
   auto* control = reinterpret_cast<CpuArguments*>(blocks.at(0).data());
   auto* scheduler = reinterpret_cast<CpuArguments*>(blocks.at(1).data());
@@ -88,18 +96,17 @@ void run(const Leaves& leaves, const Announced& launch, std::vector<Block> block
   memory.poison_workspace();
   for (CpuArguments* each : {control, scheduler})
     each->tensors = &each->inputs, each->cores = &cores;
-  control->program->device.scheCpuNum = 1;  // so that all tasks run on this thread
+  control->program->device.scheCpuNum = 1;  // so that tasks run one at a time
   symbol<int(decltype(inspect)*, Cores*)>("PyptoKernelCtrlServerRegisterTaskInspector")(inspect,
                                                                                         &cores);
   const auto serve = [](CpuArguments* arguments) {
-    if (symbol<int(CpuArguments*)>("DynTileFwkBackendKernelServer")(arguments)) {
-      std::fputs("PyPTO's AI CPU program failed, and its other half would wait for ever\n", stderr);
-      std::abort();
-    }
+    if (symbol<int(CpuArguments*)>("DynTileFwkBackendKernelServer")(arguments)) give_up("failed");
   };
-  std::thread control_flow(serve, control);
-  serve(scheduler);
-  control_flow.join();
+  const auto control_flow = std::async(std::launch::async, serve, control);
+  const auto scheduling = std::async(std::launch::async, serve, scheduler);
+  for (std::int64_t seen = 0; scheduling.wait_for(kPatience) != std::future_status::ready;) {
+    if (std::exchange(seen, cores.tasks_run) == cores.tasks_run) give_up("hangs");
+  }
   if (const std::string fault = cores.verdict(); !fault.empty()) report(fault.c_str());
 }
 

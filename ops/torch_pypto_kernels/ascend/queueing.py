@@ -1,0 +1,38 @@
+"""How much work PyPTO's control flow queues at once, and the memory that it reserves for that."""
+
+import pypto
+
+from ..spec import KernelSpec
+
+_MOST_TURNS = 128  # of loops, in one batch of tasks
+
+
+def runtime_options(spec: KernelSpec) -> dict[str, int]:
+    """The workspace holds so many times the largest loop body's tensors, and its results.
+
+    When either is used up, later turns wait. Where nothing larger than a running softmax passes
+    from one loop to another, it takes more of those to keep a batch's attention going.
+    """
+    names = {parameter.name for parameter in spec.parameters}
+    small = "key_cache" in names and "down_weight_scale" not in names
+    return {
+        "stitch_function_num_initial": _MOST_TURNS,
+        "stitch_function_inner_memory": min(max(512 // spec.rows, 4), 32),
+        "stitch_function_outcast_memory": 4
+        if spec.rows >= 64
+        else 128
+        if small and spec.rows > 1
+        else 16,
+    }
+
+
+def reserve_a_full_batch() -> None:
+    """Comes first in a kernel that has a barrier for each chunk of tokens.
+
+    The control flow runs ahead of the cores, and in PyPTO 0.2.0 a page of its memory keeps its
+    first use. Many short batches take all the pages, and a later long one then waits for ever.
+    """
+    unread = pypto.tensor([_MOST_TURNS, 8], pypto.DT_FP32, "unread")
+    for turn in pypto.loop(_MOST_TURNS, name="full_batch", idx_name="full_batch"):
+        pypto.set_vec_tile_shapes(1, 8)
+        pypto.assemble(pypto.full([1, 8], 0.0, pypto.DT_FP32), [turn, 0], unread)
