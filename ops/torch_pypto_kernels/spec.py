@@ -54,6 +54,7 @@ class KernelSpec:
     deinterleave: bool = False
     residual: bool = True
     top_k: int = 0
+    state_rows: int = 0  # no state cache has more
     index_eps: float = 0.0
     routing: Routing | None = None
     mixing: Mixing | None = None

@@ -25,6 +25,8 @@ _DYNAMIC_AXES = {
     "entry_rows": {0, 1},
     **experts.DYNAMIC_AXES,
 }
+# Far apart, so that a growing pool seldom needs a new kernel. `sim` allocates as many rows.
+_STATE_BUCKETS = (1 << 14, 1 << 19, 1 << 24)
 _MOST_WIDTH = 1024
 _MOST_ROWS = 128  # of a tile of tokens, heads or positions
 
@@ -152,6 +154,7 @@ def kernel_spec(
     return replace(
         spec,
         scale=sizes["kv_rank"] ** -0.5 if call.scale is None else call.scale,
+        state_rows=next(n for n in _STATE_BUCKETS if n >= len(tensors.get("state_cache", ()))),
         top_k=call.top_k if has_indexer else 0,
         whole_tiles=has_indexer and sizes["entry_page_size"] % CONTEXT_TILE == 0,
     )

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import pypto
 from pypto import Tensor
 
+from ..spec import KernelSpec
 from . import cache, row_tiles, stream_tiles, tiles
 from .paged_rows import gather_for_vectors
 from .pieces import normed_input, total, widen
@@ -20,17 +21,21 @@ from .tensors import Rows, Scalar, Tensors, least, most
 
 class Compressor(NamedTuple):
     prefix: str
+    state_rows: int
     offsets: Tensor  # [rate, pool_width]
     norm: Tensor
     states: Tensor  # [rows, 2 * pool_width]: values, then gates
     entries: Tensor  # [rows, width]
 
     @classmethod
-    def all_of(cls, t: Tensors) -> list["Compressor"]:
+    def all_of(cls, t: Tensors, spec: KernelSpec) -> list["Compressor"]:
         """Attention's own and the indexer's, where the call has them."""
         names = ("pool_offsets", "pool_norm", "state_cache", "entry_cache")
         given = [prefix for prefix in ("", "index_") if f"{prefix}entry_cache" in vars(t)]
-        return [cls(prefix, *(getattr(t, prefix + name) for name in names)) for prefix in given]
+        return [
+            cls(prefix, spec.state_rows, *(getattr(t, prefix + name) for name in names))
+            for prefix in given
+        ]
 
     @property
     def projections(self) -> list[str]:
@@ -50,7 +55,10 @@ class Compressor(NamedTuple):
         rows = pypto.view(
             t.state_rows, [1, rate], [token, t.state_rows.shape[1] - (back + 1) * rate]
         )
-        held, first = gather_for_vectors(t, self.states, rows), pool_width - (back + 1) * width
+        held, first = (
+            gather_for_vectors(t, self.states, rows, self.state_rows),
+            pool_width - (back + 1) * width,
+        )
         values, gates, offsets = (
             widen(pypto.view(x, [rate, width], [0, start + first]))
             for x, start in ((held, 0), (held, pool_width), (self.offsets, 0))

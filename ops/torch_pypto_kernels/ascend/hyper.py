@@ -122,7 +122,7 @@ def hyper_attention(t: Tensors, spec: KernelSpec) -> None:
         t.query,
         HeadRows.of(t.mixed, spec.heads, math.gcd(groups, spec.heads)),
     )
-    compressors, index = Compressor.all_of(t), _index(t, spec) if spec.top_k else None
+    compressors, index = Compressor.all_of(t, spec), _index(t, spec) if spec.top_k else None
 
     connection, entries = Connection(t, spec), None
     _stage(t, spec, "prolog", partial(_prolog, t, spec, connection, compressors, low, index))

@@ -63,14 +63,16 @@ def gather(t: Tensors, cache: Tensor, rows: Tensor, as_keys: bool) -> Tensor:
     )
 
 
-def gather_for_vectors(t: Tensors, cache: Tensor, rows: Tensor) -> Tensor:
+def gather_for_vectors(t: Tensors, cache: Tensor, rows: Tensor, most_rows: int) -> Tensor:
     """As `gather`, in the vector tile that is set.
 
     PyPTO 0.2.0 emits no address for a source with a dynamic axis. So it is shown a view of a fixed
     size, which no cache exceeds.
     """
     width = cache.shape[1]
-    fixed = pypto.view(cache, [MOST_ELEMENTS // width, width], [0, 0], valid_shape=cache.shape)
+    fixed = pypto.view(
+        cache, [min(most_rows, MOST_ELEMENTS // width), width], [0, 0], valid_shape=cache.shape
+    )
     return pypto.experimental.gather_in_ub(fixed, rows, t.page_zero, _ONE_PAGE, -2)
 
 
