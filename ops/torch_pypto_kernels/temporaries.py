@@ -82,7 +82,7 @@ def _hyper(spec: KernelSpec, shapes: Shapes) -> Iterator[Temporary]:
 @cache
 def temporaries(spec: KernelSpec) -> tuple[Temporary, ...]:
     shapes = {name: tuple(n or 0 for n in shape) for name, _, shape in spec.parameters}
-    found: list[Temporary] = []
+    found = [Temporary("unread", (1, 8), "float32")] if spec.chunked else []
     if "streams" in shapes:
         found += _hyper(spec, shapes)
     elif "latent_cache" in shapes or "index_cache" in shapes:

@@ -53,9 +53,10 @@ def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) ->
             bound_loads()
         pypto.experimental.set_operation_options(combine_axis=False)  # 0.2.1 turns it on
         tiles.cube_cores.set(spec.cube_cores)
+        t = Tensors(**dict(zip(names, tensors, strict=True)))
         if spec.chunked:
-            queueing.reserve_a_full_batch()
-        _KERNELS[spec.op](Tensors(**dict(zip(names, tensors, strict=True))), spec)
+            queueing.reserve_a_full_batch(t.unread)
+        _KERNELS[spec.op](t, spec)
 
     scope: dict[str, Any] = {"pypto": pypto, "kernel": SimpleNamespace(record=record)}
     exec(compile(source, file.name, "exec"), scope)

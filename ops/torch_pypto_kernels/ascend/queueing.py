@@ -26,13 +26,12 @@ def runtime_options(spec: KernelSpec) -> dict[str, int]:
     }
 
 
-def reserve_a_full_batch() -> None:
+def reserve_a_full_batch(unread: pypto.Tensor) -> None:
     """Comes first in a kernel that has a barrier for each chunk of tokens.
 
     The control flow runs ahead of the cores, and in PyPTO 0.2.0 a page of its memory keeps its
     first use. Many short batches take all the pages, and a later long one then waits for ever.
     """
-    unread = pypto.tensor([_MOST_TURNS, 8], pypto.DT_FP32, "unread")
     for turn in pypto.loop(_MOST_TURNS, name="full_batch", idx_name="full_batch"):
         pypto.set_vec_tile_shapes(1, 8)
         pypto.assemble(pypto.full([1, 8], 0.0, pypto.DT_FP32), [turn, 0], unread)
