@@ -45,7 +45,7 @@ def declines(call: Operands) -> str | None:
     tokens, streams, hidden = call.streams.shape
     if hidden % 16:
         return f"a stream is {hidden} wide, which is not a multiple of 16"
-    limits = {"sinkhorn_steps": (call.sinkhorn_steps, 100)}  # they are unrolled
+    limits = {"sinkhorn_steps": (call.sinkhorn_steps, 32)}  # they are unrolled, in one task
     widest = streams * hidden
     if _attends(call):
         if reason := paged_rows.declines(call):

@@ -182,5 +182,5 @@ def test_on_twenty_cube_cores(contract, chip):
 @pytest.mark.thorough
 def test_the_most_sinkhorn_steps():
     call = sample(FEW_EXPERTS).operands(hyper.HYPER_MOE)
-    call.sinkhorn_steps = 100
+    call.sinkhorn_steps = 32
     assert_emitted_code_conforms(hyper.HYPER_MOE, SimpleNamespace(operands=lambda _: call))

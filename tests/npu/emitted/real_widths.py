@@ -2,11 +2,14 @@
 
 from dataclasses import replace
 
+import pytest
+
 from tests.npu.emitted.checks import assert_emitted_code_conforms, cases
 from tests.npu.emitted.ops import batch, prompt
 from tests.ops.deepseek_cases import sample
 from torch_pypto._contracts import dense, experts, hyper, latent
 from torch_pypto._contracts.samples import PROJECTIONS, Sample
+from torch_pypto._npu import workspace
 from torch_pypto._simulate.dense import PRESETS
 
 QWEN3 = {size: PRESETS[f"qwen3-{size}"].widths for size in ("0.6b", "8b", "14b", "32b")}
@@ -52,7 +55,6 @@ GROUPS = (2304, 7, 128, 1025)
 CASES = {
     "Qwen3-0.6B": (dense.DECODE_LAYER, Sample(QWEN3["0.6b"], contexts=(1100,))),
     "Qwen3-0.6B's head": (dense.LM_HEAD, Sample(QWEN3["0.6b"], contexts=(1,))),
-    "Qwen3-8B, a prompt": (dense.PREFILL_LAYER, Sample(QWEN3["8b"], **prompt(200))),
     "Qwen3-14B, batch 16": (dense.DECODE_LAYER, Sample(QWEN3["14b"], contexts=batch(16))),
     "Qwen3-14B, int8": (
         dense.DECODE_LAYER,
@@ -83,3 +85,16 @@ CASES = {
 @cases({}, CASES)
 def test_matches_the_reference(contract, sample):
     assert_emitted_code_conforms(contract, sample)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("contract", "tokens", "megabytes"),
+    [(dense.DECODE_LAYER, {"contexts": (1100,)}, 20), (dense.PREFILL_LAYER, prompt(200), 200)],
+    ids=["a step", "a prompt"],
+)
+def test_qwen3_8b_and_its_workspace(contract, tokens, megabytes, monkeypatch):
+    monkeypatch.setattr(workspace, "_by_stream", {})
+    assert_emitted_code_conforms(contract, Sample(QWEN3["8b"], **tokens))
+    (memory,) = workspace._by_stream.values()
+    assert len(memory) <= megabytes * 1e6

@@ -1,0 +1,36 @@
+"""Times PyPTO's compiler on a Qwen3-8B layer, with no card: python -m benchmarks.ascend.compiling"""
+
+import os
+
+import torch
+
+from torch_pypto._contracts.dense import DECODE_LAYER, PREFILL_LAYER
+from torch_pypto._pypto import cost_model, lowering, package
+from torch_pypto._pypto.worker import Worker
+from torch_pypto._simulate.dense import PRESETS
+from torch_pypto._simulate.workload import Step
+
+CASES = {"a decode step": (DECODE_LAYER, 1), "a prompt of 200 tokens": (PREFILL_LAYER, 200)}
+
+
+def seconds(kernel: cost_model.Kernel) -> float:
+    """Processor time, with that of the programs that PyPTO calls. For use inside a Worker."""
+    pypto = package.load()
+    from torch_pypto_kernels.ascend.entry import jit
+
+    stage = {"compile_stage": pypto.CompStage.CODEGEN_INSTRUCTION}
+    compiled = jit(kernel.spec, pypto.RunMode.SIM, host_options=stage)
+    compiled._run_with_cpu = lambda *_: None
+    tensors = lowering.with_temporaries(kernel.spec, kernel.tensors).values()
+    start = sum(os.times()[:4])
+    compiled(*(torch.empty_like(tensor, device="cpu") for tensor in tensors))
+    return sum(os.times()[:4]) - start
+
+
+if __name__ == "__main__":
+    from benchmarks.ascend import compiling  # the worker finds a function by its module's name
+
+    for name, (contract, tokens) in CASES.items():
+        kernel = cost_model.kernel_for(contract, PRESETS["qwen3-8b"].call(contract, Step(tokens)))
+        with Worker() as worker:
+            print(f"{name}: {worker.call(compiling.seconds, kernel):.0f} s", flush=True)
