@@ -1,13 +1,15 @@
 // A tensor's address, shape and strides.
 #pragma once
 
+#include <memory>
+
 #include "call.h"
 
 namespace torch_pypto {
 
-// DLPack 1.x's DLTensor. `shape` and `strides` point into the tensor itself.
+// It begins as DLPack 1.x's DLTensor. `shape` and `strides` point into the tensor, or into `sizes`.
 struct Tensor {
-  enum Code : std::uint8_t { kInt = 0, kFloat = 2, kBFloat = 4 };
+  enum Code : std::uint8_t { kInt = 0, kFloat = 2, kBFloat = 4, kOther = 255 };
 
   void* data = nullptr;
   std::int32_t device_type = 0;
@@ -19,6 +21,7 @@ struct Tensor {
   const Index* shape = nullptr;
   const Index* strides = nullptr;
   std::uint64_t byte_offset = 0;
+  std::shared_ptr<Index[]> sizes;
 
   explicit operator bool() const { return rank > 0; }
   void* start() const { return static_cast<char*>(data) + byte_offset; }
