@@ -14,7 +14,7 @@ from ._profile import profile
 if TYPE_CHECKING:
     from ._hf.cache import PagedCache
     from ._hf.checkpoints.loading import from_pretrained
-    from ._hf.patching import patch, unpatch
+    from ._hf.patch import patch, unpatch
     from ._hf.quantizing import quantize
 
 __all__ = [
@@ -32,8 +32,8 @@ __all__ = [
 
 _NEED_TRANSFORMERS = {
     "PagedCache": "cache",
-    "patch": "patching",
-    "unpatch": "patching",
+    "patch": "patch",
+    "unpatch": "patch",
     "from_pretrained": "checkpoints.loading",
     "quantize": "quantizing",
 }

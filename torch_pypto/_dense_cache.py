@@ -6,7 +6,7 @@ Compiled graphs and patched models call these at every step. None of them syncs.
 import torch
 from torch import Tensor
 
-_HIDDEN_BELOW = -30000.0  # no score makes up for a mask this low; fp16's lowest is -65504
+_HIDDEN_BELOW = -1e8  # of a row's greatest; scores that far apart have no digits left in fp32
 
 
 def block_table(sequences: int, device: torch.device) -> Tensor:
@@ -55,8 +55,3 @@ def masked_lengths(mask: Tensor) -> Tensor:
     ends = torch.arange(1, mask.shape[1] + 1, dtype=torch.int32, device=mask.device)
     last = (through * ends).amax(1)
     return last.where(last > 0, mask.shape[1])
-
-
-def rope_table(table: Tensor, sequences: int) -> Tensor:
-    """[1 or sequences, n, head_dim] -> fp32 [sequences * n, head_dim]"""
-    return table.float().expand(sequences, -1, -1).flatten(0, 1)

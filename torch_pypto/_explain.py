@@ -52,7 +52,7 @@ def table(rows: Sequence[Sequence[object]]) -> list[str]:
 
 
 def _is_patched(model: object) -> bool:
-    patching = sys.modules.get(f"{__package__}._hf.patching")
+    patching = sys.modules.get(f"{__package__}._hf.patch")
     return (
         patching is not None and isinstance(model, torch.nn.Module) and patching.is_patched(model)
     )

@@ -6,14 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from . import _events, _host
-from ._contracts.checks import check, check_gradients
+from ._contracts.checks import check, check_gradients, check_tangents
 from ._contracts.contract import Arguments, Contract
 from ._contracts.registry import CONTRACTS
 from ._errors import ExecutorError, announce
 from ._executors.choice import Runner, check_name, choose, load
-from ._executors.host_queue import flush, state
 
 _MOST_PLANS = 256  # a growing cache has a new signature at every step
 
@@ -39,28 +39,37 @@ class Op:
             return name, lambda args: self.fake(*args)
         return name, load(name).prepare(self.contract, call, sizes)
 
-    def run(self, *args: Any) -> Tensor:
-        if torch.is_grad_enabled():
-            check_gradients(self.contract.bind(args))
+    def _planned(self, args: Arguments) -> tuple[str, Runner]:
         signature = _host.signature(args)
         if (plan := self.plans.get(signature)) is None:
             if len(self.plans) >= _MOST_PLANS:
                 self.plans.clear()
             plan = self.plans[signature] = self.plan(args)
-        executor, runner = plan
-        if executor == "cpu" and not _events.interceptors:
-            out = runner(args)
-        else:
-            out = self._at_once(_events.Launch(self.contract, executor, args), runner)
+        return plan
+
+    def run(self, *args: Any) -> Tensor:
+        return self.launch(args)
+
+    def launch(self, args: Arguments) -> Tensor:
+        if torch.is_grad_enabled():
+            check_gradients(self.contract.bind(args))
+        if forward_ad._current_level >= 0:
+            check_tangents(self.contract.bind(args))
+        executor, runner = self._planned(args)
+        run: Callable[[], Tensor] = partial(runner, args)
+        for interceptor in _events.interceptors:
+            run = partial(interceptor, _events.Launch(self.contract, executor, args), run)
+        out = run()
         self._note(args, executor)
         return out
 
-    def queue(self, args: Arguments) -> Tensor | None:
-        """A shorter way to `run`, for a call that `cpu` has run before and can queue now."""
-        if not state.is_deferring or _events.interceptors or torch.is_grad_enabled():
-            return None
-        if (out := state.queue.push_planned(self.plans, args)) is not None:
-            self._note(args, "cpu")
+    def add_to(self, batch: _host.Batch, args: Arguments) -> Tensor | None:
+        """Checks the call and returns its result, which `batch.run` fills. Only `cpu` can."""
+        if (out := batch.add_planned(self.plans, args)) is None:
+            if not isinstance(runner := self._planned(args)[1], _host.Launcher):
+                return None
+            out = batch.add(runner, args)
+        self._note(args, "cpu")
         return out
 
     def _note(self, args: Arguments, executor: str) -> None:
@@ -78,30 +87,8 @@ class Op:
         shape, dtype = self.contract.result_type(call, check(self.contract, call))
         return args[0].new_empty(shape, dtype=dtype)
 
-    @staticmethod
-    def _at_once(launch: _events.Launch, runner: Runner) -> Tensor:
-        def complete() -> Tensor:
-            out = runner(launch.args)
-            flush()
-            return out
-
-        flush()
-        run: Callable[[], Tensor] = complete
-        for interceptor in _events.interceptors:
-            run = partial(interceptor, launch, run)
-        return run()
-
 
 OPS = {name: Op(contract) for name, contract in CONTRACTS.items()}
-
-
-def launch(name: str, *args: Any) -> Tensor:
-    """Calls an op. While ops are queued nothing watches the dispatcher, and it is left out."""
-    op = OPS[name]
-    if not state.is_deferring or type(args[0]) is not Tensor:
-        return op.contract.op(*args)
-    out = op.queue(args)
-    return op.run(*args) if out is None else out
 
 
 # torch.library.custom_op would do the same at ten times the cost of each call.

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "queue.h"
+#include "batch.h"
 #include "watch.h"
 
 namespace py = pybind11;
@@ -34,13 +34,13 @@ std::vector<InstructionSet> instruction_sets() {
   return found;
 }
 
-// Queues a call if `plans` has (executor, Launcher) for its signature. Otherwise returns None.
-py::object push_planned(Queue& queue, const py::dict& plans, const Values& values) {
+// Adds a call if `plans` has (executor, Launcher) for its signature. Otherwise returns None.
+py::object add_planned(Batch& batch, const py::dict& plans, const Values& values) {
   PyObject* plan = PyDict_GetItem(plans.ptr(), values.signature().ptr());
   if (!plan) return py::none();
   const py::object runner = py::reinterpret_borrow<py::tuple>(plan)[1];
   if (!py::isinstance<Launcher>(runner)) return py::none();
-  return queue.push(runner.cast<const Launcher&>(), values);
+  return batch.add(runner.cast<const Launcher&>(), values);
 }
 
 }  // namespace
@@ -65,23 +65,25 @@ PYBIND11_MODULE(_host, module) {
   py::class_<Launcher>(module, "Launcher")
       .def(py::init<ArgumentReader, InstructionSet, py::object>());
 
-  py::class_<Queue>(module, "Queue")
+  py::class_<Batch>(module, "Batch")
       .def(py::init())
-      .def("push",
-           [tensors](Queue& queue, const Launcher& launcher, const py::tuple& args) {
-             return queue.push(launcher, {tensors, args});
+      .def("add", [tensors](Batch& batch, const Launcher& launcher,
+                            const py::tuple& args) { return batch.add(launcher, {tensors, args}); })
+      .def("add_planned",
+           [tensors](Batch& batch, const py::dict& plans, const py::tuple& args) {
+             return add_planned(batch, plans, {tensors, args});
            })
-      .def("push_planned",
-           [tensors](Queue& queue, const py::dict& plans, const py::tuple& args) {
-             return push_planned(queue, plans, {tensors, args});
-           })
-      .def("run", &Queue::run);
+      .def("run", &Batch::run);
 
-  py::class_<Watch>(module, "Watch", py::custom_type_setup(Watch::join_collection))
+  py::class_<Watch>(module, "Watch", py::custom_type_setup(Watch::set_up_type))
       .def(py::init())
+      .def("contents", &Watch::contents)
       .def("entry", &Watch::entry)
+      .def("attribute", &Watch::attribute)
+      .def("function", &Watch::function)
+      .def("type", &Watch::type)
       .def("module", &Watch::module)
-      .def("is_unchanged", &Watch::is_unchanged);
+      .def("include", &Watch::include);
 }
 
 }  // namespace torch_pypto

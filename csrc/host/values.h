@@ -16,7 +16,9 @@ class Values {
   Values(const TensorReader& reader, const pybind11::tuple& args)
       : args_(args), tensors_(args.size()) {
     for (std::size_t i = 0; i < size(); ++i) {
-      if (!object(i).is_none() && reader.accepts(object(i))) tensors_[i] = reader(object(i));
+      if (object(i).is_none() || !reader.accepts(object(i))) continue;
+      tensors_[i] = reader(object(i));
+      check_storage(object(i), tensors_[i]);
     }
   }
 
@@ -54,6 +56,17 @@ class Values {
   }
 
  private:
+  // A tensor whose storage was freed starts at null plus its offset. The kernels would take that
+  // for an absent argument, or read it. Asking costs a call, so only a low address is asked about.
+  static void check_storage(pybind11::handle object, const Tensor& tensor) {
+    constexpr std::uint64_t kLargestOffset = 1ull << 40;
+    if (reinterpret_cast<std::uintptr_t>(tensor.start()) >= kLargestOffset) return;
+    if (object.attr("untyped_storage")().attr("nbytes")().cast<Index>() > 0) return;
+    if (object.attr("numel")().cast<Index>() == 0) return;
+    const std::string shape = pybind11::str(pybind11::list(object.attr("shape")));
+    throw pybind11::value_error("the storage of a tensor of shape " + shape + " has been freed");
+  }
+
   template <class T>
   static void append(std::string& key, const T* items, std::size_t count = 1) {
     key.append(reinterpret_cast<const char*>(items), count * sizeof(T));

@@ -1,28 +1,34 @@
-"""PagedCache against plain lists."""
+"""PagedCache against plain lists, and as other libraries use a cache."""
 
 import copy
+import io
 import pickle
 import random
 
 import pytest
 import torch
+import transformers
 
 from tests.models import CACHE, assert_close_in_fp32, forced_logits, prompts, tiny
+from tests.twins import COUNTING, caches, fused_layers, generated, generated_logits, twins, watched
 from torch_pypto import CacheFullError, PagedCache, patch
+from torch_pypto._hf.cache.layout import LayerLayout, Store
 
 PAGE = 4
+LAYOUT = (
+    LayerLayout((Store("keys", 1, 1), Store("values", 1, 1)), torch.float32, torch.device("cpu")),
+)
 
 
 def append(cache, rows):
     """As a patched model would. A row holds a number for each token, and None for padding."""
     real = torch.tensor([[value is not None for value in row] for row in rows])
-    placed = cache._sequences.place(*real.shape, None if real.all() else real)
-    if not cache._pool.layers:
-        cache._pool.open(0, [(1, 1, 1)] * 2, torch.empty(0))
+    room = cache.reserve(LAYOUT, *real.shape, None if real.all() else real)
     values = torch.tensor([value for row in rows for value in row if value is not None])
-    for pages in cache._pool.pages(0):
-        pages.view(-1)[placed.slots[real.flatten()].long()] = values.float()
-    cache._sequences.commit(placed)
+    for pages in room.open(0, LAYOUT[0]):
+        pages.view(-1)[room.placement.slots[real.flatten()].long()] = values.float()
+    room.close(0)
+    cache.commit(room)
 
 
 def assert_agrees(pairs):
@@ -123,3 +129,119 @@ def test_another_batch_is_refused():
 def test_wrong_sizes(sizes):
     with pytest.raises(ValueError, match=f"{next(iter(sizes))} must be a positive integer"):
         PagedCache(**sizes)
+
+
+each_kind = pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", *COUNTING])
+
+
+@each_kind
+def test_reading_keys_gives_eagers_and_leaves_the_steps_fused(family, ran):
+    (model, plain), (ids, _) = twins(family), prompts(21, 21)
+    outputs = [generated(each, ids) for each in (model, plain)]
+    for pair in zip(*(out.cache.layers for out in outputs), strict=True):
+        assert_close_in_fp32(*(layer.keys for layer in pair))
+        assert_close_in_fp32(*(layer.values for layer in pair))
+    steps = zip((model, plain), outputs, strict=True)
+    assert_close_in_fp32(*(each(ids[:, :1], cache=out.cache).logits for each, out in steps))
+    assert outputs[0].cache.is_paged
+    assert fused_layers(ran) == 4 * len(model.model.layers)
+
+
+@pytest.mark.parametrize("layers", [(0, 1), (1,)], ids=["all", "one"])
+def test_keys_may_be_dropped_as_a_compressor_does(layers, ran):
+    models, (ids, _), logits = twins(), prompts(20, 20), []
+    for model, cache in zip(models, caches(models[1]), strict=True):
+        model(ids, cache=cache)
+        for layer in (cache.layers[index] for index in layers):
+            layer.keys, layer.values = layer.keys[:, :, ::3], layer.values[:, :, ::3]
+        logits += [torch.cat([model(ids[:, i, None], cache=cache).logits for i in range(3)])]
+    assert_close_in_fp32(*logits)
+    assert fused_layers(ran) == 8
+
+
+def test_an_edit_does_not_reach_a_copy():
+    (model, plain), (ids, _), cache = twins(), prompts(12), PagedCache(page_size=PAGE)
+    model(ids[:, :9], cache=cache)
+    edited = copy.deepcopy(cache)
+    edited.layers[0].values.zero_()
+    model(ids[:, 9:], cache=edited)
+    assert_close_in_fp32(model(ids[:, 9:], cache=cache).logits, plain(ids).logits[:, 9:])
+
+
+def test_its_layers_cannot_be_replaced():
+    cache = PagedCache()
+    patch(tiny())(prompts(3)[0], cache=cache)
+    with pytest.raises(NotImplementedError, match="use a DynamicCache"):
+        cache.layers[0] = transformers.DynamicLayer()
+    with pytest.raises(NotImplementedError, match="use a DynamicCache"):
+        cache.layers[0].update = print
+
+
+@pytest.mark.parametrize("base", [PagedCache, transformers.DynamicCache])
+def test_a_subclass_with_its_own_update_is_called(base):
+    class Halving(base):
+        def update(self, keys, values, *args, **kwargs):
+            return super().update(keys, values / 2, *args, **kwargs)
+
+    with watched() as record:
+        assert_close_in_fp32(*(model(prompts(5)[0], cache=Halving()).logits for model in twins()))
+    assert "has its own update" in record.refusals[0].detail
+
+
+def test_prefix_tuning(ran):
+    import peft
+
+    config, logits = peft.PrefixTuningConfig(task_type="CAUSAL_LM", num_virtual_tokens=4), []
+    for model in twins():
+        torch.manual_seed(0)
+        logits.append(generated_logits(peft.get_peft_model(model, config).eval(), *prompts(7, 4)))
+    assert_close_in_fp32(*logits)
+    assert fused_layers(ran) == 6
+
+
+def test_after_reset_it_serves_any_model_and_leaves_its_copies_alone(ran):
+    cache, kept = PagedCache(page_size=8, max_pages=12), []
+    kinds = [("qwen3", {}), ("qwen3", {"head_dim": 16}), ("deepseek_v4", {}), ("deepseek_v3", {})]
+    for batch, (family, config) in enumerate(kinds, 1):
+        (model, plain), (ids, _) = twins(family, **config), prompts(*[9] * batch)
+        cache.reset()
+        model(ids[:, :8], cache=cache)
+        kept.append((model, ids, copy.deepcopy(cache), plain(ids).logits[:, 8:]))
+    for model, ids, held, expected in kept:
+        assert_close_in_fp32(model(ids[:, 8:], cache=held).logits, expected)
+    assert fused_layers(ran) == 18
+
+
+def test_max_pages_holds_for_layers_that_do_not_fuse():
+    model, cache, (ids, _) = tiny(), PagedCache(page_size=PAGE, max_pages=2), prompts(9)
+    model(ids[:, :7], cache=cache)
+    with pytest.raises(
+        CacheFullError, match="needs 1 more pages of 4 tokens, and 2 of max_pages=2"
+    ):
+        model(ids[:, 7:], cache=cache)
+    assert (cache.get_seq_length(), cache.pages_in_use) == (7, 2)
+
+
+@each_kind
+def test_what_is_saved_does_not_depend_on_other_sequences(family):
+    model, (ids, _) = twins(family)[0], prompts(40, 40)
+
+    def saved(others):
+        cache = PagedCache(page_size=8)
+        model(others, cache=cache)  # pages that are used again
+        cache.reset()
+        model(torch.stack([ids[0, :19], others[0, :19]]), cache=cache)
+        model(others[:, :3], cache=cache)
+        cache.crop(-3)
+        cache.batch_select_indices(torch.tensor([0]))
+        model(others[:1], cache=(sibling := copy.deepcopy(cache)))
+        torch.save(cache, file := io.BytesIO())
+        file.seek(0)
+        held = torch.load(file, weights_only=False)._sequences
+        assert sibling.pages_in_use > len(held.pool.held()) == 3
+        return [
+            x for group in (held.pool.layers, held.rings) for each in group.values() for x in each
+        ]
+
+    for first, second in zip(saved(ids.flip(1)), saved(prompts(40, 40, seed=1)[0]), strict=True):
+        torch.testing.assert_close(first, second, rtol=1e-4, atol=1e-4)

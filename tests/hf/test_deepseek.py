@@ -1,7 +1,6 @@
 """DeepSeek and Qwen3-MoE through `patch`."""
 
 import copy
-import warnings
 
 import pytest
 import torch
@@ -160,14 +159,15 @@ def test_router_logits_are_returned_when_asked_for():
 
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
-def test_a_paged_cache_says_when_it_cannot_serve(family):
-    model, (ids, _), cache = tiny(family), prompts(6), PagedCache()
-    with pytest.raises(ValueError, match="use a DynamicCache"):
-        model(ids, cache=PagedCache())
-    patch(model, EXECUTOR).model.layers[0].mlp.register_forward_hook(lambda *_: None)
-    with warnings.catch_warnings(action="ignore"), pytest.raises(ValueError, match="has a hook"):
-        model(ids, cache=cache)
-    assert cache.get_seq_length() == 0
+def test_a_paged_cache_serves_unfused_layers_once_the_model_is_patched(family):
+    plain, (ids, mask) = tiny(family), prompts(9, 6)
+    with pytest.raises(ValueError, match="patch the model, or use a DynamicCache"):
+        plain(ids, cache=PagedCache())
+    model = patch(copy.deepcopy(plain), EXECUTOR)
+    model.model.layers[0].mlp.register_forward_hook(lambda *_: None)
+    with pytest.warns(FusionWarning, match="has a hook"):
+        actual = forced_logits(model, ids, mask, 2, "paged")
+    assert_close_in_fp32(actual, forced_logits(plain, ids, mask, 2))
 
 
 def test_v4_crops_within_its_ring_and_says_how_far_it_can():

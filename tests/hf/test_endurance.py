@@ -75,12 +75,13 @@ def test_an_interrupt_at_any_call_leaves_model_and_cache_usable(tokens):
 def test_a_steps_memory_does_not_follow_the_context(ran):
     model, allocated = patch(tiny(), strict=True), []
     for context in (1024, 10240):
-        cache, past = PagedCache(), torch.randn(1, 2, context - 8, 64)
+        cache, past = PagedCache(), torch.randn(1, 2, context - 9, 64)
         for layer in range(2):
             cache.update(past, past, layer)
+        model(torch.tensor([[5]]), **{CACHE: cache})  # which moves them to pages
         with torch.profiler.profile(profile_memory=True) as profile:
             model(torch.tensor([[5]]), **{CACHE: cache})
         allocated.append(sum(max(event.self_cpu_memory_usage, 0) for event in profile.events()))
         assert cache.pages_in_use == context // 128
     assert allocated[1] <= 1.1 * allocated[0]
-    assert ran.launches.count(("decode_layer", "cpu")) == 4
+    assert ran.launches.count(("decode_layer", "cpu")) == 8

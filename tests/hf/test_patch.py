@@ -188,8 +188,8 @@ def test_a_layer_that_stands_twice_runs_twice(ran):
     for model in models:
         model.model.layers[1] = model.model.layers[0]
     actual = models[0](IDS[:, -1:], **{CACHE: PagedCache()})
-    assert_close_in_fp32(actual.logits, models[1](IDS[:, -1:], use_cache=False).logits)
-    assert ran.launches.count(("decode_layer", "cpu")) >= 3
+    assert_close_in_fp32(actual.logits, models[1](IDS[:, -1:]).logits)
+    assert ran.launches.count(("decode_layer", "cpu")) == 3
 
 
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda model: pickle.loads(pickle.dumps(model))])
@@ -319,6 +319,7 @@ def test_wrong_arguments():
         patch(tiny(), "npu")
 
 
+@pytest.mark.compat
 @pytest.mark.parametrize(
     ("cache", "backend"),
     [

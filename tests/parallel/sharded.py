@@ -1,28 +1,15 @@
 """What each rank runs."""
 
 import os
-from collections import Counter
 from typing import NamedTuple
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
 from transformers.distributed import DistributedConfig
 
 import torch_pypto
 from tests.models import forced_logits
 from torch_pypto import _events
 from torch_pypto._hf.checkpoints.loading import load
-
-
-class Collectives(TorchDispatchMode):
-    def __init__(self):
-        super().__init__()
-        self.counts = Counter()
-
-    def __torch_dispatch__(self, op, types, args=(), kwargs=None):
-        if "c10d" in op.namespace and "wait" not in op.name() and "wrap" not in op.name():
-            self.counts[op.overloadpacket.__name__] += 1
-        return op(*args, **kwargs or {})
 
 
 class Outcome(NamedTuple):
@@ -53,9 +40,10 @@ def patched(folder, plan, executor, ids, mask, steps):
     with _events.record() as record:
         logits = forced_logits(model, ids, mask, steps, cache)
     held, embedded = cache_bytes(cache), model.model.embed_tokens(ids[:, :1])
-    with Collectives() as collectives:
+    with torch.profiler.profile() as profile:
         model.model(inputs_embeds=embedded, cache=torch_pypto.PagedCache())
-    return Outcome(logits, record.launches, collectives.counts.total(), layer_bytes(model), held)
+    collectives = sum(event.name.startswith("c10d::") for event in profile.events())
+    return Outcome(logits, record.launches, collectives, layer_bytes(model), held)
 
 
 def unpatched(folder, ids, mask, steps):

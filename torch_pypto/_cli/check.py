@@ -74,7 +74,7 @@ def _run_model(options: argparse.Namespace, findings: _Findings) -> None:
     from .._check import compare
     from .._hf import compat
     from .._hf.cache import PagedCache
-    from .._hf.patching import patch
+    from .._hf.patch import patch
 
     def beside_reference(launch: _events.Launch, run: Callable[[], torch.Tensor]) -> torch.Tensor:
         call = launch.contract.bind(launch.args)

@@ -20,7 +20,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(options: argparse.Namespace) -> int:
     model = loading.load_model(options)
     from .._hf import compat
-    from .._hf.patching import patch
+    from .._hf.patch import patch
 
     ids = loading.random_prompt(model, options.batch, 5)
     with torch.no_grad():

@@ -61,7 +61,7 @@ def _fuse(model: Any, inputs: dict[str, Any], options: argparse.Namespace) -> di
     from transformers import StaticCache
 
     from .._hf import compat
-    from .._hf.patching import patch
+    from .._hf.patch import patch
 
     if not options.compile:
         patch(model, options.executor, options.strict)

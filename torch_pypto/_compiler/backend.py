@@ -6,17 +6,18 @@ from typing import Any
 
 import torch
 from torch._guards import TracingContext
+from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
-from .. import _replay
 from .._errors import Reason, Refusal, announce
 from .._executors.choice import check_name
+from .._runtime import replay
 from . import nodes, replaying, shards
 from .families import FAMILIES
 from .matching import Matcher
-from .queueing import queued
+from .programs import join_ops
 from .retrace import retrace
-from .rewrite import rewrite
+from .rewrite import RefusedError, rewrite
 
 
 @dataclass(frozen=True)
@@ -43,20 +44,12 @@ def _needs_gradients(module: GraphModule) -> bool:
     return any(isinstance(value, torch.Tensor) and value.grad_fn is not None for value in computed)
 
 
-def fuse(
-    module: GraphModule, example_inputs: Sequence[Any], options: Options
+def _fuse(
+    module: GraphModule, example_inputs: Sequence[Any], options: Options, refused: dict[str, str]
 ) -> tuple[GraphModule, list[Refusal]]:
-    """The graph to run, which is `module` itself if nothing fused, and the refusals."""
-    if _needs_gradients(module):
-        detail = "the graph needs gradients: call the model under torch.no_grad()"
-        return module, [Refusal(Reason.GRADIENT, detail)]
-    try:
-        traced = retrace(module, example_inputs)
-    except Exception as error:  # whatever cannot be retraced can still run as Dynamo left it
-        cause = str(error).partition("\n")[0]
-        return module, [Refusal(Reason.TRACE, f"the graph cannot be retraced: {cause}")]
+    traced = retrace(module, example_inputs)
     timeline = nodes.Timeline(traced.graph)
-    matcher = Matcher(timeline)
+    matcher = Matcher(timeline, refused)
     matcher.run(FAMILIES)
     if not matcher.regions:
         # A patched model's graph calls the ops already.
@@ -68,6 +61,36 @@ def fuse(
     return traced, matcher.refusals + dropped
 
 
+def fuse(
+    module: GraphModule, example_inputs: Sequence[Any], options: Options
+) -> tuple[GraphModule, list[Refusal]]:
+    """The graph to run, which is `module` itself if nothing fused, and the refusals."""
+    if _needs_gradients(module):
+        detail = "the graph needs gradients: call the model under torch.no_grad()"
+        return module, [Refusal(Reason.GRADIENT, detail)]
+    refused: dict[str, str] = {}
+    while True:
+        try:
+            return _fuse(module, example_inputs, options, refused)
+        except RefusedError as error:  # the smaller stages may still fuse
+            refused[error.op] = str(error)
+        except Exception as error:  # whatever cannot be read can still run as Dynamo left it
+            cause = str(error).partition("\n")[0] or type(error).__name__
+            return module, [Refusal(Reason.TRACE, f"the graph cannot be retraced: {cause}")]
+
+
+def _unless_dual(run: Callable[..., Any], module: GraphModule, strict: bool) -> Callable[..., Any]:
+    """Dynamo does not trace again when its inputs gain tangents."""
+
+    def call(*args: Any) -> Any:
+        if forward_ad._current_level < 0:
+            return run(*args)
+        announce([Refusal(Reason.GRADIENT, "forward-mode derivatives are in use")], strict)
+        return module.forward(*args)
+
+    return call
+
+
 def backend(
     module: GraphModule,
     example_inputs: Sequence[Any],
@@ -75,17 +98,20 @@ def backend(
     mode: str | None = None,
     options: Mapping[str, Any] | None = None,
 ) -> Callable[..., Any]:
-    replays = _replay.is_asked_by(mode)
+    replays = replay.is_asked_by(mode)
     parsed = Options.parse(options or {})
     fused, refusals = fuse(module, example_inputs, parsed)
     if fused is module:
         run = module.forward
     elif (device := replaying.device_of(fused)) is None:
-        run = queued(fused)
+        join_ops(fused, replaying.is_decode_step(fused))
+        run = fused.forward
     else:
         run, unreplayed = replaying.on_device(fused, device, example_inputs, replays)
         refusals += unreplayed
     announce(refusals, parsed.strict)
-    if fused is not module and shards.are_among(example_inputs):
-        return lambda *args: run(*shards.local(args))
-    return run
+    if fused is module:
+        return run
+    if shards.are_among(example_inputs):
+        return _unless_dual(lambda *args: run(*shards.local(args)), module, parsed.strict)
+    return _unless_dual(run, module, parsed.strict)

@@ -1,6 +1,6 @@
 """Collects the fusions that each family finds in a graph, and the reasons for what is left."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -21,8 +21,10 @@ def is_fusable(node: Node) -> bool:
 
 
 class Matcher:
-    def __init__(self, timeline: nodes.Timeline) -> None:
-        self.timeline = timeline
+    """`refused` has the ops that have turned out not to take this graph's calls, and why."""
+
+    def __init__(self, timeline: nodes.Timeline, refused: Mapping[str, str]) -> None:
+        self.timeline, self._refused = timeline, refused
         self.regions: list[Region] = []
         self.refusals: list[Refusal] = []
         self._taken: set[Node] = set()
@@ -54,6 +56,8 @@ class Matcher:
 
     def take(self, fusion: Fusion | None) -> None:
         if fusion is not None:
+            if (why := self._refused.get(fusion.contract.name)) is not None:
+                raise DeclinedError(Reason.PATTERN, why)
             region = enclose(fusion, self.timeline)
             self.regions.append(region)
             self._taken |= region.replaced

@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.fx import GraphModule, Node
 
-from .. import _replay
 from .._contracts.registry import CONTRACTS
 from .._errors import Refusal
-from .._sharing import STEP_TENSORS, one_step
+from .._runtime import replay
 from . import nodes
+from .programs import join_ops
 
 
 def launches(module: GraphModule) -> list[dict[str, Any]]:
@@ -29,25 +29,14 @@ def _written(module: GraphModule) -> set[int | None]:
     return _memory(target for node in module.graph.nodes for target in nodes.written(node))
 
 
-def _in_one_step(module: GraphModule) -> Callable[..., Any]:
-    """`module.forward`, whose ops share their work on index tensors unless one is written later."""
-    ours, taken = {contract.op for contract in CONTRACTS.values()}, set[int | None]()
-    for node in module.graph.nodes:
-        if taken & _memory(nodes.written(node)):
-            return module.forward
-        if node.target in ours:
-            taken |= _memory(map(nodes.arguments(node).get, STEP_TENSORS))
-    return one_step()(module.forward)
-
-
 def _paged_steps(module: GraphModule) -> list[Node]:
-    """Where a patched model begins a step on a PagedCache."""
-    return [n for n in module.graph.nodes if str(n.target) == "_torch_pypto.paged_begin.default"]
+    """Where a patched model runs layers on a PagedCache."""
+    return [n for n in module.graph.nodes if str(n.target) == "_torch_pypto.paged_layers.default"]
 
 
 def is_decode_step(module: GraphModule) -> bool:
     decodes = [not each.get("query_starts") for each in launches(module) if "lengths" in each]
-    decodes += [nodes.arguments(step)["each"] == 1 for step in _paged_steps(module)]
+    decodes += [nodes.shape(step)[1] == 1 for step in _paged_steps(module)]
     return bool(decodes) and all(decodes)
 
 
@@ -59,7 +48,7 @@ def _is_data_dependent(node: Node) -> bool:
 def _obstacle(module: GraphModule, device: torch.device) -> str | None:
     """Why a replay would not do what the graph does."""
     if _paged_steps(module):
-        return _replay.PAGED_AND_COMPILED
+        return replay.PAGED_AND_COMPILED
     if any(launch["executor"] == "ascend-cann" for launch in launches(module)):
         return "CANN's attention takes lengths from the host, which only `patch` has"
     for node in module.graph.nodes:
@@ -93,7 +82,8 @@ def _replayed(module: GraphModule, device: torch.device, examples: Sequence[Any]
     ]
     held = [i for i in used if i not in copied]
     changed = [i for i in held if nodes.storage(inputs[i]) in written]
-    forward, replayer = _in_one_step(module), _replay.Replayer(device)
+    join_ops(module, together=True)
+    forward, replayer = module.forward, replay.Replayer(device)
 
     def with_copies(args: Sequence[Any], *copies: Tensor) -> Any:
         replaced = dict(zip(copied, copies, strict=True))
@@ -115,11 +105,11 @@ def device_of(module: GraphModule) -> torch.device | None:
 
 
 def on_device(
-    module: GraphModule, device: torch.device, examples: Sequence[Any], replay: bool
+    module: GraphModule, device: torch.device, examples: Sequence[Any], replays: bool
 ) -> tuple[Callable[..., Any], list[Refusal]]:
     """Only a decode step is replayed: a prefill's sizes seldom come again."""
-    if not replay or not is_decode_step(module):
-        return _in_one_step(module), []
-    if (why := _obstacle(module, device)) is not None:
-        return _in_one_step(module), [_replay.refusal(why)]
-    return _replayed(module, device, examples), []
+    why = _obstacle(module, device) if replays and is_decode_step(module) else ""
+    if why is None:
+        return _replayed(module, device, examples), []
+    join_ops(module, together=False)
+    return module.forward, [replay.refusal(why)] if why else []

@@ -11,6 +11,14 @@ from .region import Region
 from .verify import Verifier
 
 
+class RefusedError(Exception):
+    """A match whose op does not take its arguments. The graph is left half rewritten."""
+
+    def __init__(self, op: str, cause: Exception) -> None:
+        super().__init__(f"{op}: {cause}".partition("\n")[0])
+        self.op = op
+
+
 def _shares_memory(node: Node) -> bool:
     reshapes_in_place = torch.Tag.inplace_view in getattr(node.target, "tags", ())
     writes = nodes.is_tensor(node) and bool(nodes.written(node)) and not reshapes_in_place
@@ -51,8 +59,11 @@ def rewrite(
     for region in regions:
         fusion = region.fusion
         builder.cursor = region.last.next
-        launch = _launch(builder, region, executor, refusals)
-        builder.replaced[fusion.out] = fusion.finish(builder, launch)
+        try:
+            launch = _launch(builder, region, executor, refusals)
+            builder.replaced[fusion.out] = fusion.finish(builder, launch)
+        except (ValueError, RuntimeError, LookupError) as error:
+            raise RefusedError(fusion.contract.name, error) from error
         if verify:
             verifier.insert(builder, region, launch)
         for node in region.followers:

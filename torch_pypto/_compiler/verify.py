@@ -11,7 +11,6 @@ from .._contracts.contract import Arguments, Contract
 from .._contracts.selection import margins
 from .._contracts.tolerance import INT8_TOLERANCE, TOLERANCE, error, least_margin
 from .._errors import FusionError
-from .._executors.host_queue import stop_deferring
 from . import nodes
 from .builder import Builder
 from .region import Region
@@ -56,7 +55,6 @@ class _Comparison:
         """Leaves the caches as they were."""
         if self.passed:
             return None
-        stop_deferring()
         before = [cache.clone() for cache in caches]
         expected = [*self.original(*inputs), *(cache.clone() for cache in caches)]
         for cache, saved in zip(caches, before, strict=True):

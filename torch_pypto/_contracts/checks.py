@@ -4,6 +4,7 @@ import math
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from .contract import Contract, Sizes
 from .operands import SPECS, Kind, Operands
@@ -95,6 +96,12 @@ def check_gradients(call: Operands) -> None:
                 f"{name} requires gradients, and torch.ops.pypto has no backward: "
                 "call it under torch.no_grad()"
             )
+
+
+def check_tangents(call: Operands) -> None:
+    for name, tensor in call.tensors().items():
+        if forward_ad.unpack_dual(tensor).tangent is not None:
+            raise RuntimeError(f"{name} has a tangent, and torch.ops.pypto has no derivatives")
 
 
 def check(contract: Contract, call: Operands) -> Sizes:

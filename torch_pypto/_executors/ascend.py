@@ -13,6 +13,7 @@ import threading
 from contextlib import nullcontext
 from dataclasses import replace
 from functools import cache
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -23,7 +24,7 @@ from .._contracts.operands import Operands
 from .._npu import card, workspace
 from .._progress import elapsed
 from .._pypto import families, lowering, package
-from .._sharing import STEP_TENSORS, once
+from .._runtime.shared import STEP_TENSORS, Shared, shared_by
 from .choice import Runner
 
 _OUTPUT_VARIABLE = "TILE_FWK_OUTPUT_DIR"
@@ -70,13 +71,13 @@ def _kernel(spec: KernelSpec, chip: str) -> _Kernel:
     return _Kernel(spec)
 
 
-def _lowered(call: Operands, out: Tensor) -> dict[str, Tensor]:
+def _lowered(call: Operands, out: Tensor, shared: Shared) -> dict[str, Tensor]:
     """The kernel's arguments. Those that a step's layers share are lowered for the first only."""
     if call.query_starts is not None and "o_weight" not in vars(call):
         return lowering.kernel_tensors(call, out)  # `query_starts` decides the query's view too
     cache = vars(call).get("key_cache")
     form = tuple(call.tensors()), call.window, cache is None or (cache.shape, cache.stride())
-    first: dict[str, Tensor] = once(form, [vars(call).get(name) for name in STEP_TENSORS], dict)
+    first: dict[str, Tensor] = shared.once(form, dict)
     if not first:
         first.update(lowering.kernel_tensors(call, out))
         return first
@@ -105,20 +106,20 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     npu = card.torch_npu().npu
     family = families.BY_OP[contract.name]
     # The other families see to the sharing themselves.
-    lower = _lowered if family is lowering else family.kernel_tensors
+    lower: Any = _lowered if family is lowering else family.kernel_tensors
     kernel = None
 
     def run(args: Arguments) -> Tensor:
         nonlocal kernel
-        call = contract.bind(args)
+        call, shared = contract.bind(args), shared_by(args)
         card.check_formats(call.tensors())
-        latest: dict[str, Tensor] = once("latest", (), dict)
+        latest: dict[str, Tensor] = shared.once("latest", dict)
         if "hidden" in vars(call):
             call.hidden = _with_padding(call.hidden, latest.get("hidden"))
         # PyPTO takes its stream from the current card, wherever the tensors are.
         with npu.device(device):
             out = torch.empty(padded, dtype=dtype, device=device)
-            tensors = lower(call, out)
+            tensors = lower(call, out, shared)
             with _launching:
                 if kernel is None:
                     spec = family.kernel_spec(contract, call, sizes, tensors)

@@ -10,17 +10,19 @@ from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.dense import OUTPUT_MLP, QKV_ROPE_CACHE
 from .._contracts.operands import Operands
 from .._npu import card, fused_attention
+from .._runtime.shared import Shared, SharingArguments, shared_by
 from . import ascend
 from .choice import Runner
 
 
-def _stage(contract: Contract) -> Callable[[dict[str, Any]], Tensor]:
+def _stage(contract: Contract) -> Callable[[dict[str, Any], Shared], Tensor]:
     """Runs a part of a layer on `ascend`, from the layer's named arguments."""
     runner = None
 
-    def run(named: dict[str, Any]) -> Tensor:
+    def run(named: dict[str, Any], shared: Shared) -> Tensor:
         nonlocal runner
-        args = contract.positional(named)
+        args = SharingArguments(contract.positional(named))
+        args.shared = shared
         if runner is None:
             call = contract.bind(args)
             runner = ascend.prepare(contract, call, check(contract, call))
@@ -43,14 +45,14 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     npu, device = card.torch_npu().npu, call.key_cache.device
 
     def run(args: Arguments) -> Tensor:
-        call = contract.bind(args)
+        call, shared = contract.bind(args), shared_by(args)
         with npu.device(device):
             # Both may refuse, which they must do before the cache is written.
             card.check_formats(call.tensors())
-            paging = fused_attention.plan(call)
+            paging = fused_attention.plan(call, shared)
             if "query" in contract.names:
                 return fused_attention.attend(call, call.query, paging)
-            attended = fused_attention.attend(call, before(vars(call)), paging)
-            return after(vars(call) | {"attended": attended})
+            attended = fused_attention.attend(call, before(vars(call), shared), paging)
+            return after(vars(call) | {"attended": attended}, shared)
 
     return run

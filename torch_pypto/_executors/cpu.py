@@ -11,7 +11,6 @@ from .._contracts.contract import Arguments, Contract, Sizes
 from .._contracts.operands import SPECS, Kind, Operands
 from . import native
 from .choice import Runner
-from .host_queue import flush, state
 
 INSTRUCTION_SET_VARIABLE = "TORCH_PYPTO_CPU"
 _FLATTENED = ("query", "streams")  # the kernels read all of a token as one row
@@ -52,9 +51,9 @@ def declines(contract: Contract, call: Operands) -> str | None:
 
 class _Runner(_host.Launcher):
     def __call__(self, args: Arguments) -> Tensor:
-        out = state.queue.push(self, args)
-        if not state.is_deferring:
-            flush()
+        batch = _host.Batch()
+        out = batch.add(self, args)
+        batch.run(torch.get_num_threads())
         return out
 
 
@@ -65,7 +64,6 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     gapped = {contract.names.index(n) for n, t in call.tensors().items() if _has_gaps(n, t)}
 
     def run_on_copies(args: Arguments) -> Tensor:
-        flush()
         return runner(tuple(arg.contiguous() if i in gapped else arg for i, arg in enumerate(args)))
 
     return run_on_copies if gapped else runner

@@ -1,5 +1,6 @@
 """The modules of an int8 model, which `patch` and the backend fuse like their float twins."""
 
+import inspect
 from collections.abc import Callable
 from typing import Any, ClassVar, Self
 
@@ -7,7 +8,6 @@ import torch
 from torch import Tensor, nn
 
 from .._contracts.reference import swiglu
-from .._executors.host_queue import deferred
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -30,6 +30,17 @@ class Int8Module(nn.Module):
             setattr(module, name, frozen(codes))
             setattr(module, f"{name}_scale", frozen(scale))
         module.__class__ = cls
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        """A float model that holds this module would write its codes as if they were weights."""
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code.co_qualname == "PreTrainedModel.save_pretrained":
+                raise ValueError(
+                    "only a part of this model was quantised or loaded as int8: call "
+                    "torch_pypto.quantize on the whole model, and save that"
+                )
+        super()._save_to_state_dict(*args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """A cast of the model leaves the scales in fp32."""
@@ -77,12 +88,11 @@ def int8_experts(
         torch.ops.pypto.int8_linear.default,
         torch.zeros_like(hidden, dtype=torch.float32),
     )
-    with deferred(False):  # each result is read at once
-        for expert in chosen[chosen < len(in_weight)].unique().tolist():
-            tokens, places = (chosen == expert).nonzero(as_tuple=True)
-            gate, up = project(hidden[tokens], in_weight[expert], in_scale[expert]).chunk(2, 1)
-            result = project(swiglu(gate, up, limit), out_weight[expert], out_scale[expert])
-            out.index_add_(0, tokens, result.float() * weights[tokens, places, None])
+    for expert in chosen[chosen < len(in_weight)].unique().tolist():
+        tokens, places = (chosen == expert).nonzero(as_tuple=True)
+        gate, up = project(hidden[tokens], in_weight[expert], in_scale[expert]).chunk(2, 1)
+        result = project(swiglu(gate, up, limit), out_weight[expert], out_scale[expert])
+        out.index_add_(0, tokens, result.float() * weights[tokens, places, None])
     return out.to(hidden.dtype)
 
 
@@ -97,11 +107,11 @@ class Int8Experts(Int8Module):
     gate_up_proj_scale: nn.Parameter
     down_proj: nn.Parameter
     down_proj_scale: nn.Parameter
+    limit: float | None = None
 
     def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
         weights = self.gate_up_proj, self.gate_up_proj_scale, self.down_proj, self.down_proj_scale
-        limit = self.__dict__.get("limit")
-        return int8_experts(hidden_states, top_k_index, top_k_weights, *weights, limit)
+        return int8_experts(hidden_states, top_k_index, top_k_weights, *weights, self.limit)
 
 
 def int8_twin(module: nn.Module | None) -> type[Int8Module] | None:

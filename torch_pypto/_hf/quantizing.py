@@ -15,7 +15,7 @@ from .._contracts.reference import quantize_rows
 from .checkpoints.saving import save_as_int8_from_now_on
 from .families import FAMILIES, is_known_decoder
 from .int8 import Int8Experts, Int8Module, check_no_codes_as_floats, int8_twin, stays_float
-from .overrides import HeadForward
+from .patch.overrides import HeadForward
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 

@@ -24,7 +24,6 @@ def is_for_training(hook: Any) -> bool:
     return getattr(hook, "__module__", "").startswith(_PACKAGE)
 
 
-@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
 def style_of(module: nn.Module, forward: Any = None) -> str | None:
     """The name, in a parallel plan, of what has wrapped the module's own forward."""
     forward = forward or module.__dict__.get("forward")

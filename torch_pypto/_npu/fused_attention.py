@@ -11,10 +11,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from .. import _replay
 from .._contracts.operands import Operands
 from .._errors import ExecutorError
-from .._sharing import STEP_TENSORS, Fact, once, values
+from .._runtime import replay
+from .._runtime.shared import Shared
 from .card import torch_npu
 
 _MOST_PAGE_SIZE = 512
@@ -66,8 +66,13 @@ def _checked(contexts: list[int], pages: int, page_size: int) -> list[int]:
     return contexts
 
 
+def _on_host(known: Tensor | None, tensor: Tensor) -> Tensor:
+    """Unless the host has the values already, this waits for the device."""
+    return tensor.cpu() if known is None else known
+
+
 def _decode_contexts(lengths: Tensor, capacity: int, pages: int, page_size: int) -> list[int]:
-    contexts = values(lengths).clamp(0, capacity).tolist()
+    contexts = lengths.clamp(0, capacity).tolist()
     if max(contexts) > _MOST_DECODE_CONTEXT:
         raise ExecutorError(f"CANN's attention takes contexts up to {_MOST_DECODE_CONTEXT} tokens")
     return _checked(contexts, pages, page_size)
@@ -79,25 +84,26 @@ def _capacity(call: Operands) -> int:
     return capacity if call.mask is None else min(capacity, call.mask.shape[1])
 
 
-def _hidden(call: Operands) -> Tensor:
+def _hidden(call: Operands, only_hides: bool) -> Tensor:
     """bool [tokens, the table's whole context]"""
     context = call.block_table.shape[1] * call.key_cache.shape[1]
     distance = call.lengths[:, None] - torch.arange(context, device=call.lengths.device)
     hidden = (distance <= 0) | (distance > call.window) if call.window else distance <= 0
     if (mask := call.mask) is None:
         return hidden
-    if not once(Fact.ONLY_HIDES, [mask], lambda: bool(((mask == 0) | (mask == -torch.inf)).all())):
+    if not only_hides and not ((mask == 0) | (mask == -torch.inf)).all():
         raise ExecutorError("CANN's attention takes a mask of 0 and -inf only")
     return hidden | (F.pad(mask, (0, context - mask.shape[1]), value=-torch.inf) != 0)
 
 
-def _decode_plan(call: Operands) -> Plan:
+def _decode_plan(call: Operands, shared: Shared) -> Plan:
     # One token of each sequence is the same memory in TND and BSH. Only BSH takes a mask.
-    contexts = _decode_contexts(call.lengths, _capacity(call), *call.key_cache.shape[:2])
+    lengths = _on_host(shared.lengths, call.lengths)
+    contexts = _decode_contexts(lengths, _capacity(call), *call.key_cache.shape[:2])
     arguments = {"input_layout": "BSH", "actual_seq_lengths_kv": contexts}
     if call.mask is None and not call.window:
         return Plan(arguments, call.lengths[:, None] <= 0)
-    hidden = _hidden(call)
+    hidden = _hidden(call, shared.mask_only_hides)
     return Plan(arguments | {"atten_mask": hidden[:, None, None]}, hidden.all(1, keepdim=True))
 
 
@@ -106,8 +112,9 @@ def _causal_mask(device: torch.device) -> Tensor:
     return torch.ones(_CAUSAL_MASK_SIZE, _CAUSAL_MASK_SIZE, dtype=torch.bool).triu(1).to(device)
 
 
-def _prefill_plan(call: Operands, query_starts: Tensor) -> Plan:
-    starts, lengths = values(query_starts).tolist(), values(call.lengths).tolist()
+def _prefill_plan(call: Operands, query_starts: Tensor, shared: Shared) -> Plan:
+    starts = _on_host(shared.query_starts, query_starts).tolist()
+    lengths = _on_host(shared.lengths, call.lengths).tolist()
     runs = [lengths[start:stop] for start, stop in pairwise(starts)]
     is_causal = all(run and run[0] > 0 and run == [*range(run[0], run[-1] + 1)] for run in runs)
     if not is_causal or (starts[0], starts[-1]) != (0, len(lengths)):
@@ -124,9 +131,11 @@ def _prefill_plan(call: Operands, query_starts: Tensor) -> Plan:
     return Plan(arguments, call.lengths[:, None] <= 0)
 
 
-def _update(lengths: Tensor, capacity: int, pages: int, page_size: int, graph: Any) -> None:
+def _update(
+    lengths: Tensor, capacity: int, pages: int, page_size: int, graph: Any, known: Tensor | None
+) -> None:
     """The operator takes its lengths from the host, so a replay would repeat the captured ones."""
-    contexts = _decode_contexts(lengths, capacity, pages, page_size)
+    contexts = _decode_contexts(_on_host(known, lengths), capacity, pages, page_size)
     mode = graph.graph_dispatch_mode
     # There torch_npu leaves out the graph's wait for an update, and says nothing.
     if not all(record.event.npu_event for record in mode.graph_dispatch_records):
@@ -136,23 +145,22 @@ def _update(lengths: Tensor, capacity: int, pages: int, page_size: int, graph: A
     mode.update_capture_record([{"actual_seq_lengths_kv": contexts}])
 
 
-def plan(call: Operands) -> Plan:
+def plan(call: Operands, shared: Shared) -> Plan:
     """Raises ExecutorError where the step's values are beyond the operator's limits."""
     pages, page_size = call.key_cache.shape[:2]
 
     def make() -> Plan:
-        capture = _replay.capturing()
+        capture = replay.capturing()
         if capture is None and torch_npu().npu.is_current_stream_capturing():
             raise ExecutorError("a graph of your own would freeze the lengths of CANN's attention")
         starts = call.query_starts
-        made = _decode_plan(call) if starts is None else _prefill_plan(call, starts)
+        made = _decode_plan(call, shared) if starts is None else _prefill_plan(call, starts, shared)
         made.arguments["block_table"] = call.block_table.clamp(0, pages - 1).int().contiguous()
         if capture is not None:
             capture.refresh = partial(_update, call.lengths, _capacity(call), pages, page_size)
         return made
 
-    tensors = [vars(call).get(name) for name in STEP_TENSORS]
-    return once(("cann", pages, page_size, call.window), tensors, make)
+    return shared.once(("cann", pages, page_size, call.window), make)
 
 
 def attend(call: Operands, query: Tensor, paging: Plan) -> Tensor:
@@ -170,7 +178,7 @@ def attend(call: Operands, query: Tensor, paging: Plan) -> Tensor:
         scale=call.score_scale(),
         **paging.arguments,
     )
-    if (capture := _replay.capturing()) is None:
+    if (capture := replay.capturing()) is None:
         out, _ = operator()
     else:
         # `auto_dispatch_capture` would not see this call, which is inside an op of ours.

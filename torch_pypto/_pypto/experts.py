@@ -9,7 +9,7 @@ from torch_pypto_kernels.spec import KernelSpec, Routing
 from .._contracts import experts
 from .._contracts.contract import Contract, Sizes
 from .._contracts.operands import Operands
-from .._sharing import once
+from .._runtime.shared import Shared
 from . import lowering
 
 OPS = tuple(contract.name for contract in experts.CONTRACTS)
@@ -25,14 +25,14 @@ def declines(call: Operands) -> str | None:
     return lowering.declines(call)
 
 
-def with_experts(tensors: dict[str, Tensor], tokens: int) -> dict[str, Tensor]:
+def with_experts(tensors: dict[str, Tensor], tokens: int, shared: Shared) -> dict[str, Tensor]:
     """Completes lowered `tensors` for a mixture over so many real tokens."""
     rows, device = lowering.padded_shape([tokens])[0], tensors["router_weight"].device
 
     def real() -> Tensor:
         return (torch.arange(rows, device=device) < tokens).float()[:, None]
 
-    found = {"real": once((__name__, tokens, device), (), real)}
+    found = {"real": shared.once((__name__, tokens, device), real)}
     found["count"] = found["real"][:tokens, 0]
     for name in ("experts_in_weight", "experts_out_weight"):
         found[name] = tensors[name].flatten(0, 1)
@@ -45,10 +45,10 @@ def routing(call: Operands) -> Routing:
     return Routing(*(getattr(call, name) for name in Routing._fields))
 
 
-def kernel_tensors(call: Operands, out: Tensor) -> dict[str, Tensor]:
+def kernel_tensors(call: Operands, out: Tensor, shared: Shared | None = None) -> dict[str, Tensor]:
     # `hidden` may come with the padding of the layer before.
     tokens = len(vars(call).get("attended", call.hidden))
-    return with_experts(lowering.kernel_tensors(call, out), tokens)
+    return with_experts(lowering.kernel_tensors(call, out), tokens, shared or Shared())
 
 
 def kernel_spec(

@@ -11,7 +11,7 @@ from .._contracts import compressed, hyper
 from .._contracts.contract import Contract, Sizes
 from .._contracts.operands import Operands
 from .._contracts.paged_rows import capacity, sequence_of_tokens, slots_of
-from .._sharing import STEP_TENSORS, once
+from .._runtime.shared import STEP_TENSORS, Shared
 from . import experts, lowering, paged_rows
 
 OPS = tuple(contract.name for contract in hyper.CONTRACTS)
@@ -121,13 +121,14 @@ def _step_tensors(call: Operands, tokens: int) -> dict[str, Tensor]:
     return {name: tensor.contiguous() for name, tensor in found.items()}
 
 
-def kernel_tensors(call: Operands, out: Tensor) -> dict[str, Tensor]:
+def kernel_tensors(call: Operands, out: Tensor, shared: Shared | None = None) -> dict[str, Tensor]:
+    shared = shared or Shared()
     own = {name: value for name, value in vars(call).items() if name not in _STEP}
     tensors = lowering.kernel_tensors(Operands(**own), out.flatten(1))
     tensors["streams"] = lowering.padded(tensors["streams"].flatten(1), len(out))
     tensors["mix_base"] = tensors["mix_base"][None]
     if _is_mixture(call):
-        return experts.with_experts(tensors, len(call.streams))
+        return experts.with_experts(tensors, len(call.streams), shared)
     if not _attends(call):
         return tensors
     caches = {name: tensors[name] for name in _CACHES if name in tensors}
@@ -135,8 +136,7 @@ def kernel_tensors(call: Operands, out: Tensor) -> dict[str, Tensor]:
     tensors["sinks"] = tensors["sinks"][:, None]
     rate = 0 if call.pool_offsets is None else len(call.pool_offsets)
     form = __name__, call.window, rate, *(cache.shape[:2] for cache in caches.values())
-    shared = [getattr(call, name) for name in _STEP]
-    return tensors | once(form, shared, lambda: _step_tensors(call, len(out)))
+    return tensors | shared.once(form, lambda: _step_tensors(call, len(out)))
 
 
 def kernel_spec(

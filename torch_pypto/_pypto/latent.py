@@ -10,7 +10,7 @@ from .._contracts import latent
 from .._contracts.contract import Contract, Sizes
 from .._contracts.operands import Operands
 from .._contracts.paged_rows import sequence_of_tokens
-from .._sharing import STEP_TENSORS, once
+from .._runtime.shared import STEP_TENSORS, Shared
 from . import lowering, paged_rows
 
 OPS = tuple(contract.name for contract in latent.CONTRACTS)
@@ -109,15 +109,14 @@ def _index_tensors(call: Operands, step: dict[str, Tensor], tokens: int) -> dict
     return found
 
 
-def kernel_tensors(call: Operands, out: Tensor) -> dict[str, Tensor]:
+def kernel_tensors(call: Operands, out: Tensor, shared: Shared | None = None) -> dict[str, Tensor]:
     cache = _cache(call)
     own = {n: value for n, value in vars(call).items() if n not in (*STEP_TENSORS, *_CHOICES)}
     tensors = lowering.kernel_tensors(Operands(**own), out)
     for name in {*_CACHES} & tensors.keys():
         tensors[name] = tensors[name].flatten(0, 1)
     form = __name__, tuple(call.tensors()), cache.shape[:2]
-    shared = [vars(call).get(name) for name in STEP_TENSORS]
-    tensors |= (step := once(form, shared, lambda: _step_tensors(call, len(out))))
+    tensors |= (step := (shared or Shared()).once(form, lambda: _step_tensors(call, len(out))))
     if "block_table" in step:
         tensors["page"] = cache.view(-1)[: cache.shape[1]]
     if call.index_cache is not None:

@@ -13,9 +13,10 @@ from tests import models
 from tests.npu.stand_in import device, kernels
 from tests.npu.stand_in.inputs import assert_decodes_right, on_card, prefilled, run, twins
 from tests.npu.stand_in.plugin import CARD, no_waiting
-from torch_pypto import FusionError, FusionWarning, PagedCache, _events, _replay, patch, unpatch
+from torch_pypto import FusionError, FusionWarning, PagedCache, _events, patch, unpatch
 from torch_pypto._contracts.dense import DECODE_LAYER
 from torch_pypto._contracts.samples import Sample
+from torch_pypto._runtime import replay
 
 pytestmark = pytest.mark.uncompiled
 
@@ -59,7 +60,7 @@ def test_captures_again_when_the_pool_moves():
 
 
 def test_captures_again_when_the_table_outgrows_the_graphs(monkeypatch):
-    monkeypatch.setattr("torch_pypto._hf.replayed_step._LEAST_CONTEXT", 16)
+    monkeypatch.setattr("torch_pypto._hf.patch.metadata._LEAST_REPLAYED_CONTEXT", 16)
     plain, model = twins(mode=MODE)
     with counting() as count:
         assert_decodes_right(model, plain, (20,), 8, PagedCache(page_size=16, max_pages=4))
@@ -100,12 +101,12 @@ def steps_of(model, count=5, **kwargs):
 
 def test_results_of_earlier_replays_stay_as_they_were():
     model = twins(mode=MODE)[1]
+    model.model.norm = torch.nn.Identity()  # which hands out the last layer's result itself
     with counting() as count:
-        replayed = steps_of(model, output_hidden_states=True)
+        replayed = steps_of(model.model)
     assert count.replays == 4
-    for got, want in zip(replayed, steps_of(patch(model), output_hidden_states=True), strict=True):
-        assert len(got.hidden_states) == 3
-        assert all(map(torch.equal, got.hidden_states, want.hidden_states))
+    for got, want in zip(replayed, steps_of(patch(model).model), strict=True):
+        assert torch.equal(got.last_hidden_state, want.last_hidden_state)
 
 
 def test_follows_weights_that_change_or_are_replaced():
@@ -144,7 +145,7 @@ def test_generate_gives_the_tokens_that_it_gives_without_replay():
 
 
 def test_graphs_are_bounded_and_keep_no_cache_alive(monkeypatch):
-    monkeypatch.setattr(_replay, "_MOST_GRAPHS", 2)
+    monkeypatch.setattr(replay, "_MOST_GRAPHS", 2)
     model = twins(mode=MODE)[1]
     for batch in (1, 2, 3):
         cache = PagedCache()
@@ -255,7 +256,7 @@ def test_torch_compile_says_what_a_graph_cannot_hold(after, message):
 
 
 def test_warns_when_nothing_ever_comes_again(monkeypatch):
-    monkeypatch.setattr(_replay, "_MOST_GRAPHS", 2)
+    monkeypatch.setattr(replay, "_MOST_GRAPHS", 2)
     calls = [on_card(Sample().operands(DECODE_LAYER)) for _ in range(2)]
     step = compiled(lambda *args: torch.ops.pypto.decode_layer(*args))
     with pytest.warns(FusionWarning, match="addresses keep changing"):

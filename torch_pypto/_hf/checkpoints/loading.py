@@ -11,7 +11,7 @@ from transformers.utils.hub import cached_file
 
 from ..._executors.choice import check_name
 from .. import compat
-from ..patching import patch
+from ..patch import patch
 from ..sharding import check_divides
 from . import building, compressed, modelslim
 from .files import State, only, read_json, read_tensors
@@ -71,6 +71,8 @@ def _int8_tensors(source: Source, config: Path) -> State | None:
 
 
 def _load_int8(name: str, folder: Path, state: State, arguments: dict[str, Any]) -> Any:
+    if (variant := arguments.get("variant")) is not None:
+        raise ValueError(f"{name} is an int8 checkpoint, which has no variant {variant!r}")
     for key in (*_HUB_ARGUMENTS, "subfolder", "use_safetensors"):
         arguments.pop(key, None)
     trust, dtype = arguments.pop("trust_remote_code"), arguments.pop("dtype")

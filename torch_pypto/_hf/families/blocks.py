@@ -5,9 +5,10 @@ from typing import Any, NamedTuple
 from ..._contracts import dense, experts
 from ..._contracts.contract import Contract
 from ..._errors import DeclinedError, Reason
-from ..plan import Named, Stage
-from ..reading import Reading, joined
+from ..cache.layout import LayerLayout, Store
 from . import feed_forward
+from .layer import Named, Stage
+from .reading import Reading, joined
 
 
 class Attention(NamedTuple):
@@ -18,10 +19,21 @@ class Attention(NamedTuple):
     block: Contract
 
 
+def layout(r: Reading, stores: list[Store], window: int = 0) -> LayerLayout:
+    assert r.device is not None
+    return LayerLayout(tuple(stores), r.dtype, r.device, window)
+
+
+def check_keeps_order(r: Reading, indexer: Any, *factors: str) -> None:
+    """The ops leave out the factors of an indexer's scores, of which only the order counts."""
+    for name in factors:
+        if not r.value(indexer, name) > 0:
+            raise DeclinedError(Reason.PATTERN, f"the indexer's {name} is not positive")
+
+
 def check_taken(named: Named, stages: list[Stage]) -> list[Stage]:
-    for name in named:
-        if not any(name in stage.contract.names for stage in stages):
-            raise DeclinedError(Reason.PATTERN, f"{stages[-1].contract.name} takes no {name}")
+    if others := set(named).difference(*(stage.contract.names for stage in stages)):
+        raise DeclinedError(Reason.PATTERN, f"{stages[-1].contract.name} takes no {min(others)}")
     return stages
 
 

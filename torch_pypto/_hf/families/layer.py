@@ -1,0 +1,195 @@
+"""A decoder layer as calls of fused ops: all their arguments but those that a step supplies."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cache, partial
+from typing import Any, NamedTuple
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from ... import _host
+from ..._contracts.checks import check
+from ..._contracts.contract import Contract
+from ..._contracts.dense import DECODE_LAYER, PREFILL_LAYER
+from ..._contracts.operands import Kind
+from ..._errors import DeclinedError, Reason
+from ..._runtime.masks import Rows
+from ..._runtime.program import Call
+from ..._runtime.shared import Shared
+from ..cache.layout import LayerLayout
+
+Named = dict[str, Any]
+
+_MOST_CHECKED = 256
+
+
+class Paging(NamedTuple):
+    """The ops' arguments that say where a step's tokens are, and what each one sees.
+
+    A mask that is still `Rows` is too large to make whole. `lengths` may then follow from it.
+    """
+
+    cos: Tensor
+    sin: Tensor
+    slots: Tensor
+    block_table: Tensor
+    lengths: Tensor | None
+    query_starts: Tensor | None = None
+    mask: Tensor | Rows | None = None
+    window: int = 0
+    counts: Tensor | None = None
+    entry_cos: Tensor | None = None
+    entry_sin: Tensor | None = None
+    entry_table: Tensor | None = None
+    state_table: Tensor | None = None
+    state_lengths: Tensor | None = None
+
+
+class Stage(NamedTuple):
+    """`result` is the argument that later stages know its result as. `group` sums it over ranks."""
+
+    contract: Contract
+    named: Named
+    result: str = "hidden"
+    group: Any = None
+
+
+def _summed(group: Any, dtype: torch.dtype, partial_sum: Tensor) -> Tensor:
+    if group is not None:
+        dist.all_reduce(partial_sum, group=group)
+    return partial_sum.to(dtype)
+
+
+@cache
+def _positions(contract: Contract) -> dict[str, int]:
+    return {name: i for i, name in enumerate(contract.names)}
+
+
+@cache
+def _places(contract: Contract, names: tuple[str, ...]) -> list[tuple[int, int]]:
+    """(its position among the op's arguments, its index) of each name that the op takes."""
+    at = _positions(contract)
+    return [(at[name], i) for i, name in enumerate(names) if name in at]
+
+
+class _Template:
+    """A stage's arguments, and the positions of those that are still to come."""
+
+    def __init__(self, stage: Stage, contract: Contract, layout: LayerLayout) -> None:
+        at = _positions(contract)
+        self.op, self.result = contract.name, stage.result
+        self.paging = _places(contract, Paging._fields)
+        self.caches = _places(contract, tuple(store.name for store in layout.stores))
+        self.inputs = [(at[x], x) for x in ("hidden", "streams", "query", "attended") if x in at]
+        self.chosen, self.executor = at.get("chosen"), at["executor"]
+        is_partial = contract.result.kind is Kind.FLOAT32
+        self.then = partial(_summed, stage.group, layout.dtype) if is_partial else None
+        self.args = list(contract.positional(stage.named))
+        last = max([self.executor, self.chosen or 0, *(i for i, _ in self.paging + self.caches)])
+        while self.args[-1] is None and len(self.args) > last + 1:
+            self.args.pop()  # each argument costs time at every call
+        self.takes_mask = "mask" in at
+
+
+@dataclass(eq=False)
+class Layer:
+    """Holds the layer's own weights, and no copies. `shape` is that of one token's input."""
+
+    index: int
+    stages: list[Stage]
+    layout: LayerLayout
+    shape: tuple[int, ...]
+    rope_dim: int
+    implementation: str  # of attention
+    rope: str | None = None  # which of the model's RoPE tables it takes, if there are several
+    expert_table: Tensor | None = None  # each token id's experts
+    halves_of_rope: bool = False  # it reads only the first half of each table
+    own_window: int = 0  # what the attention module says, which only flash attention heeds
+    decode: list[_Template] = field(init=False)
+    prefill: list[_Template] = field(init=False)
+
+    def __post_init__(self) -> None:
+        self.decode = [_Template(each, each.contract, self.layout) for each in self.stages]
+        self.prefill = self.decode
+        if self.stages[0].contract is DECODE_LAYER:
+            self.prefill = [_Template(self.stages[0], PREFILL_LAYER, self.layout)]
+        self._check()
+
+    @property
+    def rate(self) -> int:
+        """How many tokens make an entry, or 0 if it does not compress."""
+        return self.layout.stores[-1].rate if self.layout.window and self.layout.paged else 0
+
+    @property
+    def is_split(self) -> bool:
+        return any(stage.group is not None for stage in self.stages)
+
+    def held(self) -> list[Any]:
+        """The tensors and scalars that its calls are given at every step."""
+        held = [value for stage in self.stages for value in stage.named.values()]
+        return [*held, self.expert_table]
+
+    def add_calls(
+        self,
+        calls: list[Call],
+        rows: Tensor,
+        executor: str,
+        paging: Paging,
+        shared: Shared,
+        caches: Sequence[Tensor],
+        ids: Tensor | None,
+    ) -> None:
+        """Its input is the result of the last of `calls`, or `rows` if there are none."""
+        made = {"hidden": len(calls) - 1, "streams": len(calls) - 1}
+        in_blocks = type(paging.mask) is Rows
+        for each in self.decode if paging.query_starts is None else self.prefill:
+            args = each.args.copy()
+            args[0], args[each.executor] = rows, executor
+            for position, i in each.paging:
+                args[position] = paging[i]
+            for position, i in each.caches:
+                args[position] = caches[i]
+            if each.chosen is not None and self.expert_table is not None and ids is not None:
+                args[each.chosen] = self.expert_table[ids]
+            links = []
+            for position, name in each.inputs:
+                if made[name] < 0:
+                    args[position] = rows
+                else:
+                    links.append((position, made[name]))
+            made[each.result] = len(calls)
+            calls.append(
+                Call(each.op, args, links, shared, each.then, in_blocks and each.takes_mask)
+            )
+
+    def _check(self) -> None:
+        """Declines what the ops would refuse, which the plain model may well run."""
+        key = _host.signature(tuple(self.held())), self.layout, self.shape, self.rope_dim
+        if key in _checked:
+            return
+        like = torch.empty(1, *self.shape, dtype=self.layout.dtype, device="meta")
+        table, index = like.new_empty(1, self.rope_dim).float(), like.new_empty(1).int()
+        paging = Paging(table, table, index, index[None], index, window=self.layout.window)
+        if self.rate:
+            paging = Paging(*paging[:8], index, table, table, index[None], index[None], index)
+        values = {"hidden": like, "streams": like, **paging._asdict()}
+        for store in self.layout.stores:
+            values[store.name] = like.new_empty(1, 1, *filter(None, [store.heads]), store.width)
+        if self.expert_table is not None:
+            values["chosen"] = self.expert_table[:1].to("meta")
+        for contract, named, result, _ in self.stages:
+            own = {n: x.to("meta") if isinstance(x, Tensor) else x for n, x in named.items()}
+            call = contract.bind(contract.positional(values | own))
+            try:
+                shape, _ = contract.result_type(call, check(contract, call))
+            except (ValueError, TypeError) as error:
+                raise DeclinedError(Reason.PATTERN, f"{contract.name}: {error}") from None
+            values[result] = like.new_empty(shape)
+        if len(_checked) >= _MOST_CHECKED:
+            _checked.clear()
+        _checked.add(key)
+
+
+_checked: set[object] = set()

@@ -1,0 +1,88 @@
+"""`patch` and `unpatch`."""
+
+from typing import Any, TypeVar
+
+from torch import nn
+from transformers import GenerationMixin
+
+from ..._errors import Reason, Refusal
+from ..._executors.choice import check_name
+from ..._runtime import replay
+from ..families import FAMILIES, is_known_decoder
+from ..int8 import Int8Linear, check_no_codes_as_floats
+from ..sharding import check_divides
+from .decoder import DecoderForward, PrepareCache
+from .overrides import HeadForward, HyperHeadForward, LayerForward, Override
+from .settings import Settings
+
+Model = TypeVar("Model", bound=nn.Module)
+
+
+def _overrides(module: nn.Module) -> list[tuple[str, Override]]:
+    return [(name, value) for name, value in vars(module).items() if isinstance(value, Override)]
+
+
+def is_patched(model: nn.Module) -> bool:
+    return any(map(_overrides, model.modules()))
+
+
+def _install(override: type[Override], module: nn.Module, settings: Settings, kind: type) -> None:
+    displaced = vars(module).get(override.method)
+    if displaced == getattr(type(module), override.method).__get__(module):
+        displaced = None  # undoing a wrapper often leaves the class's own on the instance
+    vars(module)[override.method] = override(module, settings, kind, displaced)
+
+
+def patch(
+    model: Model, executor: str = "auto", strict: bool = False, mode: str | None = None
+) -> Model:
+    """Makes this model's decoder layers run as fused ops, in place, and returns it.
+
+    The weights stay where they are. Patching again changes the settings. `mode` is as in
+    `torch.compile`: with "reduce-overhead", decode steps on a device are replayed from a graph.
+    """
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"patch takes a torch.nn.Module and was given a {type(model).__name__}")
+    check_name(executor)
+    settings = Settings(executor, strict, replay.is_asked_by(mode))
+    check_no_codes_as_floats(model)
+    if any(hasattr(module, "quantization_scheme") for module in model.modules()):
+        detail = "compressed-tensors runs this model: load W8A8 with torch_pypto.from_pretrained"
+        settings.refuse([Refusal(Reason.MODULE, detail)])
+        return model
+    decoders = list(filter(is_known_decoder, model.modules()))
+    if not decoders:
+        known = ", ".join(FAMILIES)
+        settings.refuse([Refusal(Reason.MODULE, f"{type(model).__name__} holds none of {known}")])
+    for decoder in decoders:
+        if split := getattr(decoder.config, "distributed_config", None):
+            check_divides(decoder.config, split)
+    unpatch(model)
+    for decoder in decoders:
+        kind = getattr(decoder, "_float_class", type(decoder))  # which can be pickled
+        if (streams_head := getattr(decoder, "hc_head", None)) is not None:
+            _install(HyperHeadForward, streams_head, settings, kind)
+        _install(DecoderForward, decoder, settings, kind)
+        for layer in decoder.get_submodule("layers").children():
+            _install(LayerForward, layer, settings, kind)
+        for module in model.modules():
+            if isinstance(module, GenerationMixin) and decoder in module.children():
+                _install(PrepareCache, module, settings, kind)
+                head: Any = getattr(module, "lm_head", None)
+                if type(head) in (nn.Linear, Int8Linear):
+                    _install(HeadForward, head, settings, kind)
+    return model
+
+
+def unpatch(model: Model) -> Model:
+    """Undoes `patch`, in place, and returns the model."""
+    for module in model.modules():
+        # accelerate keeps the method that it wraps under another name, hence the search by value.
+        for name, override in _overrides(module):
+            if override.displaced is not None:
+                vars(module)[name] = override.displaced
+            elif name == override.method:
+                del vars(module)[name]
+            else:
+                vars(module)[name] = getattr(type(module), override.method).__get__(module)
+    return model

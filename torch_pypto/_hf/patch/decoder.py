@@ -1,0 +1,234 @@
+"""A patched decoder: decides at each call how its step is run.
+
+transformers' own `forward` always runs. It is given one of three things to call:
+
+- One stand-in for all the layers, where nothing can look between them.
+- The layers, which share a step that is planned from the decoder's arguments.
+- The layers, each of which makes a step of what it is given, or runs unfused.
+"""
+
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers import DynamicCache
+
+from ..._errors import Refusal
+from ..._runtime import replay
+from .. import compat
+from ..cache import PagedCache
+from ..families import FAMILIES
+from . import compiled, masks, plan, planning, refusals
+from .overrides import LayerForward, Override
+from .plan import Plan
+from .planning import Call, Pass
+from .settings import Settings
+
+_NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")  # transformers hands on any 4-D mask unread
+
+
+class _AllLayers:
+    def __init__(self, run: Pass, first: nn.Module) -> None:
+        self.run = run
+        self.attention_type = first.__dict__.get("attention_type")  # older transformers asks
+
+    def __call__(self, hidden: Tensor, **kwargs: Any) -> Tensor:
+        return self.run.layers(0, len(self.run.plan.members), hidden, kwargs)
+
+
+class DecoderForward(Override):
+    def __init__(self, module: nn.Module, settings: Settings, kind: type, displaced: Any) -> None:
+        super().__init__(module, settings, kind, displaced)
+        self.counts_key = FAMILIES[kind.__name__].counts_key
+        self.replayers: dict[torch.device, replay.Replayer] = {}
+
+    def read(self, dtype: torch.dtype) -> Plan:
+        return plan.read(self.module(), self.displaced, dtype, LayerForward)
+
+    def read_for_tracing(self, dtype: torch.dtype) -> Plan:
+        found = self.read(dtype)
+        found.watch.module(self.module())
+        return found
+
+    def state(self) -> tuple[object, ...]:
+        """A watch on the decoder would hold it, and so its weights, as long as a cache lives."""
+        decoder = self.module()
+        held = (each for each in decoder.__dict__.values() if each is not self)
+        return type(decoder), sys.intern(str(self.like().device)), *held
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        names = compat.parameters(type(self.module()))
+        if len(args) > len(names) or any(name in kwargs for name in names[: len(args)]):
+            return self.plain(*args, **kwargs)
+        kwargs.update({names[i]: arg for i, arg in enumerate(args)})
+        if torch.compiler.is_compiling():
+            return self._forward(kwargs)
+        return self._eagerly(kwargs)
+
+    @torch.compiler.disable  # type: ignore[untyped-decorator]
+    def _eagerly(self, kwargs: dict[str, Any]) -> Any:
+        cache = compat.given_cache(kwargs)
+        if not isinstance(cache, PagedCache):
+            return self._forward(kwargs)
+        restore = cache.checkpoint()
+        try:
+            return self._forward(kwargs)
+        except BaseException:
+            restore()
+            raise
+
+    def _forward(self, kwargs: dict[str, Any]) -> Any:
+        decoder, cache = self.module(), compat.given_cache(kwargs)
+        ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
+        tokens: Any = ids if embeds is None else embeds
+        if (
+            (ids is None) == (embeds is None)
+            or tokens.dim() != (2 if embeds is None else 3)
+            or not tokens.numel()
+            or compat.is_probe_cache(cache)
+        ):
+            return self.plain(**kwargs)  # which says what is wrong
+        like = self.like() if embeds is None else embeds
+        refusal = refusals.of_context(like) if embeds is None else refusals.of_input(like)
+        if refusal:
+            return self._by_layer([refusal], tokens, kwargs)
+        use_cache = kwargs.get("use_cache")
+        use_cache = decoder.config.use_cache if use_cache is None else use_cache
+        own = self._own_cache(use_cache) if cache is None else cache
+        found: Plan = self.current(own, like.dtype)
+        if refusal := refusals.of_arguments(decoder.config, kwargs, found.words):
+            return self._by_layer([refusal], tokens, kwargs)
+
+        call = Call(
+            own,
+            tokens.shape[0],
+            tokens.shape[1],
+            cache is None and not use_cache,
+            kwargs.get("attention_mask"),
+            kwargs,
+        )
+        run = planning.obstacle(found, call) or self._pass(found, call)
+        if isinstance(run, Refusal):
+            # The layers of the other families can do without a planned step.
+            more = [run] if self.counts_key else planning.cache_refusals(found, own)
+            return self._by_layer([*found.refusals, *more], tokens, kwargs)
+        if cache is None and use_cache:
+            kwargs.pop(compat.OLD_CACHE, None)
+            kwargs[compat.CACHE] = own
+        if not found.is_hooked:
+            kwargs["attention_mask"] = self._no_mask(found, call, like.device)
+        if run.is_closed and not torch.compiler.is_compiling():
+            # The same attributes and children, and so the same embedding, RoPE and norm.
+            view = object.__new__(type(decoder))
+            vars(view).update(vars(decoder), layers=[_AllLayers(run, decoder.layers[0])])
+            out = type(decoder).forward(view, **kwargs)
+        else:
+            out = self.plain(**kwargs, pypto_step=run)
+        run.finish()
+        return out
+
+    def like(self) -> Tensor:
+        """A tensor with the dtype and device of the embeddings."""
+        decoder = self.module()
+        weight = getattr(decoder.embed_tokens, "weight", None)
+        return weight if isinstance(weight, Tensor) else next(decoder.parameters())
+
+    def _own_cache(self, use_cache: bool) -> Any:
+        """For a call that brings none. The model gets it only if it is to return it."""
+        if self.counts_key and not torch.compiler.is_compiling():
+            return PagedCache()
+        return DynamicCache(config=self.module().config) if use_cache else None
+
+    def _by_layer(self, refused: list[Refusal], tokens: Tensor, kwargs: dict[str, Any]) -> Any:
+        cache = compat.given_cache(kwargs)
+        if isinstance(cache, PagedCache) and torch.compiler.is_compiling():
+            return self._eagerly(kwargs)
+        self.settings.refuse(refused)
+        if self.settings.replays and tokens.shape[1] == 1 and not tokens.is_cpu:
+            self._refuse_replay(cache)
+        if isinstance(cache, PagedCache):
+            masks.check_padding_stays_hidden(
+                kwargs.get("attention_mask"), cache.real, tokens.shape[1]
+            )
+            cache.unpaged(self.module().config if self.counts_key else None)
+        return self.plain(**kwargs)
+
+    def _pass(self, found: Plan, call: Call) -> Pass | Refusal:
+        decoder, kwargs = self.module(), call.kwargs
+        wants_states = kwargs.get("output_hidden_states", decoder.config.output_hidden_states)
+        is_closed = not (found.is_hooked or wants_states or self.displaced is not None)
+        is_paged, first = isinstance(call.cache, PagedCache), found.layout[0]
+        replayer = None
+        if self.settings.replays and call.count == 1 and first.device.type != "cpu":
+            is_whole = all(m.layer.layout.device == first.device for m in found.members)
+            is_whole &= not any(member.layer.is_split for member in found.members)
+            if is_paged and is_closed and is_whole and not torch.compiler.is_compiling():
+                if first.device not in self.replayers:
+                    self.replayers[first.device] = replay.Replayer(first.device)
+                replayer = self.replayers[first.device]
+            else:
+                self._refuse_replay(call.cache)
+        if not is_paged:
+            return planning.on_transformers_cache(self.settings, found, call, is_closed)
+        if torch.compiler.is_compiling():
+            return compiled.on_pages(self.settings, found, call, is_closed, self.handle)
+        return planning.on_pages(
+            self.settings, found, call, is_closed, decoder.rotary_emb, replayer
+        )
+
+    def _refuse_replay(self, cache: Any) -> None:
+        if not isinstance(cache, PagedCache):
+            why = None if torch.compiler.is_compiling() else "the cache is not a PagedCache"
+        elif torch.compiler.is_compiling():
+            why = replay.PAGED_AND_COMPILED
+        else:
+            why = "a layer is not fused, has a hook, is spread over devices or returns its result"
+        self.settings.refuse([replay.refusal(why)] if why else [])
+
+    def _no_mask(self, found: Plan, call: Call, device: torch.device) -> Any:
+        """What keeps the model from building a mask that no layer would read."""
+        if self.counts_key is None:
+            return _NO_MASK
+        if not any(group.layer.rate for group in found.groups):
+            return {} if found.layout[0].window else {self.counts_key: None}
+        if call.kwargs.get("position_ids") is not None:
+            return {}
+        # A model that compresses takes its positions from the running count of real tokens.
+        past, mask = call.cache.get_seq_length(), call.mask
+        if mask is None:
+            counts = torch.arange(past + 1, past + call.count + 1, device=device)[None]
+        else:
+            counts = mask[:, : past + call.count].to(device).cumsum(1, dtype=torch.long)
+        return {self.counts_key: counts}
+
+
+class PrepareCache(Override):
+    """Gives `generate` a PagedCache in place of its default one, if its steps can use pages."""
+
+    method = "_prepare_cache_for_generation"
+
+    def __call__(
+        self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
+    ) -> Any:
+        is_default = (
+            compat.given_cache(model_kwargs) is None
+            and generation_config.cache_implementation is None
+        )
+        result = self.plain(generation_config, model_kwargs, *args, **kwargs)
+        decoder, made = self.module().base_model, model_kwargs.get(compat.CACHE)
+        forward = decoder.__dict__.get("forward")
+        if not is_default or type(made) is not DynamicCache or type(forward) is not DecoderForward:
+            return result
+        cache, like = PagedCache(), forward.like()
+        asked = model_kwargs | {"output_attentions": generation_config.output_attentions}
+        found = forward.current(cache, like.dtype)
+        if (
+            not refusals.of_context(like)
+            and not refusals.of_arguments(decoder.config, asked, found.words)
+            and planning.suits_pages(found, made, model_kwargs.get("attention_mask"))
+        ):
+            if getattr(generation_config, "is_assistant", False):
+                cache.activate_past_recording()
+            model_kwargs[compat.CACHE] = cache
+        return result

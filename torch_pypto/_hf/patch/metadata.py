@@ -1,0 +1,213 @@
+"""Makes a Step: one function for each kind of cache. None waits for a device in a decode step."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.cache_utils import DynamicSlidingWindowLayer, StaticLayer
+
+from ... import _dense_cache
+from ..._runtime import masks as rows
+from ..._runtime.shared import Shared, upload
+from .. import compat
+from ..cache import rings
+from ..cache.layout import LayerLayout
+from ..cache.reservation import Reservation
+from ..families.layer import Layer, Paging
+from . import masks
+from .plan import Group
+from .step import Step
+
+_LEAST_REPLAYED_CONTEXT = 1024
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """What the decoder gives its layers, of a step's `count` tokens in each of `batch` sequences.
+
+    `tables` are RoPE's. Older transformers also says where in the cache the tokens go.
+    """
+
+    batch: int
+    count: int
+    tables: Any
+    ids: Tensor | None
+    columns: Tensor | None
+
+    @classmethod
+    def of(cls, hidden: Tensor, kwargs: Mapping[str, Any]) -> "Tokens":
+        ids, columns = kwargs.get("input_ids"), compat.cache_position(kwargs)
+        ids = None if ids is None else ids.flatten()
+        return cls(hidden.shape[0], hidden.shape[1], kwargs["position_embeddings"], ids, columns)
+
+    def rope(self, layer: Layer) -> list[Tensor]:
+        """cos and sin, as the layer's ops take them."""
+        if layer.expert_table is not None and self.ids is None:
+            raise ValueError("this model chooses experts by token id, and so needs input_ids")
+        tables = self.tables if layer.rope is None else self.tables[layer.rope]
+        if layer.halves_of_rope:
+            tables = [torch.cat([each[..., : layer.rope_dim // 2]] * 2, -1) for each in tables]
+        tables = [each.float().expand(self.batch, self.count, -1) for each in tables]
+        return [each.flatten(0, 1).to(layer.layout.device) for each in tables]
+
+
+def _whole(mask: rows.Rows | None) -> Tensor | rows.Rows | None:
+    if mask is None or (not torch.compiler.is_compiling() and mask.is_large):
+        return mask
+    return mask.whole()
+
+
+def paged(
+    groups: Sequence[Group],
+    tokens: Tokens,
+    room: Reservation,
+    shown: Tensor | None,
+    rope: Any,
+    is_replayed: bool,
+) -> Step:
+    """On a PagedCache. `shown` is a mask of columns that may hide more than the padding."""
+    placed, size = room.placement, room.sequences.pool.page_size
+    table, context = placed.block_table, room.sequences.columns + tokens.count
+    if is_replayed:  # only values may differ between replays, so sizes go up in powers of two
+        least = max(table.shape[1], _LEAST_REPLAYED_CONTEXT // size)
+        table = F.pad(table, (0, (1 << (least - 1).bit_length()) - table.shape[1]))
+        context = table.shape[1] * size
+    starts = None
+    if tokens.count > 1:
+        starts = _dense_cache.query_starts(tokens.batch, tokens.count, table.device)
+    pagings = []
+    for layer, window, _ in groups:
+        device, slots, own_table, lengths = layer.layout.device, placed.slots, table, placed.lengths
+        if layer.layout.window:
+            ring = rings.capacity(layer.layout.stores[0].history, tokens.count)
+            slots, own_table = rings.slots_and_table(placed, ring, table.shape[1] * size)
+        elif not layer.layout.is_keys_and_values:  # an indexer chooses nothing for padding
+            lengths = lengths.where(slots >= 0, 0)
+        slots, own_table, lengths = (upload(x, device) for x in (slots, own_table, lengths))
+        mask = _whole(masks.over_pages(placed, shown, window, context, device))
+        cos, sin = tokens.rope(layer)
+        own_starts = None if starts is None else upload(starts, device)
+        paging = Paging(cos, sin, slots, own_table, lengths, own_starts, mask, window)
+        if layer.rate:
+            counts = upload(placed.lengths.where(placed.slots >= 0, 0), device)
+            like = cos.new_empty(0, dtype=layer.layout.dtype)
+            cos, sin = rope(like, (counts - layer.rate).clamp(min=0)[None], layer.rope)
+            entries = cos[0].float(), sin[0].float(), upload(table, device)
+            paging = Paging(*paging[:8], counts, *entries, own_table, lengths)
+        pagings.append(paging)
+    shared = [Shared(placed.lengths, starts, mask_only_hides=True) for _ in groups]
+    return Step(pagings, shared, room, tokens.ids, room.sequences.pool.lock)
+
+
+class _DenseRoom:
+    """`update` appends zeros, and returns the memory that an op then writes to."""
+
+    def __init__(self, cache: Any, tokens: Tokens) -> None:
+        self._cache, self._tokens = cache, tokens
+        self._before: dict[int, dict[str, Any] | None] = {}
+
+    def open(self, index: int, layout: LayerLayout) -> list[Tensor]:
+        zero = torch.zeros((), dtype=layout.dtype, device=layout.device)
+        batch, count = self._tokens.batch, self._tokens.count
+        room = [zero.expand(batch, each.heads or 1, count, each.width) for each in layout.stores]
+        if self._cache is None:
+            held = [each.clone(memory_format=torch.contiguous_format) for each in room]
+        else:
+            layer = compat.cache_layer(self._cache, index)
+            is_cut = type(layer) is DynamicSlidingWindowLayer and not torch.compiler.is_compiling()
+            before = dict(vars(layer)) if is_cut else None
+            held = compat.update(self._cache, room, index, self._tokens.columns)
+            self._before[index] = before
+        pairs = zip(layout.stores, held, strict=True)
+        return [x.transpose(1, 2) if store.heads else x[:, 0] for store, x in pairs]
+
+    def close(self, index: int) -> None:
+        self._before.pop(index, None)
+
+    def abandon(self) -> None:
+        for index, before in self._before.items():
+            layer = self._cache.layers[index]
+            if before is not None:
+                vars(layer).update(before)
+            elif hasattr(layer, "crop"):
+                layer.crop(-self._tokens.count)
+
+
+def dense(
+    groups: Sequence[Group], tokens: Tokens, cache: Any, mask: masks.Columns | Sequence[Any]
+) -> Step:
+    """On transformers' dynamic or static cache, or on none. Each sequence is one page.
+
+    `mask` is what the decoder was given, or else what it gives the attention of each group.
+    """
+    batch, count, pagings = tokens.batch, tokens.count, []
+    for i, (layer, window, _) in enumerate(groups):
+        device, held = layer.layout.device, compat.cache_layer(cache, layer.index)
+        size, first = (count, 0) if held is None else compat.mask_sizes(held, count)
+        if type(held) is not StaticLayer:
+            places = torch.arange(size - count, size, device=device)
+        elif tokens.columns is None:
+            places = torch.arange(count, device=device) + held.get_seq_length()
+        else:
+            places = tokens.columns.to(device)
+        if isinstance(mask, masks.Columns):
+            own = places if tokens.columns is None else tokens.columns.to(device) - first
+            lengths, seen = masks.over_columns(mask, layer, batch, own, size, first, window)
+        else:
+            lengths, seen = masks.given(mask[i], layer, batch, count, size)
+            window = 0
+        whole = _whole(seen)
+        if lengths is None:  # the mask says it all
+            window = 0
+            lengths = _dense_cache.masked_lengths(whole) if isinstance(whole, Tensor) else None
+        cos, sin = tokens.rope(layer)
+        slots = _dense_cache.slots_at(places, batch, size)
+        table = _dense_cache.block_table(batch, device)
+        starts = None if count == 1 else _dense_cache.query_starts(batch, count, device)
+        pagings.append(Paging(cos, sin, slots, table, lengths, starts, whole, window))
+    return Step(pagings, [Shared() for _ in groups], _DenseRoom(cache, tokens))
+
+
+class _BatchingRoom:
+    def __init__(self, cache: Any) -> None:
+        self._cache = cache
+
+    def open(self, index: int, layout: LayerLayout) -> Sequence[Tensor]:
+        return compat.batching_allocator(self._cache, index).get_cache_for_block_table(index)
+
+    def close(self, index: int) -> None:
+        """transformers keeps count."""
+
+    def abandon(self) -> None:
+        """The requests fail."""
+
+
+def batching(
+    groups: Sequence[Group], tokens: Tokens, cache: Any, kwargs: Mapping[str, Any]
+) -> Step:
+    """On the pages of `generate_batch`. `kwargs` describe the requests in the step's one row."""
+    pagings = []
+    for layer, _, _ in groups:
+        allocator = compat.batching_allocator(cache, layer.index)
+        size, kind = allocator.tokens_per_page, allocator.layer_type
+        slots, read = (kwargs[name][allocator.index] for name in ("write_index", "read_index"))
+        read = read if read.numel() else slots  # no request has a past
+        starts, key_starts = kwargs["cu_seq_lens_q"], kwargs["cu_seq_lens_k"][kind]
+        firsts = torch.arange(0, kwargs["max_length_k"][kind], size, device=read.device)
+        table = read[(key_starts[:-1, None] + firsts).clamp(max=len(read) - 1)] // size
+
+        # Tokens past the last request only pad the batch to a fixed size, and see nothing.
+        token = torch.arange(tokens.count, device=read.device)
+        request = (token[:, None] >= starts[1:-1]).sum(1)
+        remaining = starts[1:][request] - token
+        lengths = (key_starts.diff()[request] - remaining + 1) * (remaining > 0)
+        if kwargs["max_length_q"] == 1 and len(table) == tokens.count:
+            starts = None
+        else:
+            starts = torch.cat([starts[:-1], starts.new_full((1,), tokens.count)])
+        cos, sin = tokens.rope(layer)
+        pagings.append(Paging(cos, sin, slots, table, lengths, starts))
+    return Step(pagings, [Shared() for _ in groups], _BatchingRoom(cache))

@@ -1,0 +1,261 @@
+"""One call of a decoder whose step is planned as a whole, from the decoder's own arguments.
+
+Whatever is irregular about a call is found here, before anything is written.
+"""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers import DynamicCache, StaticCache
+from transformers.cache_utils import StaticLayer
+
+from ..._errors import Reason, Refusal
+from ..._runtime.replay import Replayer
+from .. import compat
+from ..cache import PagedCache
+from ..cache.reservation import Reservation
+from ..families.implementations import FLASH
+from . import masks, metadata, refusals, step
+from .metadata import Tokens
+from .plan import Plan
+from .settings import Settings
+
+_LEFT_PAGES = Refusal(Reason.CACHE, "pages cannot hold what the PagedCache holds now")
+
+
+@dataclass(frozen=True)
+class Call:
+    """`is_cacheless` says that the model has no cache, though the step may need `cache`."""
+
+    cache: Any
+    batch: int
+    count: int
+    is_cacheless: bool
+    mask: Any
+    kwargs: Mapping[str, Any]
+
+    @property
+    def has_columns(self) -> bool:
+        """Whether the mask is one from which transformers makes those that attention is given."""
+        return self.mask is None or (isinstance(self.mask, Tensor) and self.mask.dim() == 2)
+
+    @property
+    def is_packed(self) -> bool:
+        is_bare = self.is_cacheless and self.mask is None
+        return is_bare and masks.is_packed(self.kwargs.get("position_ids"))
+
+
+class Pass:
+    """Makes the step when the first layer is called, since that is given RoPE's tables."""
+
+    def __init__(self, settings: Settings, plan: Plan, call: Call, is_closed: bool) -> None:
+        self.settings, self.plan, self.call, self.is_closed = settings, plan, call, is_closed
+        self.replayer: Replayer | None = None
+        self._step: step.Step | None = None
+        self._next = 0
+
+    def make(self, tokens: Tokens) -> step.Step:
+        raise NotImplementedError
+
+    def layers(self, first: int, stop: int, hidden: Tensor, kwargs: Mapping[str, Any]) -> Tensor:
+        if self._step is None:
+            self._step = self.make(Tokens.of(hidden, kwargs))
+        members = self.plan.members[first:stop]
+        return step.run(self.settings, self._step, members, hidden, self.replayer)
+
+    def still_holds(self, index: int, hidden: Any) -> bool:
+        """Whether other code, which has run since the step was planned, has left it true."""
+        return True
+
+    def finish(self) -> None:
+        """After the decoder has returned."""
+
+    def next_layer(self, hidden: Tensor, kwargs: Mapping[str, Any]) -> Tensor | None:
+        """The result of the layer whose turn it is, or None if it must see to that itself."""
+        index, count = self._next, len(self.plan.members)
+        self._next = index + 1
+        if self.is_closed:  # in a compiled graph, where the other layers' calls leave no trace
+            return hidden if index else self.layers(0, count, hidden, kwargs)
+        if self.plan.is_hooked and not self.still_holds(index, hidden):
+            return None
+        return self.layers(index, index + 1, hidden, kwargs)
+
+
+class _OnPages(Pass):
+    room: Reservation
+    shown: Tensor | None
+    rope: Any
+
+    def make(self, tokens: Tokens) -> step.Step:
+        is_replayed = self.replayer is not None
+        return metadata.paged(
+            self.plan.groups, tokens, self.room, self.shown, self.rope, is_replayed
+        )
+
+    def finish(self) -> None:
+        self.call.cache.commit(self.room)
+
+    def still_holds(self, index: int, hidden: Any) -> bool:
+        call, members = self.call, self.plan.members
+        return (
+            index < len(members)
+            and call.cache.is_writing(self.room)
+            and len(self.room.written) == index
+            and members[index].watch.is_unchanged
+            and refusals.of_input(hidden) is None
+            and hidden.shape == (call.batch, call.count, *members[index].layer.shape)
+            and hidden.dtype == members[index].layer.layout.dtype
+        )
+
+
+class _OnDense(Pass):
+    def make(self, tokens: Tokens) -> step.Step:
+        call, groups = self.call, self.plan.groups
+        if call.has_columns:
+            packed = call.kwargs["position_ids"] if call.is_packed else None
+            return metadata.dense(groups, tokens, call.cache, masks.Columns(call.mask, packed))
+        return metadata.dense(groups, tokens, call.cache, _given_masks(self.plan, call))
+
+
+class _OnBatching(Pass):
+    def make(self, tokens: Tokens) -> step.Step:
+        return metadata.batching(self.plan.groups, tokens, self.call.cache, self.call.kwargs)
+
+
+def _of_call(plan: Plan, call: Call) -> Refusal | None:
+    positions, mask = call.kwargs.get("position_ids"), call.mask
+    if positions is not None and (positions.dim() != 2 or positions.shape[1] != call.count):
+        return Refusal(Reason.PATTERN, "position_ids is not [batch, tokens]")
+    if not call.has_columns or mask is None:
+        return None
+    if mask.shape[0] != call.batch or (call.is_cacheless and mask.shape[1] != call.count):
+        return Refusal(Reason.MASK, "attention_mask does not have the input's shape")
+    return None
+
+
+def _of_pages(plan: Plan, call: Call) -> Refusal | None:
+    cache, layer = call.cache, plan.members[0].layer
+    if type(cache).update is not PagedCache.update or "update" in vars(cache):
+        return Refusal(Reason.CACHE, f"a {type(cache).__name__} has its own update")
+    if not call.has_columns:
+        return Refusal(Reason.MASK, "pages follow only an attention_mask of two dimensions")
+    if torch.compiler.is_compiling():
+        return None if cache.is_paged or layer.layout.is_keys_and_values else _LEFT_PAGES
+    columns, positions = compat.cache_position(call.kwargs), call.kwargs.get("position_ids")
+    if columns is not None and columns.is_cpu and columns[0] != cache.get_seq_length():
+        return Refusal(Reason.CACHE, "cache_position is not the end of the cache")
+    # Flash attention finds packed sequences even where there is a cache.
+    is_flash = layer.implementation in FLASH and masks.is_packed(positions)
+    if (is_flash and (call.mask is None or call.mask.all())) or (
+        layer.layout.window and call.is_packed
+    ):
+        return Refusal(Reason.MASK, "position_ids packs several sequences into a row")
+    return None
+
+
+def cache_refusals(plan: Plan, cache: Any) -> list[Refusal]:
+    """Those that layers will meet on their own, so that `strict` raises before any has written."""
+    found = [refusals.of_cache(cache, member.layer) for member in plan.members]
+    return [refusal for refusal in found if refusal is not None]
+
+
+def _given_masks(plan: Plan, call: Call) -> list[Any]:
+    """What the decoder hands on to each group, of masks that it was given ready."""
+    if not isinstance(call.mask, dict):
+        return [call.mask for _ in plan.groups]
+    return [call.mask.get(group.mask_key, call.mask) for group in plan.groups]
+
+
+def _has_the_models_windows(plan: Plan, cache: Any) -> bool:
+    """A cache layer with a window drops keys, whatever the mask would show."""
+    for member in plan.members:
+        window, held = (
+            plan.groups[member.group].window,
+            compat.cache_layer(cache, member.layer.index),
+        )
+        if getattr(held, "sliding_window", window) != window:
+            return False
+    return True
+
+
+def _is_regular(plan: Plan, cache: Any) -> bool:
+    """Whether the layers of each group find their caches alike, and all hold as many tokens."""
+    if type(cache) not in (DynamicCache, StaticCache) or not _has_the_models_windows(plan, cache):
+        return False
+    held = [compat.cache_layer(cache, member.layer.index) for member in plan.members]
+    firsts = [held[plan.groups[member.group].layer.index] for member in plan.members]
+    if any(type(own) is not type(first) for own, first in zip(held, firsts, strict=True)):
+        return False
+    if not any(type(each) is StaticLayer for each in held):
+        lengths = [0 if each is None else each.get_seq_length() for each in held]
+        return all(length == lengths[0] for length in lengths)
+    if not all(type(each) is StaticLayer for each in held):
+        return False
+    if not compat.COUNTS_STATIC or plan.layout[0].device.type != "cpu":
+        return True  # a device's counts cannot be read without waiting
+    counts = torch.stack([each.cumulative_length for each in held])
+    if not torch.compiler.is_compiling():
+        return bool((counts == counts[0]).all())
+    torch._assert_async((counts == counts[0]).all(), "the cache's layers differ in length")
+    return True
+
+
+def _of_transformers_cache(plan: Plan, call: Call) -> Refusal | None:
+    for refusal in cache_refusals(plan, call.cache):
+        return refusal
+    if plan.is_hooked:
+        return Refusal(Reason.MODULE, "a hook might change the cache")
+    if compat.is_batching_cache(call.cache):
+        return None
+    for mask in () if call.has_columns else _given_masks(plan, call):
+        if (found := refusals.of_mask(mask)) is not None:
+            return found
+    if call.cache is not None and not _is_regular(plan, call.cache):
+        return Refusal(Reason.CACHE, "the cache's layers are not alike")
+    return None
+
+
+def obstacle(plan: Plan, call: Call) -> Refusal | None:
+    """Why the step cannot be planned as a whole."""
+    of_cache = _of_pages if isinstance(call.cache, PagedCache) else _of_transformers_cache
+    return plan.obstacle or _of_call(plan, call) or of_cache(plan, call)
+
+
+def on_transformers_cache(settings: Settings, plan: Plan, call: Call, is_closed: bool) -> Pass:
+    kind = _OnBatching if compat.is_batching_cache(call.cache) else _OnDense
+    return kind(settings, plan, call, is_closed)
+
+
+def on_pages(
+    settings: Settings,
+    plan: Plan,
+    call: Call,
+    is_closed: bool,
+    rope: Any,
+    replayer: Replayer | None,
+) -> Pass | Refusal:
+    """Reserves the step's pages, unless they cannot follow its mask or hold what is cached."""
+    cache = call.cache
+    past, real = cache.get_seq_length(), cache.real
+    padding = masks.padding(plan, call.mask, real, past, call.count)
+    if isinstance(padding, Refusal):
+        return padding
+    if padding.shown is not None or call.mask is None:
+        masks.check_padding_stays_hidden(call.mask, real, call.count)
+    if (room := cache.reserve(plan.layout, call.batch, call.count, padding.new)) is None:
+        return _LEFT_PAGES
+    run = _OnPages(settings, plan, call, is_closed)
+    run.room, run.shown, run.rope, run.replayer = room, padding.shown, rope, replayer
+    return run
+
+
+def suits_pages(plan: Plan, made: Any, mask: Any) -> bool:
+    """Whether pages can stand for the empty cache that `generate` has made, with this prompt."""
+    if plan.obstacle is not None or not _has_the_models_windows(plan, made):
+        return False
+    if not isinstance(mask, Tensor) or mask.dim() != 2:
+        return mask is None
+    return not isinstance(masks.padding(plan, mask, None, 0, mask.shape[1]), Refusal)

@@ -1,0 +1,118 @@
+"""What keeps a call from fusing, whatever the model is made of."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.autograd import forward_ad
+from torch.utils._device import DeviceContext
+from transformers import Cache
+
+from ..._contracts.checks import MODEL_DTYPES
+from ..._errors import Reason, Refusal
+from .. import compat
+from ..cache import PagedCache
+from ..families.implementations import DENSE_LAYERS, MASKED
+from ..families.layer import Layer
+
+_GLOBAL_HOOKS = (
+    nn.modules.module._global_forward_hooks,
+    nn.modules.module._global_forward_pre_hooks,
+)
+_UNDERSTOOD = {
+    *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "position_embeddings"),
+    *("use_cache", "cache_position", "is_causal", "return_dict", compat.CACHE, compat.OLD_CACHE),
+    *("output_attentions", "output_hidden_states", "output_router_logits"),
+}
+ONLY_PAGED = Refusal(Reason.CACHE, "this model's layers fuse only on a PagedCache")
+
+
+def _has_mode() -> bool:
+    """A mode may change or count any torch function. That of a default device does neither."""
+    if torch._C._len_torch_dispatch_stack() or torch._C._is_tracing():
+        return True
+    modes = map(torch._C._get_function_stack_at, range(torch._C._len_torch_function_stack()))
+    return not all(type(mode) is DeviceContext for mode in modes)
+
+
+def of_context(like: Tensor) -> Refusal | None:
+    """`like` is the input, or has its dtype and device."""
+    if torch.is_grad_enabled():
+        detail = "gradients are enabled: outside training, use torch.no_grad()"
+        return Refusal(Reason.GRADIENT, detail)
+    if forward_ad._current_level >= 0 or torch._C._are_functorch_transforms_active():
+        return Refusal(Reason.GRADIENT, "forward-mode derivatives or torch.func are in use")
+    if like.dtype not in MODEL_DTYPES or like.is_meta:
+        return Refusal(Reason.DTYPE, f"the model is {like.dtype} on {like.device}")
+    if torch.is_autocast_enabled(like.device.type):
+        return Refusal(Reason.DTYPE, "autocast is enabled")
+    if _GLOBAL_HOOKS[0] or _GLOBAL_HOOKS[1]:
+        return Refusal(Reason.MODULE, "a hook is registered for all modules")
+    if not torch.compiler.is_compiling() and _has_mode():
+        return Refusal(Reason.MODULE, "a tracer, a TorchFunctionMode or a dispatch mode is active")
+    return None
+
+
+def of_input(x: Tensor) -> Refusal | None:
+    if type(x) not in (Tensor, nn.Parameter):
+        return Refusal(Reason.DTYPE, f"the input is a {type(x).__name__}")
+    return of_context(x)
+
+
+def of_arguments(config: Any, kwargs: Mapping[str, Any], words: frozenset[str]) -> Refusal | None:
+    """`words` has the keyword arguments that the skipped code might read."""
+    if kwargs.get("output_attentions", config.output_attentions):
+        return Refusal(Reason.ESCAPE, "output_attentions needs weights that the ops never form")
+    if kwargs.get("output_router_logits", getattr(config, "output_router_logits", None)):
+        return Refusal(Reason.ESCAPE, "output_router_logits needs what the ops do not return")
+    # generate_batch's arguments describe its requests, and its own mask is causal already.
+    if compat.is_batching_cache(compat.given_cache(kwargs)):
+        return None
+    if not kwargs.get("is_causal", True) or not getattr(config, "is_causal", True):
+        return Refusal(Reason.MASK, "attention is not causal")
+    for name, value in kwargs.items():
+        if name not in _UNDERSTOOD and value is not None and (name in words or name == "debug_io"):
+            return Refusal(Reason.PATTERN, f"the ops know nothing of the argument {name}")
+    return None
+
+
+def of_mask(mask: Any) -> Refusal | None:
+    """Of one that attention is given."""
+    if mask is not None and (type(mask) is not Tensor or mask.dim() != 4):
+        return Refusal(Reason.MASK, "a layer's attention mask is not a tensor of four dimensions")
+    if mask is not None and mask.shape[1] != 1:
+        return Refusal(Reason.MASK, "the attention mask differs between heads")
+    return None
+
+
+def of_cache(cache: Any, layer: Layer) -> Refusal | None:
+    """For a layer that is not on a PagedCache's pages.
+
+    `update` is given zeros, and an op then writes to what it returns. So it must return the very
+    memory that it keeps, and do nothing else with it.
+    """
+    if not layer.layout.is_keys_and_values:
+        return ONLY_PAGED
+    if compat.is_batching_cache(cache):
+        if layer.layout.stores[0].heads and compat.batching_allocator(cache, layer.index):
+            return None
+        detail = "generate_batch keeps this layer's cache in a form that the ops do not read"
+        return Refusal(Reason.CACHE, detail)
+    if layer.implementation not in MASKED:
+        return Refusal(Reason.MASK, f"{layer.implementation} attention fuses only on a PagedCache")
+    if cache is None:
+        return None
+    update = getattr(type(cache), "update", None)
+    if (update is not Cache.update and update is not PagedCache.update) or "update" in vars(cache):
+        return Refusal(Reason.CACHE, f"a {type(cache).__name__} has its own update")
+    if isinstance(cache, PagedCache):
+        return None
+    held = compat.cache_layer(cache, layer.index)
+    kind = cache.layer_class_to_replicate if held is None else type(held)
+    if kind not in DENSE_LAYERS or cache.offloading:
+        what = "an offloaded cache" if cache.offloading else f"a {getattr(kind, '__name__', kind)}"
+        return Refusal(Reason.CACHE, f"{what} cannot be written in place: use a PagedCache")
+    if held is not None and "update" in vars(held):
+        return Refusal(Reason.CACHE, f"a {kind.__name__} has its own update")
+    return None

@@ -1,0 +1,1 @@
+"""Running a list of ops, and replaying one from a device graph."""
