@@ -78,9 +78,28 @@ def _memory(tensors: Iterable[Node]) -> set[int | None]:
     return set(map(nodes.storage, tensors)) - {None}
 
 
-def _followers(
-    fusion: Fusion, members: list[Node], interior: set[Node], timeline: nodes.Timeline
-) -> list[Node]:
+def _start(fusion: Fusion, members: list[Node], timeline: nodes.Timeline) -> int:
+    """When the graph first computes from an activation, of all that the op computes.
+
+    Elements are followed through `copy_`, so that may be behind one, which is no member.
+    """
+    boundary = {*fusion.activations, *fusion.operands}
+    first = min(timeline.time[node] for node in fusion.activations)
+    found, pending = set[Node](), list(members)
+    while pending:
+        node = pending.pop()
+        if node not in found and node not in boundary and timeline.time[node] > first:
+            found.add(node)
+            is_copy = nodes.name(node) == "copy_"
+            inputs = node.all_input_nodes[-1:] if is_copy else node.all_input_nodes
+            is_foreign = nodes.written(node) and node not in fusion.writers and not is_copy
+            pending.extend(() if is_foreign else inputs)
+    ordered = sorted(found, key=timeline.time.__getitem__)
+    computed = (node for node in _interior(fusion, ordered) if not nodes.written(node))
+    return min(timeline.time[node] for node in (*computed, fusion.out))
+
+
+def _followers(fusion: Fusion, members: list[Node], timeline: nodes.Timeline) -> list[Node]:
     """The op reads and writes at the region's end, later than the nodes that it replaces.
 
     So what passes its writes on must follow it, and nothing else may mind the new order.
@@ -90,7 +109,7 @@ def _followers(
     read, followers = _memory([*inputs, *members]), list[Node]()
     stored, held, overwritten = _memory([]), _memory([]), _memory([])
     late, copies = set[Node](), set[Node]()  # elements were followed through `copies`
-    first = min(timeline.time[node] for node in (*interior, fusion.out))
+    first = _start(fusion, members, timeline)
     for node in timeline.nodes[first : timeline.time[members[-1]] + 1]:
         args, line = node.all_input_nodes, nodes.source_line(node)
         touched, writes = _memory(args), _memory(nodes.written(node))
@@ -126,4 +145,4 @@ def enclose(fusion: Fusion, timeline: nodes.Timeline) -> Region:
             what = nodes.name(node) or node.name
             detail = f"the result of {what} is also used outside {fusion.contract.name}"
             raise DeclinedError(Reason.ESCAPE, detail, nodes.source_line(node))
-    return Region(fusion, members, interior, _followers(fusion, members, interior, timeline))
+    return Region(fusion, members, interior, _followers(fusion, members, timeline))

@@ -5,6 +5,7 @@ After functionalisation every cache write would be a copy of the cache.
 """
 
 import copy
+import operator
 import weakref
 from collections import defaultdict
 from collections.abc import Sequence
@@ -14,6 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch._guards import TracingContext
+from torch._subclasses import FakeTensor
 from torch.fx import GraphModule, Interpreter, Node
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.fx.experimental.symbolic_shapes import guard_scalar
@@ -28,6 +30,7 @@ from .hyper.sizes import guard_sizes
 from .indices import as_size
 from .vmaps import unbatch
 
+_DERIVATIVES = ("_jvp_increment_nesting", "_grad_increment_nesting", "_make_dual", "_unpack_dual")
 _TABLES = ("cos", "sin", "complex", "polar", "index")
 
 
@@ -45,6 +48,27 @@ def _with_constant_floats(module: GraphModule) -> GraphModule:
                 )
             graph.erase_node(node)
     return GraphModule(module, graph)
+
+
+def _show_data(module: GraphModule) -> None:
+    """`x.data` is no op, so retracing would take it for a tensor that is unrelated to `x`."""
+    for node in module.graph.nodes:
+        if getattr(node.target, "__name__", "") == "_get_data_attr":
+            node.target = torch.detach
+
+
+def _check_derivatives(module: GraphModule) -> None:
+    """Retracing would drop their tangents."""
+    for node in module.graph.nodes:
+        if getattr(node.target, "__name__", "") in _DERIVATIVES:
+            raise NotImplementedError("it takes derivatives")
+
+
+def _check_nothing_escaped(module: GraphModule) -> None:
+    """What a call makes without the dispatcher becomes a constant that has no values."""
+    for node in module.graph.find_nodes(op="get_attr"):
+        if isinstance(operator.attrgetter(node.target)(module), FakeTensor):
+            raise NotImplementedError("it makes a tensor by a call that is not an operator")
 
 
 def _remove_private_writes(module: GraphModule) -> None:
@@ -179,6 +203,8 @@ def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     inputs = [mode.from_tensor(x) if isinstance(x, Tensor) else x for x in example_inputs]
     _equate_caches(inputs, example_inputs)
     plain = _with_constant_floats(module)
+    _check_derivatives(plain)
+    _show_data(plain)
     unbatch(plain)
     if shards.are_among(example_inputs):
         shards.lower(plain, example_inputs)
@@ -189,6 +215,7 @@ def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     for node, example in zip(traced.graph.nodes, example_inputs, strict=False):
         if isinstance(example, Tensor):
             node.meta["example"] = weakref.ref(example)
+    _check_nothing_escaped(traced)
     _remove_private_writes(traced)
     remove_copies(traced.graph)
     nodes.remove_unused(traced.graph)  # an unused result would count as a use of its inputs

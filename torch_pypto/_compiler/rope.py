@@ -72,6 +72,8 @@ def _complex_terms(tracer: Tracer, e: Element) -> list[_Term]:
     if part.terms or found is None or tracer.op(found[0]) != "view_as_complex":
         return []
     (node, at), table = found
+    if not nodes.value(table.node).is_complex():
+        return []
     real, imaginary = (
         tracer.source(Element(node.all_input_nodes[0], (*at, Index(i)))) for i in (0, 1)
     )
