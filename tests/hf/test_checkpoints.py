@@ -2,6 +2,8 @@
 
 import json
 import os
+import pathlib
+import shutil
 
 import pytest
 import torch
@@ -12,7 +14,7 @@ from transformers import AutoModelForCausalLM
 
 from tests.int8 import assert_right_in_int8, dequantized, int8_names, is_same_state, tiny_int8
 from tests.models import prompts, rms, step, tiny
-from torch_pypto import FusionWarning, from_pretrained, patch
+from torch_pypto import FusionWarning, from_pretrained, patch, quantize
 from torch_pypto._hf import compat
 
 IDS, _ = prompts(24, 24)
@@ -367,3 +369,51 @@ def test_a_bias_that_other_readers_would_drop_is_not_saved(tmp_path):
     with pytest.raises(ValueError, match=r"bias cannot be saved"):
         shifted(torch.bfloat16).save_pretrained(tmp_path)
     assert not os.listdir(tmp_path)
+
+
+@loads_int8
+def test_the_decoder_alone_is_saved_as_int8(tmp_path):
+    model = tiny_int8(dtype=torch.bfloat16)
+    model.model.save_pretrained(tmp_path)
+    expected = model.model(IDS).last_hidden_state.float()
+    actual = transformers.AutoModel.from_pretrained(tmp_path)(IDS).last_hidden_state.float()
+    assert rms(actual - expected) <= 0.1 * rms(expected)
+
+
+def test_a_float_model_around_an_int8_part_writes_no_weights(tmp_path):
+    model = tiny()
+    quantize(model.model)
+    with pytest.raises(ValueError, match="quantize on the whole model"):
+        model.save_pretrained(tmp_path)
+    assert not list(tmp_path.glob("*.safetensors"))
+    quantize(model).save_pretrained(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("option", [{"variant": "small"}, {"state_dict": {}}], ids=list)
+def test_a_save_that_would_not_load_is_refused(option, tmp_path):
+    with pytest.raises(ValueError, match=next(iter(option))):
+        tiny_int8().save_pretrained(tmp_path / "out", **option)
+    assert not os.listdir(tmp_path)
+
+
+@loads_int8
+def test_a_retry_works_wherever_a_save_was_killed(tmp_path, monkeypatch):
+    """A killed process leaves the folder as it stood, so it is copied before each file moves."""
+    model, folder, move, killed = tiny_int8(), tmp_path / "out", pathlib.Path.replace, []
+
+    def replace(source, target):
+        killed.append(shutil.copytree(folder, tmp_path / str(len(killed))))
+        return move(source, target)
+
+    with monkeypatch.context() as patched:
+        patched.setattr(pathlib.Path, "replace", replace)
+        model.save_pretrained(folder, max_shard_size="200KB")
+    assert len(killed) > 3
+    for each in killed:
+        model.save_pretrained(each)
+        assert sorted(os.listdir(each)) == [
+            "config.json",
+            "generation_config.json",
+            "model.safetensors",
+        ]
+    assert is_same_state(from_pretrained(killed[-1]), model)

@@ -26,7 +26,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(options: argparse.Namespace) -> int:
     transformers = loading.import_transformers(options.model)
-    from .._hf.checkpoints import saving
+    from .._hf.checkpoints import saving, staging
     from .._hf.checkpoints.loading import Source, load
     from .._hf.int8 import Int8Module
     from .._hf.quantizing import quantize
@@ -41,10 +41,10 @@ def run(options: argparse.Namespace) -> int:
         # By default SIGTERM ends the process with no cleaning up.
         before = signal.signal(signal.SIGTERM, signal.default_int_handler)
         stack.callback(signal.signal, signal.SIGTERM, before)
-        staging = stack.enter_context(saving.staged(options.folder))
+        folder = stack.enter_context(staging.staged(options.folder))
         if tokenizer is not None:
-            tokenizer.save_pretrained(staging)
-        saving.write(model, staging)
+            tokenizer.save_pretrained(folder)
+        saving.write(model, folder)
 
     count = sum(isinstance(module, Int8Module) for module in model.modules())
     size = sum(path.stat().st_size for path in options.folder.glob("*.safetensors"))

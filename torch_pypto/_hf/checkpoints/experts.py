@@ -33,9 +33,8 @@ def stack_scales(state: State, name: str, count: int) -> None:
         state[f"{name}.{stack}_scale"] = torch.stack(scales)
 
 
-def unstacked(model: nn.Module) -> State:
+def unstacked(model: nn.Module, state: State) -> State:
     """The model's tensors, with those of int8 experts under a checkpoint's names."""
-    state = model.state_dict()
     for name in (name for name, module in model.named_modules() if type(module) is Int8Experts):
         for stack, parts in _PARTS.items():
             for suffix in ("", "_scale"):

@@ -1,10 +1,9 @@
 """Writes an int8 model as a compressed-tensors checkpoint: all of it, or nothing."""
 
 import copy
+import inspect
 import os
-import tempfile
 from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib.util import find_spec
 from pathlib import Path
@@ -13,11 +12,16 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import nn
+from transformers import PreTrainedModel
 
 from ..int8 import Int8Experts, Int8Linear, int8_twin, stays_float
+from ..sharding import is_split
 from . import experts
+from .files import State
+from .staging import check_is_free, staged
 
-_CONFIG = "config.json"
+# Those of `save_pretrained` that leave the files' names and format as readers expect them.
+_OPTIONS = ("is_main_process", "max_shard_size", "state_dict", "token")
 
 
 def check_can_save(folder: Path) -> None:
@@ -25,36 +29,36 @@ def check_can_save(folder: Path) -> None:
         raise ImportError(
             "saving an int8 model needs compressed-tensors: install torch_pypto's `quantize` extra"
         )
-    if folder.exists() and not folder.is_dir():
-        raise NotADirectoryError(f"{folder} is not a folder")
-    if held := [*folder.glob(_CONFIG), *folder.glob("*.safetensors")]:
-        raise FileExistsError(
-            f"{folder} already holds a checkpoint ({held[0].name}), and none is overwritten"
-        )
+    check_is_free(folder)
 
 
-@contextmanager
-def staged(folder: Path) -> Iterator[Path]:
-    """A hidden folder, whose files move to `folder` if the block completes."""
-    check_can_save(folder)
-    with ExitStack() as undo:
-        if not folder.exists():
-            folder.mkdir(parents=True)
-            undo.callback(folder.rmdir)
-        with tempfile.TemporaryDirectory(prefix=".partial-", dir=folder) as name:
-            yield Path(name)
-            # Without its config, no reader takes the folder for a checkpoint.
-            for path in sorted(Path(name).iterdir(), key=lambda path: path.name == _CONFIG):
-                if not (target := folder / path.name).exists():
-                    undo.callback(target.unlink, missing_ok=True)
-                path.replace(target)
-            undo.pop_all()
+def _options(model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
+    """`save_pretrained`'s arguments after the folder, by name."""
+    signature = inspect.signature(PreTrainedModel.save_pretrained)
+    given = signature.bind(model, "", *args, **kwargs).arguments
+    given |= given.pop("kwargs", {})
+    defaults = {"safe_serialization": True} | {
+        n: p.default for n, p in signature.parameters.items()
+    }
+    for name, value in list(given.items())[2:]:
+        if name == "push_to_hub" and value:
+            raise ValueError("save an int8 model first, and then upload the folder")
+        if name not in _OPTIONS and value != defaults.get(name):
+            raise ValueError(f"an int8 model cannot be saved with {name}={value!r}")
+    return {name: given[name] for name in _OPTIONS if given.get(name) is not None}
 
 
-def _check_fits_the_format(model: Any) -> None:
+def _check_fits_the_format(model: Any, state: State) -> None:
+    if any(map(is_split, model.parameters())):
+        raise ValueError("an int8 model that is split over ranks cannot be saved")
+    own = {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()}
+    if own != {name: (tensor.shape, tensor.dtype) for name, tensor in state.items()}:
+        raise ValueError("state_dict must have all the tensors of an int8 model, as they are")
+    if not model.can_generate() and any(type(each) is Int8Experts for each in model.modules()):
+        raise ValueError("int8 experts load only in a causal language model: save the whole model")
     with torch.device("meta"):
         known = type(model)(copy.deepcopy(model.config)).state_dict()
-    for name in model.state_dict():
+    for name in state:
         if name.endswith(".bias") and name not in known:
             raise ValueError(
                 f"{name} cannot be saved: the architecture has no such bias, so that readers of "
@@ -71,12 +75,13 @@ def _in_floating_point(model: nn.Module) -> Iterator[str]:
             yield from experts.projections(name, len(module.get_parameter("down_proj")))
 
 
-def write(model: Any, folder: Path, *args: Any, **kwargs: Any) -> None:
-    """The arguments are `save_pretrained`'s."""
+def write(model: Any, folder: Path, **options: Any) -> None:
+    """The options are `save_pretrained`'s."""
     from compressed_tensors.compressors import ModelCompressor
     from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
 
-    _check_fits_the_format(model)
+    state = options.pop("state_dict", None)
+    _check_fits_the_format(model, state := model.state_dict() if state is None else dict(state))
     # To vLLM, the LM head is not a Linear.
     head = ["re:.*lm_head"] if type(model.get_output_embeddings()) is Int8Linear else []
     config = QuantizationConfig(
@@ -85,10 +90,9 @@ def write(model: Any, folder: Path, *args: Any, **kwargs: Any) -> None:
         format="int-quantized",
         quantization_status="compressed",
     )
-    if any(type(module) is Int8Experts for module in model.modules()):
-        kwargs["state_dict"] = experts.unstacked(model)
     try:
-        model._float_class.save_pretrained(model, folder, *args, **kwargs)
+        state = experts.unstacked(model, state)
+        model._float_class.save_pretrained(model, folder, state_dict=state, **options)
     except SafetensorError as error:  # such as a full disk
         raise OSError(f"the weights could not be written: {error}") from None
     ModelCompressor(quantization_config=config).update_config(folder)
@@ -106,10 +110,12 @@ def _int8_class(architecture: type) -> type:
         self: Any, save_directory: str | os.PathLike[str], *args: Any, **kwargs: Any
     ) -> None:
         """Writes a compressed-tensors checkpoint, to a folder that holds no checkpoint yet."""
-        if kwargs.get("push_to_hub"):
-            raise ValueError("save an int8 model first, and then upload the folder")
-        with staged(Path(save_directory)) as folder:
-            write(self, folder, *args, **kwargs)
+        options = _options(self, *args, **kwargs)
+        is_main = options.pop("is_main_process", True)
+        if is_main and getattr(self, "should_save_on_this_rank", bool)(True):
+            check_can_save(Path(save_directory))
+            with staged(Path(save_directory)) as folder:
+                write(self, folder, **options)
 
     members = {
         "save_pretrained": save_pretrained,
@@ -121,4 +127,7 @@ def _int8_class(architecture: type) -> type:
 
 
 def save_as_int8_from_now_on(model: Any) -> None:
-    model.__class__ = _int8_class(getattr(model, "_float_class", model.__class__))
+    """The model, and each part of it that can be saved on its own."""
+    for part in model.modules():
+        if hasattr(part, "save_pretrained"):
+            part.__class__ = _int8_class(getattr(part, "_float_class", part.__class__))
