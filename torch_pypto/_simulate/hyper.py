@@ -4,13 +4,13 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
+from torch_pypto_kernels.spec import MOST_ELEMENTS
 
 from .._contracts import compressed
 from .._contracts.contract import Contract
 from .._contracts.hyper import HYPER_ATTENTION, HYPER_MOE
 from .._contracts.operands import Operands
 from .._pypto.cost_model import kernel_for
-from .._pypto.lowering import MOST_ELEMENTS
 from .mixture import Mixture
 from .workload import PAGE_SIZE, Step, Workload, bytes_of
 

@@ -2,9 +2,10 @@
 
 from dataclasses import dataclass
 
+from torch_pypto_kernels.spec import MOST_ELEMENTS
+
 from .._contracts.experts import MOE_BLOCK, OUTPUT_MOE
 from .._pypto.cost_model import kernel_for
-from .._pypto.lowering import MOST_ELEMENTS
 from .workload import Step, Workload, bytes_of
 
 

@@ -107,9 +107,10 @@ def _with_shared(t: Tensors, routing: Routing, normed: Tensor, residual: Tensor 
     pypto.set_semantic_label("experts")
     tiles.for_whole_rows(normed.shape[1])
     gate, up = project(normed, *(Projection.named(t, name) for name in ("gate", "up")))
-    (rows, hidden), down = normed.shape, Projection.named(t, "down")
-    columns = tiles.columns_for(rows, [hidden], down.scale is not None, evenly=True)
-    (y,) = project(_clamped_swiglu(gate, up, routing.swiglu_limit), down, columns=columns)
+    (y,) = project(_clamped_swiglu(gate, up, routing.swiglu_limit), Projection.named(t, "down"))
+    if y.shape[0] == 1:  # no barrier follows, so its tiles must be even
+        tiles.for_whole_rows(y.shape[1])
+        return y + (0.0 if residual is None else residual)
     return y if residual is None else y + residual
 
 
