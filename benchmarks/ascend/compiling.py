@@ -1,4 +1,4 @@
-"""Times PyPTO's compiler on a Qwen3-8B layer, with no card: python -m benchmarks.ascend.compiling"""
+"""Times PyPTO's compiler on a Qwen3-8B layer: python -m benchmarks.ascend.compiling"""
 
 import os
 
