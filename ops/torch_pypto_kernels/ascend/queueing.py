@@ -10,19 +10,16 @@ _MOST_TURNS = 128  # of loops, in one batch of tasks
 def runtime_options(spec: KernelSpec) -> dict[str, int]:
     """The workspace holds so many times the largest loop body's tensors, and its results.
 
-    When either is used up, later turns wait. Where nothing larger than a running softmax passes
-    from one loop to another, it takes more of those to keep a batch's attention going.
+    When either is used up, later turns wait. So there is room for a whole batch of results, except
+    where a projection of all the tokens passes from one loop to another and each would be as large.
     """
     names = {parameter.name for parameter in spec.parameters}
-    small = "key_cache" in names and "down_weight_scale" not in names
+    projects = "rope_cache" in names or {"key_cache", "down_weight_scale"} <= names
+    results = 4 if spec.rows >= 64 else 16 if projects or spec.rows == 1 else _MOST_TURNS
     return {
         "stitch_function_num_initial": _MOST_TURNS,
         "stitch_function_inner_memory": min(max(512 // spec.rows, 4), 32),
-        "stitch_function_outcast_memory": 4
-        if spec.rows >= 64
-        else 128
-        if small and spec.rows > 1
-        else 16,
+        "stitch_function_outcast_memory": results,
     }
 
 

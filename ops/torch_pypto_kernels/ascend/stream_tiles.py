@@ -33,8 +33,11 @@ def for_mixes(rows: int, count: int) -> None:
 
 
 def for_sinkhorn(rows: int, streams: int) -> None:
-    """Each token's matrix takes instructions of its own, so few share a core."""
-    pypto.set_vec_tile_shapes(min(rows, 4), streams, _aligned(streams))
+    """Each token's matrix takes instructions of its own, so few share a core.
+
+    With many tokens PyPTO would join small tiles, and write out the long code of each.
+    """
+    pypto.set_vec_tile_shapes(min(rows, 4) if rows <= 16 else 16, streams, _aligned(streams))
 
 
 def for_streams(rows: int, hidden: int) -> None:

@@ -7,7 +7,7 @@ import pypto
 from pypto import DT_FP32, Tensor
 
 from ..spec import KernelSpec
-from . import row_tiles, stream_tiles, tiles
+from . import stream_tiles, tiles
 from .pieces import normed_input, round_like, total, widen
 from .routing import sigmoid, softmax
 from .tensors import Rows, Tensors, chunks, columns_of
@@ -92,8 +92,6 @@ class Connection:
         """All of the result that does not depend on the block, which it can run beside."""
         for rows in chunks(self._t.streams.shape[0], self._spec.rows, "carry"):
             pypto.set_semantic_label("carry")
-            if rows.size > 32:  # PyPTO would join several of Sinkhorn's long tasks
-                row_tiles.join_vector_tasks(1)
             self._carry(rows)
 
     def write(self, rows: Rows, y: Tensor) -> None:
