@@ -7,7 +7,7 @@ import pypto
 from ..spec import CONTEXT_TILE
 from .tiles import cube_cores, even, for_scores, most_joined
 
-_MOST_JOINED = 8  # vector tasks, whose code is written out one after another
+_MOST_JOINED = 4  # vector tasks, whose code is written out one after another
 
 
 def _blocks(rows: int) -> int:

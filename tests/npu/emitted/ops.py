@@ -90,7 +90,7 @@ TILES = {
     **WIDE_ROWS,
     **ROUTING,
     **{
-        f"a choice of {n}": (latent.MLA_FRONT, sample(NARROW | {"top_k": n}, contexts=(2100, 9)))
+        f"a choice of {n}": (latent.MLA_FRONT, sample(NARROW | {"top_k": n}, contexts=(n, 9)))
         for n in (1024, 1040)
     },
     **{

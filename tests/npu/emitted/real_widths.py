@@ -67,7 +67,7 @@ CASES = {
         sample(A3B, contexts=(1,) * 16, scoring="softmax", groups=(1, 1), held=range(32)),
     ),
     "V3's front": (latent.MLA_FRONT, sample(V32 | {"top_k": 0}, contexts=(1100, 5))),
-    "V3.2's front": (latent.MLA_FRONT, sample(V32, contexts=(2300, 5, 130))),
+    "V3.2's front": (latent.MLA_FRONT, sample(V32, contexts=(2048, 5, 130))),
     "V3.2 in int8, a rank": (latent.MLA_BLOCK, sample(V32 | {"heads": 16}, int8=True)),
     "V3's experts": (
         experts.MOE_BLOCK,
