@@ -15,7 +15,7 @@ from . import cache, row_tiles, tiles
 from .indexer import Index
 from .latent_pieces import evens_first, layer_norm, on_part, project_narrow, reordered
 from .paged_rows import after_earlier_work
-from .pieces import Projection, normed_input, project, rotate, round_like, split_heads
+from .pieces import Input, Projection, normed_input, project, rotate, round_like, split_heads
 from .tensors import Rows, Tensors, chunks, in_turn
 
 
@@ -30,12 +30,12 @@ def _for(projections: dict[str, Projection], x: Tensor, like: Tensor) -> Tensor:
     )
 
 
-def _project(x: Tensor, projections: dict[str, Projection]) -> dict[str, Tensor]:
+def _project(x: Tensor | Input, projections: dict[str, Projection]) -> dict[str, Tensor]:
     int8 = any(each.scale is not None for each in projections.values())
-    columns = row_tiles.for_one_wave(
-        x.shape[0], x.shape[1], [each.weight.shape[0] for each in projections.values()], int8
-    )
-    tiles.for_whole_rows(x.shape[1])
+    widths, depths = zip(*(each.weight.shape for each in projections.values()), strict=True)
+    rows = x.rows if isinstance(x, Input) else x.shape[0]
+    columns = row_tiles.for_one_wave(rows, depths[0], list(widths), int8)
+    tiles.for_whole_rows(depths[0])
     results = project(x, *projections.values(), columns=columns)
     return dict(zip(projections, results, strict=True))
 
@@ -110,6 +110,8 @@ def prolog(t: Tensors, spec: KernelSpec, query: Tensor | None, index: Index | No
         if "q_down" in down:
             for _ in step("low_norm"):
                 low = _for(up, normed_input(y["q_down"], t.q_down_norm, spec.qk_eps), t.hidden)
+                # Beside the product, PyPTO would quantise all of many rows in one long task.
+                low = Input.of(low, *up.values()) if rows.size > 16 else low
         for _ in step("up"):
             row_tiles.join_vector_tasks(rows.size // 4)
             y |= _project(low, up) if "q_down" in down else {}
