@@ -17,6 +17,8 @@ CARD = torch.device("npu", 1)
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "uncompiled: a launch computes without compiling its kernel")
+    if config.getoption("numprocesses"):  # its workers would inherit the variable below
+        return
     torch.npu.init()
     # Set any earlier, it would make torch_npu look for more of CANN.
     home = Path(os.environ["LD_LIBRARY_PATH"].split(os.pathsep)[0]).parent
