@@ -33,9 +33,9 @@ thorough: .venv/.dev
 	$(PYTEST) -n $(JOBS) --dist worksteal -m thorough
 
 emitted: .venv/.dev $(TORCH_NPU)
-	$(BIN)/python -m tests.npu.stand_in $(TORCH_NPU) -q -n $(JOBS) --dist worksteal \
-	    $(wildcard tests/npu/emitted/*.py)
-	$(BIN)/python -m tests.npu.stand_in $(TORCH_NPU) -q -n $(JOBS) --dist worksteal -m npu
+	$(BIN)/python -m tests.executors.ascend.stand_in $(TORCH_NPU) -q -n $(JOBS) --dist worksteal \
+	    $(wildcard tests/executors/ascend/emitted/*.py)
+	$(BIN)/python -m tests.executors.ascend.stand_in $(TORCH_NPU) -q -n $(JOBS) --dist worksteal -m npu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .
@@ -51,13 +51,13 @@ sanitize: .venv/.dev
 	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 OMP_WAIT_POLICY=passive \
 	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
 	    ../../../$(BIN)/python -m pytest -q -s -n $(JOBS) --dist worksteal -m "not slow" \
-	    -o pythonpath="$$PWD $(CURDIR)" $(CURDIR)/tests/host \
+	    -o pythonpath="$$PWD $(CURDIR)" $(CURDIR)/tests/executors/cpu \
 	    $(CURDIR)/tests/ops/test_arguments.py $(CURDIR)/tests/ops/test_conformance.py
 
 triton: .venv/.dev $(TRITON) $(TRITON_ASCEND)
 	PYTHONPATH=$(abspath $(TRITON)) TRITON_INTERPRET=1 $(PYTEST) -n $(JOBS) --dist worksteal -m triton
 	TORCH_PYPTO_TEST_TRITON=$(abspath $(TRITON)) TORCH_PYPTO_TEST_TRITON_ASCEND=$(abspath $(TRITON_ASCEND)) \
-	    $(PYTEST) -n $(JOBS) tests/triton/test_compile.py
+	    $(PYTEST) -n $(JOBS) tests/executors/triton/test_compile.py
 
 compat: $(OLDER:%=compat-%)
 

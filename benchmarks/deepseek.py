@@ -16,8 +16,8 @@ from torch import Tensor
 from transformers.initialization import no_init_weights
 
 import torch_pypto
-from torch_pypto import _events
-from torch_pypto._contracts.latent import LIGHTNING_INDEXER, MLA_FRONT
+from torch_pypto._ops.families.mla import LIGHTNING_INDEXER, MLA_FRONT
+from torch_pypto._runtime import events
 
 from .host.__main__ import show
 from .host.pytorch import assert_fused, reader, twin
@@ -97,11 +97,11 @@ def indexer_of(step: Contender) -> Contender:
     """The indexer's part of a step, as an op of its own."""
     calls = {}
 
-    def keep(launch: _events.Launch, run: Callable[[], Tensor]) -> Tensor:
+    def keep(launch: events.Launch, run: Callable[[], Tensor]) -> Tensor:
         calls[launch.contract] = launch.contract.bind(launch.args)
         return run()
 
-    with _events.intercept(keep):
+    with events.intercept(keep):
         step.run()
     args = LIGHTNING_INDEXER.positional(vars(calls[MLA_FRONT]))
     return Contender(lambda: LIGHTNING_INDEXER.op(*args))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 import transformers
 
-from torch_pypto._contracts.operands import Operands
-from torch_pypto._explain import table
-from torch_pypto._triton import tiles
+from torch_pypto._executors.triton import tiles
+from torch_pypto._ops.operands import Operands
+from torch_pypto._tools.explain import table
 
 from .host import pytorch
 from .host.__main__ import DECODE, show
@@ -67,7 +67,7 @@ def gemm(model: Any) -> None:
     """Where the vendor's GEMM overtakes the kernels, which `vendor_tokens` should follow."""
     from triton.testing import do_bench
 
-    from torch_pypto._triton.stages import OPS
+    from torch_pypto._executors.triton.stages import OPS
 
     layer = model.model.layers[0]
     weights = {

@@ -13,7 +13,7 @@ from torch import Tensor
 from tqdm import tqdm
 
 import torch_pypto
-from torch_pypto._explain import table
+from torch_pypto._tools.explain import table
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "int8": {},

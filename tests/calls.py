@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from torch_pypto import _events, _host, _ops
-from torch_pypto._contracts.operands import Operands
-from torch_pypto._contracts.tolerance import error, tolerance
-from torch_pypto._triton import machine
+from torch_pypto import _host
+from torch_pypto._executors.triton import machine
+from torch_pypto._ops.operands import Operands
+from torch_pypto._ops.tolerance import error, tolerance
+from torch_pypto._runtime import dispatch, events
 
 INSTRUCTION_SETS = [found.name for found in _host.instruction_sets()]
 TRITON_DEVICE = machine.default_device()
@@ -16,7 +17,7 @@ ON_TRITON = [pytest.mark.triton, pytest.mark.cuda]
 
 def use_instruction_set(monkeypatch, name):
     monkeypatch.setenv("TORCH_PYPTO_CPU", name)
-    for op in _ops.OPS.values():
+    for op in dispatch.OPS.values():
         monkeypatch.setattr(op, "plans", {})
 
 
@@ -31,7 +32,7 @@ def placed(call, executor):
 
 
 def launch(contract, call, executor="cpu"):
-    with _events.record() as record:
+    with events.record() as record:
         out = contract.op(*contract.positional(vars(call) | {"executor": executor}))
     assert record.launches == [(contract.name, executor)]
     return out

@@ -5,8 +5,8 @@ import pytest
 import torch
 
 from tests.calls import TRITON_DEVICE
-from torch_pypto import _events
-from torch_pypto._triton import machine
+from torch_pypto._executors.triton import machine
+from torch_pypto._runtime import events
 
 
 def pytest_configure():
@@ -39,7 +39,7 @@ def _inference():
 @pytest.fixture
 def ran():
     """What is launched and refused during the test."""
-    with _events.record() as record:
+    with events.record() as record:
         yield record
 
 

@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.models import rms, tiny
 from torch_pypto import quantize
-from torch_pypto._hf.int8 import BiasedRMSNorm, Int8Module
+from torch_pypto._hf.quantization.modules import BiasedRMSNorm, Int8Module
 
 
 def tiny_int8(*args, skip=(), lm_head=True, norm_biases=False, **kwargs):

@@ -8,8 +8,9 @@ import torch
 import transformers
 
 from tests import deepseek, models
-from torch_pypto import FusionWarning, PagedCache, _events, patch
-from torch_pypto._contracts.registry import LAYER_ENDS
+from torch_pypto import FusionWarning, PagedCache, patch
+from torch_pypto._ops.families import LAYER_ENDS
+from torch_pypto._runtime import events
 
 FAMILIES = ["qwen3", "qwen2", "llama", *deepseek.SHAPES]
 # Those whose layers fuse only on a PagedCache.
@@ -37,7 +38,7 @@ def caches(plain):
 @contextmanager
 def watched():
     """A record of launches and refusals, which are not warned of."""
-    with warnings.catch_warnings(), _events.record() as record:
+    with warnings.catch_warnings(), events.record() as record:
         warnings.simplefilter("ignore", FusionWarning)
         yield record
 

@@ -6,16 +6,16 @@ from typing import TYPE_CHECKING, Any
 from . import _supported  # noqa: F401 (comes first, and refuses an old torch)
 
 # isort: split
-from . import _ops  # noqa: F401 (registers torch.ops.pypto)
-from ._errors import CacheFullError, FusionError, FusionWarning
-from ._explain import explain
-from ._profile import profile
+from ._runtime import dispatch  # noqa: F401 (registers torch.ops.pypto)
+from ._runtime.errors import CacheFullError, FusionError, FusionWarning
+from ._tools.explain import explain
+from ._tools.profile import profile
 
 if TYPE_CHECKING:
     from ._hf.cache import PagedCache
-    from ._hf.checkpoints.loading import from_pretrained
     from ._hf.patch import patch, unpatch
-    from ._hf.quantizing import quantize
+    from ._hf.quantization.loading import from_pretrained
+    from ._hf.quantization.quantizing import quantize
 
 __all__ = [
     "CacheFullError",
@@ -34,8 +34,8 @@ _NEED_TRANSFORMERS = {
     "PagedCache": "cache",
     "patch": "patch",
     "unpatch": "patch",
-    "from_pretrained": "checkpoints.loading",
-    "quantize": "quantizing",
+    "from_pretrained": "quantization.loading",
+    "quantize": "quantization.quantizing",
 }
 
 

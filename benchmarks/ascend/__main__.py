@@ -6,12 +6,12 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
-from torch_pypto._explain import table
-from torch_pypto._simulate.families import PRESETS
-from torch_pypto._simulate.pricing import simulate
-from torch_pypto._simulate.workload import Step
-from torch_pypto._swimlane import files
-from torch_pypto._swimlane.timeline import Level
+from torch_pypto._runtime.timeline import Level
+from torch_pypto._tools.explain import table
+from torch_pypto._tools.simulate.families import PRESETS
+from torch_pypto._tools.simulate.pricing import simulate
+from torch_pypto._tools.simulate.workload import Step
+from torch_pypto._tools.swimlane import files
 
 
 class Case(NamedTuple):

@@ -4,11 +4,12 @@ import os
 
 import torch
 
-from torch_pypto._contracts.dense import DECODE_LAYER, PREFILL_LAYER
-from torch_pypto._pypto import cost_model, lowering, package
-from torch_pypto._pypto.worker import Worker
-from torch_pypto._simulate.dense import PRESETS
-from torch_pypto._simulate.workload import Step
+from torch_pypto._executors.ascend import lowering
+from torch_pypto._executors.ascend.pypto import cost_model, package
+from torch_pypto._executors.ascend.pypto.worker import Worker
+from torch_pypto._ops.families.gqa import DECODE_LAYER, PREFILL_LAYER
+from torch_pypto._tools.simulate.families.gqa import PRESETS
+from torch_pypto._tools.simulate.workload import Step
 
 CASES = {"a decode step": (DECODE_LAYER, 1), "a prompt of 200 tokens": (PREFILL_LAYER, 200)}
 

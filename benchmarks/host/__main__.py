@@ -13,7 +13,7 @@ import torch
 import transformers
 
 import torch_pypto
-from torch_pypto._explain import table
+from torch_pypto._tools.explain import table
 
 from . import pytorch
 from .timing import Contender, Times, interleave

@@ -12,9 +12,9 @@ import transformers
 from torch import Tensor
 
 import torch_pypto
-from torch_pypto._events import record
-from torch_pypto._executors.choice import preferred
-from torch_pypto._ops import OPS
+from torch_pypto._runtime.choice import preferred
+from torch_pypto._runtime.dispatch import OPS
+from torch_pypto._runtime.events import record
 
 from .timing import Contender
 

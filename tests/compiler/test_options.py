@@ -11,7 +11,8 @@ from torch._dynamo.exc import BackendCompilerFailed
 import torch_pypto
 from tests.compiler.decoder import Decoder, logits
 from tests.models import assert_close_in_fp32
-from torch_pypto import FusionError, FusionWarning, _events
+from torch_pypto import FusionError, FusionWarning
+from torch_pypto._runtime import events
 
 INPUTS = torch.tensor([[1], [2]]), torch.tensor([0])
 GELU = {"gate": lambda gate, up: F.gelu(gate) * up}
@@ -63,14 +64,14 @@ def test_an_executor_that_declines_drops_to_the_reference_with_one_warning(ran):
 def test_verify_catches_a_wrong_op():
     compiled = torch.compile(Decoder(), backend="pypto", options={"verify": True})
     with (
-        _events.intercept(lambda _, run: run() * 1.01),
+        events.intercept(lambda _, run: run() * 1.01),
         pytest.raises(FusionError, match="decode_layer"),
     ):
         compiled(*INPUTS)
 
 
 def test_verify_compares_each_distinct_match_once(monkeypatch):
-    from torch_pypto._compiler import verify
+    from torch_pypto._compiler.passes import verify
 
     compared = []
     monkeypatch.setattr(verify, "error", lambda got, _: compared.append(got.shape[-1]) or 0.0)

@@ -5,11 +5,11 @@ from dataclasses import replace
 import torch
 
 from tests.calls import bits, changed, launch
-from torch_pypto._contracts import dense, experts, hyper, latent
-from torch_pypto._contracts.deepseek_samples import DeepseekSample, DeepseekWidths
-from torch_pypto._contracts.samples import PROJECTIONS, Sample
-from torch_pypto._contracts.selection import margins
-from torch_pypto._contracts.tolerance import error, least_margin, tolerance
+from torch_pypto._ops.deepseek_samples import DeepseekSample, DeepseekWidths
+from torch_pypto._ops.families import deepseek_v4, gqa, mla, moe
+from torch_pypto._ops.samples import PROJECTIONS, Sample
+from torch_pypto._ops.selection import margins
+from torch_pypto._ops.tolerance import error, least_margin, tolerance
 
 
 def sample(widths=(), **values):
@@ -48,21 +48,21 @@ BLOCKS = {
     "packed_int8": Sample(new_tokens=(70, 1, 5), biases=True, int8=PROJECTIONS),
 }
 SAMPLES = {
-    dense.ATTENTION_BLOCK: BLOCKS,
-    dense.MLP_BLOCK: BLOCKS,
-    latent.MLA_PROLOG: {"ragged": sample(), "no_q_rank": DENSE["no_q_rank"]},
-    latent.LIGHTNING_INDEXER: SPARSE,
-    latent.LATENT_ATTENTION: {"ragged": sample(), "dense": DENSE["dense"]},
-    latent.MLA_FRONT: SPARSE | DENSE,
-    latent.MLA_BLOCK: {"shifted": SPARSE["shifted"], "dense": DENSE["dense"]},
-    experts.OUTPUT_MOE: MIXTURES,
-    experts.MOE_BLOCK: {name: MIXTURES[name] for name in ("grouped", "some_held")},
-    hyper.HYPER_ATTENTION: COMPRESSED,
-    hyper.HYPER_MOE: {
+    gqa.ATTENTION_BLOCK: BLOCKS,
+    gqa.MLP_BLOCK: BLOCKS,
+    mla.MLA_PROLOG: {"ragged": sample(), "no_q_rank": DENSE["no_q_rank"]},
+    mla.LIGHTNING_INDEXER: SPARSE,
+    mla.LATENT_ATTENTION: {"ragged": sample(), "dense": DENSE["dense"]},
+    mla.MLA_FRONT: SPARSE | DENSE,
+    mla.MLA_BLOCK: {"shifted": SPARSE["shifted"], "dense": DENSE["dense"]},
+    moe.OUTPUT_MOE: MIXTURES,
+    moe.MOE_BLOCK: {name: MIXTURES[name] for name in ("grouped", "some_held")},
+    deepseek_v4.HYPER_ATTENTION: COMPRESSED,
+    deepseek_v4.HYPER_MOE: {
         "hashed": MIXTURES["hashed"],
         "ranked": replace(MIXTURES["hashed"], hashed=False),
     },
-    hyper.HYPER_HEAD: {"ragged": sample()},
+    deepseek_v4.HYPER_HEAD: {"ragged": sample()},
 }
 CASES = {
     f"{contract.name}-{name}": (contract, each)

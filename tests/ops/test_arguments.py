@@ -5,10 +5,10 @@ import torch
 
 from tests.calls import assert_conforms, bits, changed, launch
 from torch_pypto import FusionWarning
-from torch_pypto._contracts import dense
-from torch_pypto._contracts.samples import Sample
+from torch_pypto._ops.families import gqa
+from torch_pypto._ops.samples import Sample
 
-LAYER = dense.PREFILL_LAYER
+LAYER = gqa.PREFILL_LAYER
 SAMPLE = Sample(contexts=(40, 3), new_tokens=(4, 2), page_size=16, biases=True, masked=True)
 TENSORS = list(SAMPLE.operands(LAYER).tensors())
 
@@ -76,18 +76,18 @@ def test_an_unknown_executor_lists_the_known_ones():
 
 
 def test_a_named_executor_that_declines_says_why():
-    call = Sample(dtype=torch.float32).operands(dense.DECODE_LAYER)
+    call = Sample(dtype=torch.float32).operands(gqa.DECODE_LAYER)
     with pytest.raises(ValueError, match=r"sim executor cannot run decode_layer: .*torch\.float32"):
-        launch(dense.DECODE_LAYER, call, "sim")
+        launch(gqa.DECODE_LAYER, call, "sim")
 
 
 def test_auto_drops_to_the_reference_with_a_warning(ran):
-    call = SAMPLE.operands(dense.LM_HEAD)
+    call = SAMPLE.operands(gqa.LM_HEAD)
     call.head_weight = call.head_weight.T.contiguous().T
     with pytest.warns(FusionWarning, match="last axis of head_weight"):
-        out = dense.LM_HEAD.op(*vars(call).values())
+        out = gqa.LM_HEAD.op(*vars(call).values())
     assert ran.launches == [("lm_head", "reference")]
-    assert torch.equal(out, dense.LM_HEAD.reference(call))
+    assert torch.equal(out, gqa.LM_HEAD.reference(call))
 
 
 def test_gradients_are_refused_and_not_dropped():
@@ -105,8 +105,8 @@ def test_int64_indices_and_strided_activations():
 
 
 def test_no_tokens():
-    call = SAMPLE.operands(dense.LM_HEAD)
-    assert launch(dense.LM_HEAD, changed(call, hidden=call.hidden[:0])).shape == (0, 400)
+    call = SAMPLE.operands(gqa.LM_HEAD)
+    assert launch(gqa.LM_HEAD, changed(call, hidden=call.hidden[:0])).shape == (0, 400)
 
 
 def test_a_write_bumps_the_caches_version():

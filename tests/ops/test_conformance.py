@@ -14,9 +14,9 @@ from tests.calls import (
     launch,
     use_instruction_set,
 )
-from torch_pypto._contracts import dense
-from torch_pypto._contracts.samples import Sample, Widths
-from torch_pypto._contracts.tolerance import TOLERANCE, error
+from torch_pypto._ops.families import gqa
+from torch_pypto._ops.samples import Sample, Widths
+from torch_pypto._ops.tolerance import TOLERANCE, error
 
 PLAIN = Sample(new_tokens=(70, 1, 5))
 SAMPLES = {
@@ -26,9 +26,9 @@ SAMPLES = {
     "masked_by_head": replace(PLAIN, masked=True, head_major=True, page_size=200),
     "window": replace(PLAIN, window=40, page_size=48),
 }
-LAYERS = (dense.DECODE_LAYER, dense.PREFILL_LAYER)
+LAYERS = (gqa.DECODE_LAYER, gqa.PREFILL_LAYER)
 
-each_op = pytest.mark.parametrize("contract", dense.CONTRACTS.values(), ids=dense.CONTRACTS)
+each_op = pytest.mark.parametrize("contract", gqa.CONTRACTS.values(), ids=gqa.CONTRACTS)
 
 
 @pytest.fixture(
@@ -50,7 +50,7 @@ def executor(request, monkeypatch):
     ("contract", "sample"),
     [
         pytest.param(contract, sample, id=f"{contract.name}-{name}")
-        for contract in dense.CONTRACTS.values()
+        for contract in gqa.CONTRACTS.values()
         for name, sample in SAMPLES.items()
         # The stages share their pieces with the layers.
         if contract in LAYERS or name in ("ragged", "fp16_biases")
@@ -63,22 +63,22 @@ def test_matches_the_reference(contract, sample, executor):
 @pytest.mark.parametrize("batch", [16, 17])
 def test_a_full_bucket_and_one_more(batch, executor):
     sample = Sample(contexts=tuple(range(1, batch + 1)), page_size=16)
-    assert_conforms(dense.DECODE_LAYER, lambda: sample.operands(dense.DECODE_LAYER), executor)
+    assert_conforms(gqa.DECODE_LAYER, lambda: sample.operands(gqa.DECODE_LAYER), executor)
 
 
 def test_a_prefill_longer_than_a_chunk(executor):
     sample = Sample(Widths(64, 2, 1, 64, 64), contexts=(270, 9), new_tokens=(270, 3))
-    assert_conforms(dense.PREFILL_LAYER, lambda: sample.operands(dense.PREFILL_LAYER), executor)
+    assert_conforms(gqa.PREFILL_LAYER, lambda: sample.operands(gqa.PREFILL_LAYER), executor)
 
 
 def test_padding_rows_write_nothing_and_see_nothing(executor):
     def make():
-        call = PLAIN.operands(dense.DECODE_LAYER)
+        call = PLAIN.operands(gqa.DECODE_LAYER)
         call.slots[1], call.lengths[1] = -1, 0
         call.key_cache.nan_to_num_(), call.value_cache.nan_to_num_()
         return call
 
-    assert_conforms(dense.DECODE_LAYER, make, executor)
+    assert_conforms(gqa.DECODE_LAYER, make, executor)
 
 
 @pytest.mark.parametrize("executor", ["cpu", pytest.param("sim", marks=pytest.mark.slow)])
@@ -105,15 +105,15 @@ def test_fp32_on_the_host(contract, name, monkeypatch):
 
 
 def test_the_stages_in_turn_are_the_layer():
-    whole, parts = PLAIN.operands(dense.DECODE_LAYER), PLAIN.operands(dense.DECODE_LAYER)
-    parts.query = launch(dense.QKV_ROPE_CACHE, parts)
-    parts.attended = launch(dense.PAGED_ATTENTION, parts)
-    assert torch.equal(launch(dense.OUTPUT_MLP, parts), launch(dense.DECODE_LAYER, whole))
+    whole, parts = PLAIN.operands(gqa.DECODE_LAYER), PLAIN.operands(gqa.DECODE_LAYER)
+    parts.query = launch(gqa.QKV_ROPE_CACHE, parts)
+    parts.attended = launch(gqa.PAGED_ATTENTION, parts)
+    assert torch.equal(launch(gqa.OUTPUT_MLP, parts), launch(gqa.DECODE_LAYER, whole))
 
 
 def test_the_reference_attends_as_pytorch_does():
     sample = Sample(dtype=torch.float32, contexts=(150,), new_tokens=(150,))
-    call = sample.operands(dense.PAGED_ATTENTION)
+    call = sample.operands(gqa.PAGED_ATTENTION)
     keys, values = (
         cache[call.block_table[0]].flatten(0, 1)[:150].transpose(0, 1)
         for cache in (call.key_cache, call.value_cache)
@@ -121,7 +121,7 @@ def test_the_reference_attends_as_pytorch_does():
     expected = torch.nn.functional.scaled_dot_product_attention(
         call.query.transpose(0, 1), keys, values, is_causal=True, enable_gqa=True
     )
-    actual = launch(dense.PAGED_ATTENTION, call, "reference")
+    actual = launch(gqa.PAGED_ATTENTION, call, "reference")
     torch.testing.assert_close(actual, expected.transpose(0, 1).flatten(1))
 
 

@@ -5,7 +5,7 @@ import torch
 
 from tests.calls import changed, launch
 from tests.ops.deepseek_cases import CASES, SAMPLES, assert_conforms
-from torch_pypto._contracts.selection import margins, top
+from torch_pypto._ops.selection import margins, top
 
 
 @pytest.mark.parametrize("case", CASES)

@@ -3,7 +3,7 @@
 import pytest
 
 from tests.ops.deepseek_cases import CASES, assert_conforms
-from torch_pypto._pypto import families
+from torch_pypto._executors.ascend import families
 
 EXECUTORS = [
     pytest.param("sim", marks=pytest.mark.slow),

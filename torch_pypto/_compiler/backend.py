@@ -9,15 +9,16 @@ from torch._guards import TracingContext
 from torch.autograd import forward_ad
 from torch.fx import GraphModule
 
-from .._errors import Reason, Refusal, announce
-from .._executors.choice import check_name
 from .._runtime import replay
-from . import nodes, replaying, shards
+from .._runtime.choice import check_name
+from .._runtime.errors import Reason, Refusal, announce
 from .families import FAMILIES
-from .matching import Matcher
-from .programs import join_ops
-from .retrace import retrace
-from .rewrite import RefusedError, rewrite
+from .graph import nodes
+from .passes import replaying, shards
+from .passes.matching import Matcher
+from .passes.programs import join_ops
+from .passes.retrace import retrace
+from .passes.rewrite import RefusedError, rewrite
 
 
 @dataclass(frozen=True)

@@ -7,10 +7,10 @@ import torch
 from torch import Tensor
 
 from .. import _host
-from .._contracts.contract import Arguments, Contract, Sizes
-from .._contracts.operands import SPECS, Kind, Operands
-from . import native
-from .choice import Runner
+from .._ops.contract import Arguments, Contract, Sizes
+from .._ops.operands import SPECS, Kind, Operands
+from .._runtime import native
+from .._runtime.choice import Runner
 
 INSTRUCTION_SET_VARIABLE = "TORCH_PYPTO_CPU"
 _FLATTENED = ("query", "streams")  # the kernels read all of a token as one row

@@ -3,10 +3,10 @@
 import torch
 from torch import Tensor
 
-from .._contracts.contract import Arguments, Contract, Sizes
-from .._contracts.operands import Operands
-from . import native
-from .choice import Runner
+from .._ops.contract import Arguments, Contract, Sizes
+from .._ops.operands import Operands
+from .._runtime import native
+from .._runtime.choice import Runner
 
 
 def declines(contract: Contract, call: Operands) -> str | None:

@@ -13,8 +13,8 @@ from typing import Any
 
 from torch import nn
 
-from .._errors import DeclinedError, Reason
 from .._host import Watch
+from .._runtime.errors import DeclinedError, Reason
 from . import compat
 
 _PACKAGES = ("transformers", "torch", "torch_pypto", *sys.stdlib_module_names)
@@ -30,7 +30,7 @@ _FOLLOWED = (
     "transformers.integrations.sdpa_attention",
     "transformers.masking_utils",
     "torch.nn.modules.",
-    "torch_pypto._hf.int8",
+    "torch_pypto._hf.quantization.modules",
 )
 # The homes of things that are callable without being functions.
 _OPAQUE = ("typing", "torch._ops", "torch._library.custom_ops")

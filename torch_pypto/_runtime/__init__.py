@@ -1,1 +1,1 @@
-"""Running a list of ops, and replaying one from a device graph."""
+"""Choosing an executor, running a list of ops, graph replay, events and refusals."""

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _dense_cache
-from .._contracts.operands import SPECS
-from .._contracts.registry import CONTRACTS
+from .._ops.families import CONTRACTS
+from .._ops.operands import SPECS
+from . import unpaged
 
 MOST_ELEMENTS = 1 << 21  # of a mask, unless that leaves a block fewer than the least tokens
 _LEAST_TOKENS = 256  # each block reads all the weights
@@ -39,7 +39,7 @@ def of_tensor(mask: Tensor, if_true: float = 0.0, if_false: float = -torch.inf) 
     """mask: [batch, tokens, context], boolean or additive"""
 
     def make(sequences: slice, tokens: slice) -> Tensor:
-        return _dense_cache.additive_mask(mask[sequences, tokens], if_true, if_false)
+        return unpaged.additive_mask(mask[sequences, tokens], if_true, if_false)
 
     return Rows(mask.shape[0], mask.shape[1], mask.shape[2], make)
 
@@ -54,7 +54,7 @@ def _block(named: dict[str, Any], sequence: int, tokens: slice, each: int) -> di
         elif isinstance(value, Tensor) and (axis := SPECS[name].axes.split()[0]) in parts:
             block[name] = value[parts[axis]]
     device = named["block_table"].device
-    return block | {"query_starts": _dense_cache.query_starts(1, rows.stop - rows.start, device)}
+    return block | {"query_starts": unpaged.query_starts(1, rows.stop - rows.start, device)}
 
 
 def in_blocks(op: str, args: list[Any], launch: Callable[[str, list[Any]], Tensor]) -> Tensor:
@@ -78,7 +78,7 @@ def in_blocks(op: str, args: list[Any], launch: Callable[[str, list[Any]], Tenso
             for prefix in (name.removesuffix("mask") for name in masks):
                 if named.get(f"{prefix}lengths") is not None:
                     continue
-                lengths = _dense_cache.masked_lengths(block[f"{prefix}mask"])
+                lengths = unpaged.masked_lengths(block[f"{prefix}mask"])
                 if turn < first_pass - 1 and (slots := named.get(f"{prefix}slots")) is not None:
                     later = slots[sequence * each + stop : (sequence + 1) * each]
                     written = int((later % context).where(later >= 0, context).min())

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import _events, _host
-from .._errors import ExecutorError
-from .._ops import OPS
-from . import masks
+from .. import _host
+from . import events, masks
+from .dispatch import OPS
+from .errors import ExecutorError
 from .shared import Shared, SharingArguments
 
 # Is given a way to make a call, and its arguments. It may name another executor in them.
@@ -54,7 +54,7 @@ def _alone(name: str, args: list[Any], shared: Shared | None, fallback: Fallback
 def _is_observed() -> bool:
     """Whether something needs to see each op finish."""
     return bool(
-        _events.interceptors
+        events.interceptors
         or torch._C._len_torch_dispatch_stack()
         or torch._C._autograd._profiler_enabled()
         or torch._C._is_tracing()

@@ -14,8 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _events, _host
-from .._errors import ExecutorError, FusionWarning, Reason, Refusal
+from .. import _host
+from . import events
+from .errors import ExecutorError, FusionWarning, Reason, Refusal
 
 # torch.compile's modes, and whether each replays graphs.
 MODES = {
@@ -102,12 +103,12 @@ class Replayer:
                 return self._first(key, function, copied)
             with self._module.device(self._device):
                 # An interceptor must see each op run.
-                if _events.interceptors or self._module.is_current_stream_capturing():
+                if events.interceptors or self._module.is_current_stream_capturing():
                     return function(*copied)
                 return self._again(key, function, copied, lengths)
 
     def _first(self, key: Hashable, function: Function, copied: Sequence[Tensor]) -> Sequence[Any]:
-        with _events.record() as record:
+        with events.record() as record:
             results = function(*copied)
         if any(executor == "reference" for _, executor in record.launches):
             _warn("the reference executor reads lengths on the host")
@@ -133,7 +134,7 @@ class Replayer:
         except ExecutorError as error:  # nothing has run
             _warn(str(error))
             return function(*copied)
-        for record in _events.records if was_captured else ():  # a capture records them itself
+        for record in events.records if was_captured else ():  # a capture records them itself
             record.launches.extend(self._captures[key].launches)
         return results
 
@@ -153,7 +154,7 @@ class Replayer:
             # Where a capture cannot begin, `graph` leaves its stream as the current one.
             self._module.stream(self._side),
             self._module.graph(graph, pool, self._side, capture_error_mode="thread_local"),
-            _events.record() as record,
+            events.record() as record,
         ):
             _state.capture = capture
             try:

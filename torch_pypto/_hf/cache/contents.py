@@ -12,7 +12,7 @@ from typing import Any, Self
 from torch import Tensor
 from transformers import DynamicCache
 
-from ..._errors import CacheFullError
+from ..._runtime.errors import CacheFullError
 from .. import compat, handles
 from . import conversion
 from .layout import Layout

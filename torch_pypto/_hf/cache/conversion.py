@@ -10,7 +10,7 @@ from transformers import cache_utils
 from transformers.cache_utils import DynamicLayer
 
 from . import rings
-from .layout import LayerLayout, Layout, Store
+from .layout import CacheSpec, LayerLayout, Layout
 from .pool import PagePool
 from .reservation import Reservation
 from .sequences import Sequences
@@ -51,7 +51,7 @@ def _by_column(rows: Tensor, extent: _Extent, first: int = 0) -> Tensor:
     return _at(rows, real.cumsum(1)[:, first:] - 1, real[:, first:])
 
 
-def _tail(states: Tensor, entries: Store, extent: _Extent) -> Tensor:
+def _tail(states: Tensor, entries: CacheSpec, extent: _Extent) -> Tensor:
     """The pooling inputs of the open group, after those of the one before where groups overlap."""
     groups, totals = (
         states.shape[2] // (2 * entries.width),
@@ -80,9 +80,9 @@ def _windowed(sequences: Sequences, index: int, extent: _Extent) -> Any:
     keys = _by_column(extent.rings[0], extent, first)[:, :, None]
     _holding(layer, keys, keys.clone()).cumulative_length = extent.columns
     parts = zip(("compressor", "indexer"), layout.paged, pages, extent.rings[1:], strict=False)
-    for name, store, entries, states in parts:
-        layer.compressed_states[name] = _rows(sequences, entries, extent, store.rate)[:, :, 0]
-        layer.compression_tails[name] = _tail(states, store, extent)
+    for name, spec, entries, states in parts:
+        layer.compressed_states[name] = _rows(sequences, entries, extent, spec.rate)[:, :, 0]
+        layer.compression_tails[name] = _tail(states, spec, extent)
     return layer
 
 
@@ -90,7 +90,7 @@ def _layer(sequences: Sequences, index: int, extent: _Extent) -> Any:
     layout = sequences.pool.layout[index]
     if layout.window:
         return _windowed(sequences, index, extent)
-    layer: Any = DynamicLayer() if len(layout.stores) == 2 else cache_utils.DynamicCompressedLayer()
+    layer: Any = DynamicLayer() if len(layout.specs) == 2 else cache_utils.DynamicCompressedLayer()
     if not extent.columns:
         return layer
     keys, values, *indexed = (_rows(sequences, x, extent) for x in sequences.pool.pages(index))
@@ -150,11 +150,13 @@ def layout_of(layers: list[Any], preferred: Layout) -> Layout | None:
     if any((k.dtype, k.device) != (v.dtype, v.device) for k, v in pairs):
         return None
     found = tuple(
-        LayerLayout((Store("", *k.shape[1::2]), Store("", *v.shape[1::2])), k.dtype, k.device)
+        LayerLayout(
+            (CacheSpec("", *k.shape[1::2]), CacheSpec("", *v.shape[1::2])), k.dtype, k.device
+        )
         for k, v in pairs
     )
     unnamed = tuple(
-        replace(each, stores=tuple(s._replace(name="", heads=s.heads or 1) for s in each.stores))
+        replace(each, specs=tuple(s._replace(name="", heads=s.heads or 1) for s in each.specs))
         for each in preferred
     )
     return preferred if found == unnamed else found
@@ -194,10 +196,8 @@ def alone(sequences: Sequences) -> Sequences:
     pool.size = len(filled)
     for index, layer in enumerate(pool.layout if filled else ()):
         pool.layers[index] = [pages[[*filled]] for pages in sequences.pool.pages(index)]
-        for store, pages in zip(layer.paged, pool.layers[index], strict=True):
-            is_spare = (
-                torch.arange(size // store.rate, device="cpu") >= counts[:, None] // store.rate
-            )
+        for spec, pages in zip(layer.paged, pool.layers[index], strict=True):
+            is_spare = torch.arange(size // spec.rate, device="cpu") >= counts[:, None] // spec.rate
             pages[is_spare.to(pages.device)] = 0
     other.adopt(sequences, range(len(tables)))
     other.tables = [[renamed[page] for page in table] for table in tables]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 
 
-class Store(NamedTuple):
+class CacheSpec(NamedTuple):
     """A cache argument: what it keeps for every `rate` tokens.
 
     With a `history`, only that many of the latest tokens are needed, and it lies in a ring.
@@ -23,23 +23,23 @@ class Store(NamedTuple):
 class LayerLayout:
     """`window` is set where the layer keeps no more than that of its keys."""
 
-    stores: tuple[Store, ...]
+    specs: tuple[CacheSpec, ...]
     dtype: torch.dtype
     device: torch.device
     window: int = 0
 
     @property
-    def paged(self) -> list[Store]:
-        return [store for store in self.stores if not store.history]
+    def paged(self) -> list[CacheSpec]:
+        return [spec for spec in self.specs if not spec.history]
 
     @property
-    def rings(self) -> list[Store]:
-        return [store for store in self.stores if store.history]
+    def rings(self) -> list[CacheSpec]:
+        return [spec for spec in self.specs if spec.history]
 
     @property
     def is_keys_and_values(self) -> bool:
         """Whether it keeps just what transformers' plain cache layers do."""
-        return len(self.stores) == 2 and not self.window
+        return len(self.specs) == 2 and not self.window
 
 
 Layout = tuple[LayerLayout, ...]

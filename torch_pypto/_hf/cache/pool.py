@@ -9,7 +9,7 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
-from ..._errors import CacheFullError
+from ..._runtime.errors import CacheFullError
 from .layout import Layout
 
 
@@ -75,7 +75,7 @@ class PagePool:
 
     def open(self, layout: Layout) -> None:
         """While no page is in use."""
-        for rate in sorted({store.rate for layer in layout for store in layer.stores}):
+        for rate in sorted({spec.rate for layer in layout for spec in layer.specs}):
             if self.page_size % rate:
                 raise ValueError(
                     f"page_size is {self.page_size}, and this model compresses tokens in groups "

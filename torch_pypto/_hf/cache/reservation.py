@@ -23,15 +23,15 @@ class Reservation:
             sequences.peak = max(sequences.peak, sequences.columns + placement.tokens)
 
     def open(self, index: int, layout: LayerLayout) -> list[Tensor]:
-        """A layer's cache arguments, in the order of its stores."""
+        """A layer's cache arguments, in the order of its specs."""
         paged = self.sequences.pool.pages(index)
-        if layout.stores[0].heads:
+        if layout.specs[0].heads:
             return paged
         pages, held = iter(paged), iter(self._rings(index) if layout.window else ())
         tensors = []
-        for store in layout.stores:
-            if store.history:
-                tensors.append(next(held).view(-1, rings.PAGE, store.width))
+        for spec in layout.specs:
+            if spec.history:
+                tensors.append(next(held).view(-1, rings.PAGE, spec.width))
             else:
                 tensors.append(next(pages)[:, :, 0])
         return tensors
@@ -54,7 +54,7 @@ class Reservation:
         if (held := self.rings.get(index)) is None:
             with torch.inference_mode(False):  # they may outlive the mode
                 like = torch.empty(0, dtype=layer.dtype, device=layer.device)
-                held = [like.new_zeros(placed.batch, size, store.width) for store in layer.rings]
+                held = [like.new_zeros(placed.batch, size, spec.width) for spec in layer.rings]
         elif self._is_long:
             held = [rings.latest(each, self.sequences.totals, history, size) for each in held]
         self.rings[index] = held

@@ -2,10 +2,10 @@
 
 from typing import Any, NamedTuple
 
-from ..._contracts import dense, experts
-from ..._contracts.contract import Contract
-from ..._errors import DeclinedError, Reason
-from ..cache.layout import LayerLayout, Store
+from ..._ops.contract import Contract
+from ..._ops.families import gqa, moe
+from ..._runtime.errors import DeclinedError, Reason
+from ..cache.layout import CacheSpec, LayerLayout
 from . import feed_forward
 from .layer import Named, Stage
 from .reading import Reading, joined
@@ -19,9 +19,9 @@ class Attention(NamedTuple):
     block: Contract
 
 
-def layout(r: Reading, stores: list[Store], window: int = 0) -> LayerLayout:
+def layout(r: Reading, specs: list[CacheSpec], window: int = 0) -> LayerLayout:
     assert r.device is not None
-    return LayerLayout(tuple(stores), r.dtype, r.device, window)
+    return LayerLayout(tuple(specs), r.dtype, r.device, window)
 
 
 def check_keeps_order(r: Reading, indexer: Any, *factors: str) -> None:
@@ -51,12 +51,12 @@ def stages(r: Reading, layer: Any, attention: Attention) -> list[Stage]:
     back = feed_forward.read(r, layer)
     last = joined(r.norm(layer, "post_attention_layernorm", "mlp_norm"), back.named)
     if r.split.group is not None:
-        block = experts.MOE_BLOCK if back.is_mixture else dense.MLP_BLOCK
+        block = moe.MOE_BLOCK if back.is_mixture else gqa.MLP_BLOCK
         first = _block(r, attention.block, attention.named, is_split)
         return first + _block(r, block, last, back.is_split)
     named = joined(attention.named, last)
-    if attention.block is dense.ATTENTION_BLOCK and not back.is_mixture:
-        return check_taken(named, [Stage(dense.DECODE_LAYER, named)])
+    if attention.block is gqa.ATTENTION_BLOCK and not back.is_mixture:
+        return check_taken(named, [Stage(gqa.DECODE_LAYER, named)])
     front = [Stage(contract, named, result) for contract, result in attention.front]
-    end = experts.OUTPUT_MOE if back.is_mixture else dense.OUTPUT_MLP
+    end = moe.OUTPUT_MOE if back.is_mixture else gqa.OUTPUT_MLP
     return check_taken(named, [*front, Stage(end, named)])

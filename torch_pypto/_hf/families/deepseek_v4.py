@@ -4,9 +4,9 @@ from typing import Any
 
 import torch
 
-from ..._contracts import hyper
-from ..._errors import DeclinedError, Reason
-from ..cache.layout import Store
+from ..._ops.families import deepseek_v4
+from ..._runtime.errors import DeclinedError, Reason
+from ..cache.layout import CacheSpec
 from . import feed_forward
 from .blocks import check_keeps_order, check_taken, layout
 from .layer import Layer, Named, Stage
@@ -97,18 +97,18 @@ def _compressor(r: Reading, attention: Any, index: int) -> Named:
     return named
 
 
-def _stores(named: Named, window: int) -> list[Store]:
+def _cache_specs(named: Named, window: int) -> list[CacheSpec]:
     rate = len(named["pool_offsets"]) if "pool_offsets" in named else 0
     overlaps = rate and len(named["pool_kv_weight"]) > len(named["pool_norm"])
     history = max(window, 2 * rate if overlaps else rate)
-    stores = [Store("latent_cache", None, len(named["kv_norm"]), history=history)]
+    specs = [CacheSpec("latent_cache", None, len(named["kv_norm"]), history=history)]
     for prefix in ("", "index_"):
         if (weight := named.get(f"{prefix}pool_kv_weight")) is not None:
-            stores += [
-                Store(f"{prefix}state_cache", None, 2 * len(weight), history=history),
-                Store(f"{prefix}entry_cache", None, len(named[f"{prefix}pool_norm"]), rate),
+            specs += [
+                CacheSpec(f"{prefix}state_cache", None, 2 * len(weight), history=history),
+                CacheSpec(f"{prefix}entry_cache", None, len(named[f"{prefix}pool_norm"]), rate),
             ]
-    return stores
+    return specs
 
 
 def read(r: Reading, layer: Any) -> Layer:
@@ -147,9 +147,9 @@ def read(r: Reading, layer: Any) -> Layer:
     hidden = len(first["block_norm"])
     return Layer(
         index,
-        check_taken(first, [Stage(hyper.HYPER_ATTENTION, first, "streams")])
-        + check_taken(second, [Stage(hyper.HYPER_MOE, second, "streams")]),
-        layout(r, _stores(first, window), window),
+        check_taken(first, [Stage(deepseek_v4.HYPER_ATTENTION, first, "streams")])
+        + check_taken(second, [Stage(deepseek_v4.HYPER_MOE, second, "streams")]),
+        layout(r, _cache_specs(first, window), window),
         (first["mix_weight"].shape[1] // hidden, hidden),
         2 * len(getattr(r.rope, f"{rope}_inv_freq")),
         r.implementation,

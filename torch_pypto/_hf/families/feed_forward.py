@@ -5,9 +5,9 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 from transformers import activations
 
-from ..._errors import DeclinedError, Reason
-from ..int8 import Int8Experts
-from ..sharding import COLUMNS, EXPERTS, ROWS, style_of
+from ..._runtime.errors import DeclinedError, Reason
+from ..parallel import COLUMNS, EXPERTS, ROWS, style_of
+from ..quantization.modules import Int8Experts
 from . import implementations
 from .layer import Named
 from .reading import Reading, joined

@@ -2,14 +2,14 @@
 
 from typing import Any
 
-from ..._contracts import dense
-from ..cache.layout import Store
-from ..sharding import COLUMNS, ROWS
+from ..._ops.families import gqa
+from ..cache.layout import CacheSpec
+from ..parallel import COLUMNS, ROWS
 from . import blocks
 from .layer import Layer
 from .reading import Reading, joined
 
-_FRONT = [(dense.QKV_ROPE_CACHE, "query"), (dense.PAGED_ATTENTION, "attended")]
+_FRONT = [(gqa.QKV_ROPE_CACHE, "query"), (gqa.PAGED_ATTENTION, "attended")]
 
 
 def read(r: Reading, layer: Any) -> Layer:
@@ -22,15 +22,17 @@ def read(r: Reading, layer: Any) -> Layer:
         *[r.norm(attention, name, name, "qk_eps") for name in norms],
         {"scale": r.value(attention, "scaling")},
     )
-    stages = blocks.stages(r, layer, blocks.Attention(named, _FRONT, dense.ATTENTION_BLOCK))
+    stages = blocks.stages(r, layer, blocks.Attention(named, _FRONT, gqa.ATTENTION_BLOCK))
     head_dim, kv_width = r.value(attention, "head_dim"), len(named["k_weight"])
     r.expect(attention, num_key_value_groups=len(named["q_weight"]) // kv_width)
-    stores = [Store(name, kv_width // head_dim, head_dim) for name in ("key_cache", "value_cache")]
+    specs = [
+        CacheSpec(name, kv_width // head_dim, head_dim) for name in ("key_cache", "value_cache")
+    ]
     window = r.reads(attention, "sliding_window") and r.value(attention, "sliding_window")
     return Layer(
         r.value(attention, "layer_idx"),
         stages,
-        blocks.layout(r, stores),
+        blocks.layout(r, specs),
         tuple(named["attn_norm"].shape),
         head_dim,
         r.implementation,

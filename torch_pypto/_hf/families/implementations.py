@@ -5,8 +5,8 @@ from typing import Any
 
 from transformers import cache_utils, masking_utils, modeling_utils
 
-from ..._errors import DeclinedError, Reason
 from ..._host import Watch
+from ..._runtime.errors import DeclinedError, Reason
 from .. import compat, provenance
 from ..provenance import Code
 

@@ -10,11 +10,11 @@ import torch.distributed as dist
 from torch import Tensor
 
 from ... import _host
-from ..._contracts.checks import check
-from ..._contracts.contract import Contract
-from ..._contracts.dense import DECODE_LAYER, PREFILL_LAYER
-from ..._contracts.operands import Kind
-from ..._errors import DeclinedError, Reason
+from ..._ops.checks import check
+from ..._ops.contract import Contract
+from ..._ops.families.gqa import DECODE_LAYER, PREFILL_LAYER
+from ..._ops.operands import Kind
+from ..._runtime.errors import DeclinedError, Reason
 from ..._runtime.masks import Rows
 from ..._runtime.program import Call
 from ..._runtime.shared import Shared
@@ -81,7 +81,7 @@ class _Template:
         at = _positions(contract)
         self.op, self.result = contract.name, stage.result
         self.paging = _places(contract, Paging._fields)
-        self.caches = _places(contract, tuple(store.name for store in layout.stores))
+        self.caches = _places(contract, tuple(spec.name for spec in layout.specs))
         self.inputs = [(at[x], x) for x in ("hidden", "streams", "query", "attended") if x in at]
         self.chosen, self.executor = at.get("chosen"), at["executor"]
         is_partial = contract.result.kind is Kind.FLOAT32
@@ -120,7 +120,7 @@ class Layer:
     @property
     def rate(self) -> int:
         """How many tokens make an entry, or 0 if it does not compress."""
-        return self.layout.stores[-1].rate if self.layout.window and self.layout.paged else 0
+        return self.layout.specs[-1].rate if self.layout.window and self.layout.paged else 0
 
     @property
     def is_split(self) -> bool:
@@ -175,8 +175,8 @@ class Layer:
         if self.rate:
             paging = Paging(*paging[:8], index, table, table, index[None], index[None], index)
         values = {"hidden": like, "streams": like, **paging._asdict()}
-        for store in self.layout.stores:
-            values[store.name] = like.new_empty(1, 1, *filter(None, [store.heads]), store.width)
+        for spec in self.layout.specs:
+            values[spec.name] = like.new_empty(1, 1, *filter(None, [spec.heads]), spec.width)
         if self.expert_table is not None:
             values["chosen"] = self.expert_table[:1].to("meta")
         for contract, named, result, _ in self.stages:

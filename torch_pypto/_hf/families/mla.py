@@ -4,10 +4,10 @@ from typing import Any
 
 from torch import nn
 
-from ..._contracts import latent
-from ..._errors import DeclinedError, Reason
-from ..cache.layout import Store
-from ..sharding import COLUMNS, LATENT, ROWS
+from ..._ops.families import mla
+from ..._runtime.errors import DeclinedError, Reason
+from ..cache.layout import CacheSpec
+from ..parallel import COLUMNS, LATENT, ROWS
 from . import blocks
 from .layer import Layer, Named
 from .reading import Reading, joined
@@ -69,17 +69,17 @@ def read(r: Reading, layer: Any) -> Layer:
         qk_nope_head_dim=head_dim - rope_dim,
         v_head_dim=named["o_weight"].shape[1] // heads,
     )
-    front = blocks.Attention(named, [(latent.MLA_FRONT, "attended")], latent.MLA_BLOCK)
+    front = blocks.Attention(named, [(mla.MLA_FRONT, "attended")], mla.MLA_BLOCK)
     stages = blocks.stages(r, layer, front)
-    stores = [
-        Store("latent_cache", None, len(named["kv_norm"])),
-        Store("rope_cache", None, rope_dim),
-        *([Store("index_cache", None, len(named["index_k_weight"]))] if is_sparse else []),
+    specs = [
+        CacheSpec("latent_cache", None, len(named["kv_norm"])),
+        CacheSpec("rope_cache", None, rope_dim),
+        *([CacheSpec("index_cache", None, len(named["index_k_weight"]))] if is_sparse else []),
     ]
     return Layer(
         r.value(attention, "layer_idx"),
         stages,
-        blocks.layout(r, stores),
+        blocks.layout(r, specs),
         tuple(named["attn_norm"].shape),
         rope_dim,
         r.implementation,

@@ -6,12 +6,12 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ..._contracts.operands import SPECS, Kind
-from ..._errors import DeclinedError, Reason
 from ..._host import Watch
-from .. import compat, provenance, sharding
-from ..int8 import BiasedRMSNorm, Int8Linear
+from ..._ops.operands import SPECS, Kind
+from ..._runtime.errors import DeclinedError, Reason
+from .. import compat, parallel, provenance
 from ..provenance import Code
+from ..quantization.modules import BiasedRMSNorm, Int8Linear
 from . import implementations
 from .layer import Named
 
@@ -35,7 +35,7 @@ def has_hook(module: nn.Module) -> bool:
     if not module._forward_pre_hooks and not module._forward_hooks:
         return False
     hooks = (*module._forward_pre_hooks.values(), *module._forward_hooks.values())
-    return not all(compat.is_capturing_hook(x) or sharding.is_for_training(x) for x in hooks)
+    return not all(compat.is_capturing_hook(x) or parallel.is_for_training(x) for x in hooks)
 
 
 def _interference(module: Any, style: str | None) -> str | None:
@@ -44,7 +44,7 @@ def _interference(module: Any, style: str | None) -> str | None:
         return "has a hook"
     if provenance.has_own_forward(module) or only_moves_inputs(module, module.forward):
         return None
-    if (found := sharding.style_of(module)) is not None:
+    if (found := parallel.style_of(module)) is not None:
         return None if found == style else f"is split over ranks as {found}"
     return "is offloaded" if hasattr(module, "_hf_hook") else "has its own forward"
 
@@ -60,7 +60,7 @@ class Reading:
         self.dtype, self.rope = dtype, rope  # the decoder's module for RoPE's tables
         self.device: torch.device | None = None
         self.implementation = ""  # of attention
-        self.split, self.watch = sharding.Split(), Watch()
+        self.split, self.watch = parallel.Split(), Watch()
         self.codes: set[Code] = set()
         self._read: dict[nn.Module, set[str]] = {}
         self._unread: dict[nn.Module, set[str]] = {}
@@ -146,7 +146,7 @@ class Reading:
         if name not in self._read[module] or (tensor := self.get(module, name)) is None:
             return None
         self.watch.type(tensor)
-        if sharding.is_split(tensor):
+        if parallel.is_split(tensor):
             tensor = self.split.local(tensor)
         if type(tensor) not in (nn.Parameter, Tensor) or tensor.layout is not torch.strided:
             raise DeclinedError(Reason.MODULE, f"a weight is a {type(tensor).__name__}")
@@ -178,8 +178,8 @@ class Reading:
 
     def linear(self, owner: Any, name: str, argument: str, style: str | None = None) -> Named:
         module = self.child(owner, name, nn.Linear, Int8Linear, style=style)
-        if style in sharding.SHARDING_STYLES:
-            self.split.expect(name, sharding.style_of(module) is not None)
+        if style in parallel.SHARDING_STYLES:
+            self.split.expect(name, parallel.style_of(module) is not None)
         parts = {f"{argument}_{part}": part for part in ("weight", "weight_scale", "bias")}
         return self._with(f"{argument}_weight", self.tensors(module, **parts))
 

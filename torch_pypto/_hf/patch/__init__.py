@@ -5,12 +5,12 @@ from typing import Any, TypeVar
 from torch import nn
 from transformers import GenerationMixin
 
-from ..._errors import Reason, Refusal
-from ..._executors.choice import check_name
 from ..._runtime import replay
+from ..._runtime.choice import check_name
+from ..._runtime.errors import Reason, Refusal
 from ..families import FAMILIES, is_known_decoder
-from ..int8 import Int8Linear, check_no_codes_as_floats
-from ..sharding import check_divides
+from ..parallel import check_divides
+from ..quantization.modules import Int8Linear, check_no_codes_as_floats
 from .decoder import DecoderForward, PrepareCache
 from .overrides import HeadForward, HyperHeadForward, LayerForward, Override
 from .settings import Settings

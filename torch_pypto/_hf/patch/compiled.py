@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._errors import Refusal
+from ..._runtime.errors import Refusal
 from .. import handles
 from . import planning
 from .plan import Plan

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor, nn
 from transformers import DynamicCache
 
-from ..._errors import Refusal
 from ..._runtime import replay
+from ..._runtime.errors import Refusal
 from .. import compat
 from ..cache import PagedCache
 from ..families import FAMILIES

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from ... import _dense_cache
-from ..._errors import Reason, Refusal
+from ..._runtime import unpaged
+from ..._runtime.errors import Reason, Refusal
 from ..._runtime.masks import Rows, of_tensor
 from ..._runtime.shared import upload
 from ..cache.sequences import Placement
@@ -187,7 +187,7 @@ def over_columns(
         earliest = (begins * columns).cummax(1).values
 
         def within(sequences: slice, tokens: slice) -> Tensor:
-            return _dense_cache.additive_mask(
+            return unpaged.additive_mask(
                 columns[: tokens.stop] >= earliest[sequences, tokens, None]
             )
 
@@ -198,7 +198,7 @@ def over_columns(
         own = places[tokens, None]
         seen = (columns <= own) & (columns > own - window) if window else columns <= own
         lowest = torch.finfo(layer.layout.dtype).min
-        return _dense_cache.additive_mask(seen & shown[sequences, None], 0.0, lowest)
+        return unpaged.additive_mask(seen & shown[sequences, None], 0.0, lowest)
 
     return None, Rows(batch, count, size, as_eager)
 
@@ -212,6 +212,6 @@ def given(
         # sdpa is then causal from the first key on, and eager attention is not causal at all.
         is_causal = count > 1 and not is_eager
         context = count if is_causal else size
-        return _dense_cache.unmasked_lengths(batch, count, context, is_causal, device), None
+        return unpaged.unmasked_lengths(batch, count, context, is_causal, device), None
     whole = mask[:, 0, :, :size].to(device).expand(batch, count, size)
     return None, of_tensor(whole, 1.0, 0.0) if is_eager else of_tensor(whole)

@@ -9,8 +9,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import DynamicSlidingWindowLayer, StaticLayer
 
-from ... import _dense_cache
 from ..._runtime import masks as rows
+from ..._runtime import unpaged
 from ..._runtime.shared import Shared, upload
 from .. import compat
 from ..cache import rings
@@ -77,12 +77,12 @@ def paged(
         context = table.shape[1] * size
     starts = None
     if tokens.count > 1:
-        starts = _dense_cache.query_starts(tokens.batch, tokens.count, table.device)
+        starts = unpaged.query_starts(tokens.batch, tokens.count, table.device)
     pagings = []
     for layer, window, _ in groups:
         device, slots, own_table, lengths = layer.layout.device, placed.slots, table, placed.lengths
         if layer.layout.window:
-            ring = rings.capacity(layer.layout.stores[0].history, tokens.count)
+            ring = rings.capacity(layer.layout.specs[0].history, tokens.count)
             slots, own_table = rings.slots_and_table(placed, ring, table.shape[1] * size)
         elif not layer.layout.is_keys_and_values:  # an indexer chooses nothing for padding
             lengths = lengths.where(slots >= 0, 0)
@@ -112,7 +112,7 @@ class _DenseRoom:
     def open(self, index: int, layout: LayerLayout) -> list[Tensor]:
         zero = torch.zeros((), dtype=layout.dtype, device=layout.device)
         batch, count = self._tokens.batch, self._tokens.count
-        room = [zero.expand(batch, each.heads or 1, count, each.width) for each in layout.stores]
+        room = [zero.expand(batch, each.heads or 1, count, each.width) for each in layout.specs]
         if self._cache is None:
             held = [each.clone(memory_format=torch.contiguous_format) for each in room]
         else:
@@ -121,8 +121,8 @@ class _DenseRoom:
             before = dict(vars(layer)) if is_cut else None
             held = compat.update(self._cache, room, index, self._tokens.columns)
             self._before[index] = before
-        pairs = zip(layout.stores, held, strict=True)
-        return [x.transpose(1, 2) if store.heads else x[:, 0] for store, x in pairs]
+        pairs = zip(layout.specs, held, strict=True)
+        return [x.transpose(1, 2) if spec.heads else x[:, 0] for spec, x in pairs]
 
     def close(self, index: int) -> None:
         self._before.pop(index, None)
@@ -162,11 +162,11 @@ def dense(
         whole = _whole(seen)
         if lengths is None:  # the mask says it all
             window = 0
-            lengths = _dense_cache.masked_lengths(whole) if isinstance(whole, Tensor) else None
+            lengths = unpaged.masked_lengths(whole) if isinstance(whole, Tensor) else None
         cos, sin = tokens.rope(layer)
-        slots = _dense_cache.slots_at(places, batch, size)
-        table = _dense_cache.block_table(batch, device)
-        starts = None if count == 1 else _dense_cache.query_starts(batch, count, device)
+        slots = unpaged.slots_at(places, batch, size)
+        table = unpaged.block_table(batch, device)
+        starts = None if count == 1 else unpaged.query_starts(batch, count, device)
         pagings.append(Paging(cos, sin, slots, table, lengths, starts, whole, window))
     return Step(pagings, [Shared() for _ in groups], _DenseRoom(cache, tokens))
 

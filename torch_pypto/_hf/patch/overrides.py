@@ -8,14 +8,14 @@ import torch
 from torch import Tensor, nn
 from transformers import Cache
 
-from ..._contracts.hyper import HYPER_HEAD
-from ..._errors import Reason, Refusal
 from ..._host import Watch
-from .. import compat, handles, provenance, sharding
+from ..._ops.families.deepseek_v4 import HYPER_HEAD
+from ..._runtime.errors import Reason, Refusal
+from .. import compat, handles, parallel, provenance
 from ..cache import PagedCache
 from ..families import FAMILIES, deepseek_v4
 from ..families.reading import Reading, only_moves_inputs
-from ..int8 import Int8Linear
+from ..quantization.modules import Int8Linear
 from . import metadata, plan, refusals, step
 from .settings import Settings
 
@@ -176,8 +176,8 @@ class HeadForward(Override):
             return self.plain(input)
         weight, bias, split = module.weight, module.bias, None
         scale = module.weight_scale if kind is Int8Linear else None
-        if self.displaced is not None and sharding.is_gathered(module, self.displaced):
-            split = sharding.Split()
+        if self.displaced is not None and parallel.is_gathered(module, self.displaced):
+            split = parallel.Split()
             weight, scale, bias = (
                 x if x is None else split.local(x) for x in (weight, scale, bias)
             )

@@ -7,8 +7,8 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import nn
 
-from ..._errors import DeclinedError, Reason, Refusal
 from ..._host import Watch
+from ..._runtime.errors import DeclinedError, Reason, Refusal
 from .. import compat, provenance
 from ..cache.layout import Layout
 from ..families import FAMILIES, implementations
@@ -205,7 +205,7 @@ def read(decoder: Any, displaced: Any, dtype: torch.dtype, layer_forward: Any) -
     members, groups, places = list[Member](), list[Group](), dict[object, int]()
     for group, r in zip(found or (), readings, strict=False):
         layer = group.layer
-        history = layer.layout.stores[0].history
+        history = layer.layout.specs[0].history
         key = *group[1:], layer.layout.device, layer.rope, layer.halves_of_rope, layer.rate, history
         if key not in places:
             places[key] = len(groups)

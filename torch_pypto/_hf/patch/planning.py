@@ -12,7 +12,7 @@ from torch import Tensor
 from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import StaticLayer
 
-from ..._errors import Reason, Refusal
+from ..._runtime.errors import Reason, Refusal
 from ..._runtime.replay import Replayer
 from .. import compat
 from ..cache import PagedCache

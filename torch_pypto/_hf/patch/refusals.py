@@ -9,8 +9,8 @@ from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from transformers import Cache
 
-from ..._contracts.checks import MODEL_DTYPES
-from ..._errors import Reason, Refusal
+from ..._ops.checks import MODEL_DTYPES
+from ..._runtime.errors import Reason, Refusal
 from .. import compat
 from ..cache import PagedCache
 from ..families.implementations import DENSE_LAYERS, MASKED
@@ -95,7 +95,7 @@ def of_cache(cache: Any, layer: Layer) -> Refusal | None:
     if not layer.layout.is_keys_and_values:
         return ONLY_PAGED
     if compat.is_batching_cache(cache):
-        if layer.layout.stores[0].heads and compat.batching_allocator(cache, layer.index):
+        if layer.layout.specs[0].heads and compat.batching_allocator(cache, layer.index):
             return None
         detail = "generate_batch keeps this layer's cache in a form that the ops do not read"
         return Refusal(Reason.CACHE, detail)

@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import _events
-from ..._contracts.registry import CONTRACTS
-from ..._errors import ExecutorError, Reason, Refusal, announce
-from ..._executors.choice import candidates, fallback
+from ..._ops.families import CONTRACTS
+from ..._runtime import events
+from ..._runtime.choice import candidates, fallback
+from ..._runtime.errors import ExecutorError, Reason, Refusal, announce
 
 _EXECUTOR_AT = {name: contract.names.index("executor") for name, contract in CONTRACTS.items()}
 
@@ -28,7 +28,7 @@ class Settings:
             for refusal in refusals:
                 _warn_while_tracing(refusal.detail)
             return
-        _events.refused(refusals)
+        events.refused(refusals)
         new = [refusal for refusal in refusals if self.strict or refusal not in self.told]
         self.told.update(new)
         announce(new, self.strict)

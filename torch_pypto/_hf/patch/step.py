@@ -23,7 +23,7 @@ class Room(Protocol):
     """Where a step's tokens go, in one kind of cache."""
 
     def open(self, index: int, layout: LayerLayout) -> Sequence[Tensor]:
-        """A layer's cache arguments, in the order of its stores."""
+        """A layer's cache arguments, in the order of its specs."""
 
     def close(self, index: int) -> None:
         """The layer has written this step's tokens."""

@@ -1,0 +1,188 @@
+"""Every op and weight format, at each bucket of tokens and on both sides of the tile rules.
+
+`tests/ops` holds more of the ops' options, and `make emitted` runs those here too.
+"""
+
+from dataclasses import replace
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, cases
+from tests.executors.ascend.kernels import test_hyper, test_int8, test_latent, test_tiles
+from tests.executors.ascend.stand_in import kernels
+from tests.ops.deepseek_cases import COMPRESSED, HEAVY, MIXTURES, sample
+from torch_pypto._ops.families import CONTRACTS, deepseek_v4, gqa, mla, moe
+from torch_pypto._ops.samples import PROJECTIONS, Sample, Widths
+
+SMALL = Widths(hidden=64, heads=4, kv_heads=2, head_dim=64, inner=96, vocab=100)
+NARROW = {"hidden": 64, "heads": 2, "q_rank": 32, "kv_rank": 64, "index_heads": 32}
+ONE = Sample(SMALL, contexts=(131,), new_tokens=(1,))
+FEW_EXPERTS = NARROW | {"experts": 8, "top_experts": 2}
+
+
+def batch(tokens):
+    """Short contexts of several lengths, and one that crosses a page."""
+    return (131, *(1 + 7 * i % 40 for i in range(tokens - 1)))
+
+
+def prompt(tokens):
+    return {"contexts": (tokens + 11,), "new_tokens": (tokens,)}
+
+
+def dense_sample(contract, tokens, **values):
+    packed = contract in (gqa.PREFILL_LAYER, gqa.ATTENTION_BLOCK)
+    return Sample(SMALL, **prompt(tokens) if packed else {"contexts": batch(tokens)}, **values)
+
+
+def any_sample(contract, tokens, int8=False):
+    if contract.name in (*gqa.CONTRACTS, "attention_block", "mlp_block"):
+        return dense_sample(contract, tokens, int8=PROJECTIONS if int8 else ())
+    widths = FEW_EXPERTS | {"top_k": 16}
+    if "query_starts" in contract.names:
+        return sample(widths, **prompt(tokens), page_size=32, int8=int8)
+    return sample(widths, contexts=batch(tokens), int8=int8)
+
+
+QUICK = {
+    **{name: (each, any_sample(each, 1)) for name, each in CONTRACTS.items()},
+    "int8": (gqa.OUTPUT_MLP, dense_sample(gqa.OUTPUT_MLP, 3, int8=PROJECTIONS)),
+    # Each of these was right in the interpreter, and wrong as emitted.
+    "temporaries of 129 tokens": (gqa.PREFILL_LAYER, dense_sample(gqa.PREFILL_LAYER, 129)),
+    "experts in groups": (moe.MOE_BLOCK, MIXTURES["grouped"]),
+    "a gather of states": (
+        deepseek_v4.HYPER_ATTENTION,
+        replace(COMPRESSED["heavy"], contexts=(32,)),
+    ),
+    "a product at a cache's end": (gqa.PAGED_ATTENTION, replace(ONE, contexts=(9,), page_size=4)),
+}
+
+LAYERS = (gqa.DECODE_LAYER, gqa.PREFILL_LAYER, mla.MLA_BLOCK, moe.OUTPUT_MOE)
+WHOLE = (*LAYERS, gqa.LM_HEAD, deepseek_v4.HYPER_ATTENTION, deepseek_v4.HYPER_MOE)
+# The other ops are made of these ones' pieces, so they skip the buckets that differ only in size.
+BUCKETS = {
+    f"{name}, {tokens} tokens": (each, any_sample(each, tokens))
+    for name, each in CONTRACTS.items()
+    for tokens in ((16, 17, 33, 128, 260) if each in WHOLE else (16, 129))
+}
+INT8 = {
+    f"{name} in int8, {tokens} tokens": (each, any_sample(each, tokens, int8=True))
+    for name, each in CONTRACTS.items()
+    if name != "int8_linear" and any(n.endswith("weight_scale") for n in each.names)
+    for tokens in ((1, 17, 33, 129) if each in WHOLE else (1,))
+}
+
+WIDE_ROWS = {
+    f"rows of {n}": (gqa.MLP_BLOCK, Sample(replace(SMALL, hidden=n), contexts=(1, 1)))
+    for n in (8192, 8208)
+}
+ROUTING = {
+    f"{count} experts in groups, {tokens} tokens": (
+        moe.MOE_BLOCK,
+        sample(NARROW | {"experts": count}, contexts=(1,) * tokens, held=range(8)),
+    )
+    for count, tokens in ((128, 16), (256, 16), (2048, 2))
+}
+TILES = {
+    **{name: (gqa.PAGED_ATTENTION, each) for name, each in test_tiles.ATTENTION.items()},
+    **{f"int8: {name}": case for name, case in test_int8.CASES.items() if name not in CONTRACTS},
+    **test_latent.CASES,
+    **{name: (deepseek_v4.HYPER_ATTENTION, each) for name, each in test_hyper.LONG.items()},
+    **WIDE_ROWS,
+    **ROUTING,
+    **{
+        f"a choice of {n}": (mla.MLA_FRONT, sample(NARROW | {"top_k": n}, contexts=(n, 9)))
+        for n in (1024, 1040)
+    },
+    **{
+        f"a vocabulary of {n}": (gqa.LM_HEAD, Sample(replace(SMALL, vocab=n), contexts=(1,)))
+        for n in (6144, 6145, 20011)
+    },
+    **{
+        f"a token of {heads * 512:,} elements, {name}": (
+            contract,
+            sample(NARROW | widths, **values),
+        )
+        for heads in (126, 128)
+        for name, contract, widths, values in (
+            ("dense", mla.LATENT_ATTENTION, {"heads": heads, "kv_rank": 512, "top_k": 0}, {}),
+            ("sparse", mla.MLA_FRONT, {"heads": heads, "kv_rank": 512}, prompt(129)),
+            ("V4", deepseek_v4.HYPER_ATTENTION, {"heads": heads, "kv_rank": 512, "rate": 0}, {}),
+        )
+    },
+    "experts of uneven tiles": (
+        moe.MOE_BLOCK,
+        sample(
+            FEW_EXPERTS | {"hidden": 7168, "top_experts": 8},
+            int8=True,
+            groups=(1, 1),
+            contexts=(1,) * 16,
+        ),
+    ),
+    **{
+        f"experts of {hidden} columns, {tokens} tokens": (
+            contract,
+            sample(
+                NARROW | {"hidden": hidden, "experts": 200},
+                contexts=(1,) * tokens,
+                groups=(1, 1),
+                held=range(4),
+            ),
+        )
+        for contract, hidden, tokens in (
+            (moe.MOE_BLOCK, 2880, 1),
+            (moe.MOE_BLOCK, 9040, 17),
+        )
+    },
+    "streams of uneven tiles": (
+        deepseek_v4.HYPER_MOE,
+        sample(FEW_EXPERTS | {"hidden": 2880}, contexts=(1,)),
+    ),
+    "a softmax of uneven tiles": (
+        gqa.PAGED_ATTENTION,
+        Sample(Widths(heads=32, kv_heads=8, head_dim=64), contexts=(1100, 3)),
+    ),
+    "a long batch after many short ones": (
+        mla.MLA_FRONT,
+        sample(NARROW | {"top_k": 0}, **prompt(1100)),
+    ),
+    "deep projections": (gqa.OUTPUT_MLP, Sample(Widths(hidden=1104, heads=4, inner=4400))),
+    "the deepest projection": (gqa.MLP_BLOCK, Sample(replace(SMALL, inner=65520), contexts=(1,))),
+    "streams of two mixing tasks": (deepseek_v4.HYPER_HEAD, sample({"hidden": 528})),
+    "as many experts as columns": (
+        moe.MOE_BLOCK,
+        sample(NARROW | {"experts": 64, "inner": 0}, residual=False, held=range(16)),
+    ),
+    "a long prompt without an indexer": (
+        deepseek_v4.HYPER_ATTENTION,
+        sample(NARROW | HEAVY, **prompt(140), page_size=16, dtype=torch.float16),
+    ),
+}
+
+
+def test_the_quick_cases_have_every_op():
+    assert {contract.name for contract, _ in QUICK.values()} == set(CONTRACTS)
+
+
+@cases(QUICK, BUCKETS | INT8 | TILES)
+def test_matches_the_reference(contract, sample):
+    assert_emitted_code_conforms(contract, sample)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("contract", WHOLE, ids=lambda contract: contract.name)
+def test_on_twenty_cube_cores(contract, chip):
+    chip("Ascend910B4", 20)
+    each = any_sample(contract, 3)
+    if contract is gqa.LM_HEAD:
+        each = replace(each, widths=replace(SMALL, vocab=11000))
+    assert_emitted_code_conforms(contract, each)
+    assert kernels.launches[-1].spec.cube_cores == 20
+
+
+@pytest.mark.thorough
+def test_the_most_sinkhorn_steps():
+    call = sample(FEW_EXPERTS).operands(deepseek_v4.HYPER_MOE)
+    call.sinkhorn_steps = 32
+    assert_emitted_code_conforms(deepseek_v4.HYPER_MOE, SimpleNamespace(operands=lambda _: call))

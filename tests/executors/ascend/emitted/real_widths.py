@@ -1,0 +1,103 @@
+"""Published models' widths, with random weights."""
+
+from dataclasses import replace
+
+import pytest
+
+from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, cases
+from tests.executors.ascend.emitted.ops import batch, prompt
+from tests.ops.deepseek_cases import sample
+from torch_pypto._executors.ascend.npu import workspace
+from torch_pypto._ops.families import deepseek_v4, gqa, mla, moe
+from torch_pypto._ops.samples import PROJECTIONS, Sample
+from torch_pypto._tools.simulate.families.gqa import PRESETS
+
+QWEN3 = {size: PRESETS[f"qwen3-{size}"].widths for size in ("0.6b", "8b", "14b", "32b")}
+SHARD = replace(QWEN3["32b"], heads=8, kv_heads=1, inner=3200)
+V32 = {
+    "hidden": 7168,
+    "heads": 128,
+    "q_rank": 1536,
+    "kv_rank": 512,
+    "rope_dim": 64,
+    "plain_dim": 128,
+    "value_dim": 128,
+    "index_heads": 64,
+    "index_dim": 128,
+    "top_k": 2048,
+    "experts": 256,
+    "top_experts": 8,
+    "expert_inner": 2048,
+    "inner": 2048,
+}
+V4 = {
+    "hidden": 4096,
+    "heads": 64,
+    "q_rank": 1024,
+    "kv_rank": 512,
+    "rope_dim": 64,
+    "window": 128,
+    "index_heads": 64,
+    "index_dim": 128,
+    "top_k": 512,
+    "o_groups": 8,
+    "o_rank": 8192,
+    "experts": 256,
+    "top_experts": 6,
+    "expert_inner": 2048,
+    "inner": 2048,
+}
+HCA = V4 | {"rate": 128, "overlap": False, "top_k": 0}
+A3B = {"hidden": 2048, "heads": 32, "value_dim": 128, "experts": 128, "top_experts": 8}
+A3B |= {"expert_inner": 768, "inner": 0}
+GROUPS = (2304, 7, 128, 1025)
+
+CASES = {
+    "Qwen3-0.6B": (gqa.DECODE_LAYER, Sample(QWEN3["0.6b"], contexts=(1100,))),
+    "Qwen3-0.6B's head": (gqa.LM_HEAD, Sample(QWEN3["0.6b"], contexts=(1,))),
+    "Qwen3-14B, batch 16": (gqa.DECODE_LAYER, Sample(QWEN3["14b"], contexts=batch(16))),
+    "Qwen3-14B, int8": (
+        gqa.DECODE_LAYER,
+        Sample(QWEN3["14b"], contexts=(1100,), int8=PROJECTIONS),
+    ),
+    "Qwen3-32B": (gqa.DECODE_LAYER, Sample(QWEN3["32b"], contexts=(1100,))),
+    "Qwen3-32B, a rank's attention": (gqa.ATTENTION_BLOCK, Sample(SHARD)),
+    "Qwen3-30B-A3B's experts": (
+        moe.OUTPUT_MOE,
+        sample(A3B, contexts=(1,) * 16, scoring="softmax", groups=(1, 1), held=range(32)),
+    ),
+    "V3's front": (mla.MLA_FRONT, sample(V32 | {"top_k": 0}, contexts=(1100, 5))),
+    "V3.2's front": (mla.MLA_FRONT, sample(V32, contexts=(2048, 5, 130))),
+    "V3.2 in int8, a rank": (mla.MLA_BLOCK, sample(V32 | {"heads": 16}, int8=True)),
+    "V3's experts": (
+        moe.MOE_BLOCK,
+        sample(V32, contexts=(1,) * 16, groups=(4, 8), held=range(8, 14), int8=True),
+    ),
+    "V4-Flash, HCA": (deepseek_v4.HYPER_ATTENTION, sample(HCA, contexts=GROUPS)),
+    "V4-Flash, CSA": (
+        deepseek_v4.HYPER_ATTENTION,
+        sample(V4, contexts=GROUPS, entry_page_size=128),
+    ),
+    "V4-Flash's experts": (
+        deepseek_v4.HYPER_MOE,
+        sample(V4 | {"experts": 8}, scoring="sqrt_softplus", groups=(1, 1), swiglu_limit=10.0),
+    ),
+}
+
+
+@cases({}, CASES)
+def test_matches_the_reference(contract, sample):
+    assert_emitted_code_conforms(contract, sample)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("contract", "tokens", "megabytes"),
+    [(gqa.DECODE_LAYER, {"contexts": (1100,)}, 20), (gqa.PREFILL_LAYER, prompt(200), 200)],
+    ids=["a step", "a prompt"],
+)
+def test_qwen3_8b_and_its_workspace(contract, tokens, megabytes, monkeypatch):
+    monkeypatch.setattr(workspace, "_by_stream", {})
+    assert_emitted_code_conforms(contract, Sample(QWEN3["8b"], **tokens))
+    (memory,) = workspace._by_stream.values()
+    assert len(memory) <= megabytes * 1e6

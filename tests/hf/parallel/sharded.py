@@ -1,0 +1,74 @@
+"""What each rank runs."""
+
+import os
+from typing import NamedTuple
+
+import torch
+from transformers.distributed import DistributedConfig
+
+import torch_pypto
+from tests.models import forced_logits
+from torch_pypto._hf.quantization.loading import load
+from torch_pypto._runtime import events
+
+
+class Outcome(NamedTuple):
+    logits: torch.Tensor
+    launches: list
+    collectives: int  # in the decoder's layers, in one decode step
+    layer_bytes: int
+    cache_bytes: int
+
+
+def load_shard(folder, experts=None, **plan):
+    split = DistributedConfig(**{"tp_plan": "auto"} | plan)
+    return load(folder, distributed_config=split, experts_implementation=experts)
+
+
+def layer_bytes(model):
+    weights = model.model.layers.parameters()
+    return sum(getattr(weight, "_local_tensor", weight).nbytes for weight in weights)
+
+
+def cache_bytes(cache):
+    return sum(tensor.nbytes for pages in cache._pool.layers.values() for tensor in pages)
+
+
+def patched(folder, plan, executor, ids, mask, steps):
+    model = torch_pypto.patch(load_shard(folder, **plan), executor, strict=True)
+    cache = torch_pypto.PagedCache(page_size=16)
+    with events.record() as record:
+        logits = forced_logits(model, ids, mask, steps, cache)
+    held, embedded = cache_bytes(cache), model.model.embed_tokens(ids[:, :1])
+    with torch.profiler.profile() as profile:
+        model.model(inputs_embeds=embedded, cache=torch_pypto.PagedCache())
+    collectives = sum(event.name.startswith("c10d::") for event in profile.events())
+    return Outcome(logits, record.launches, collectives, layer_bytes(model), held)
+
+
+def unpatched(folder, ids, mask, steps):
+    return forced_logits(load_shard(folder), ids, mask, steps)
+
+
+def generate_while_a_rank_dies(folder, ids):
+    model = torch_pypto.patch(load_shard(folder), strict=True)
+    if torch.distributed.get_rank() == 1:
+        model.model.layers[0].register_forward_hook(lambda *_: os._exit(9))
+    return model.generate(ids, max_new_tokens=20)
+
+
+def compiled(folder, plan, cache, dynamic, ids, mask, steps):
+    """The logits, and the last step's launches and collectives. The first step is verified."""
+    torch.compiler.reset()
+    model, options, last = load_shard(folder, **plan), {"strict": True, "verify": True}, []
+    fused = torch.compile(model, backend="pypto", dynamic=dynamic, options=options)
+    count = torch.distributed.group.WORLD._get_sequence_number_for_group
+
+    def decode(**inputs):
+        before = count()
+        with events.record() as record:
+            out = fused(**inputs)
+        last[:] = record.launches, count() - before
+        return out
+
+    return forced_logits(model, ids, mask, steps, cache, decode), *last

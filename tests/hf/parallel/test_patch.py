@@ -1,0 +1,128 @@
+"""Two ranks against one process, through `patch` and the command line."""
+
+import json
+import subprocess
+import sys
+
+import pytest
+import torch
+
+import torch_pypto
+from tests import deepseek, models
+from tests.hf.parallel import sharded
+from tests.hf.parallel.conftest import TIMEOUT, Ranks
+from tests.models import forced_logits, prompts, rms
+
+pytestmark = pytest.mark.slow
+
+DENSE, MIXED = ["attention_block", "mlp_block"], ["attention_block", "moe_block"]
+LATENT = ["mla_block", "mlp_block", "mla_block", "moe_block"]
+BY_EXPERTS = {"ep_size": 2}
+IDS, MASK = prompts(22, 9)
+
+
+def saved(model, folder):
+    model.save_pretrained(folder)
+    return folder
+
+
+def run(model):
+    return forced_logits(model, IDS, MASK, 5)
+
+
+def assert_fused(outcomes, layers, executor="cpu", steps=6):
+    assert torch.equal(outcomes[0].logits, outcomes[1].logits)
+    for outcome in outcomes:
+        assert outcome.launches == [(op, executor) for op in (*layers, "lm_head")] * steps
+        assert outcome.collectives == len(layers)
+
+
+@pytest.mark.parametrize(
+    "variant", [{}, models.VARIANTS["llama_biases"], {"dtype": torch.bfloat16}], ids=str
+)
+def test_a_dense_model_is_halved(variant, ranks, tmp_path):
+    plain, whole = models.tiny(**variant), torch_pypto.PagedCache(page_size=16)
+    outcomes = ranks(sharded.patched, saved(plain, tmp_path), {}, "cpu", IDS, MASK, 5)
+    assert_fused(outcomes, DENSE * 2)
+    models.assert_right(outcomes[0].logits, plain, run)
+    forced_logits(torch_pypto.patch(plain), IDS, MASK, 5, whole)
+    for outcome in outcomes:
+        assert outcome.layer_bytes < 0.51 * sharded.layer_bytes(plain)
+        assert 2 * outcome.cache_bytes == sharded.cache_bytes(whole)
+
+
+def test_on_sim(ranks, tmp_path):
+    plain = models.tiny(dtype=torch.bfloat16, num_hidden_layers=1, intermediate_size=256)
+    outcomes = ranks(sharded.patched, saved(plain, tmp_path), {}, "sim", IDS, MASK, 1)
+    assert_fused(outcomes, DENSE, "sim", 2)
+    models.assert_right(outcomes[0].logits, plain, lambda m: forced_logits(m, IDS, MASK, 1))
+
+
+@pytest.mark.parametrize(
+    ("family", "plan", "layers"),
+    [
+        ("qwen3_moe", BY_EXPERTS, MIXED * 2),
+        ("deepseek_v3", BY_EXPERTS, LATENT),
+        ("deepseek_v3", {}, LATENT),
+        ("deepseek_v32", BY_EXPERTS, LATENT),
+    ],
+)
+def test_latent_attention_by_heads_and_mixtures_by_experts(family, plan, layers, ranks, tmp_path):
+    plain = deepseek.tiny(family)
+    outcomes = ranks(sharded.patched, saved(plain, tmp_path), plan, "cpu", IDS, MASK, 5)
+    assert_fused(outcomes, layers)
+    deepseek.assert_right(outcomes[0].logits, plain, run)
+    if plan:  # the low-rank projections and the indexer are whole on every rank
+        share = 0.51 if family == "qwen3_moe" else 0.8
+        assert all(each.layer_bytes < share * sharded.layer_bytes(plain) for each in outcomes)
+
+
+def test_int8(ranks, tmp_path):
+    exact = run(models.tiny())
+    plain = torch_pypto.quantize(models.tiny(), lm_head=True)
+    outcomes = ranks(sharded.patched, saved(plain, tmp_path), {}, "cpu", IDS, MASK, 5)
+    assert_fused(outcomes, DENSE * 2)
+    assert outcomes[0].layer_bytes < 0.55 * sharded.layer_bytes(plain)
+    unfused = ranks(sharded.unpatched, tmp_path, IDS, MASK, 5)
+    # Each rank scales its own part of a row of activations, so codes differ from one process's.
+    for logits in (outcomes[0].logits, unfused[0]):
+        assert rms(logits - exact) <= 1.5 * rms(run(plain) - exact)
+
+
+def test_int8_experts_are_split_with_their_scales(ranks, tmp_path):
+    plain = deepseek.tiny("qwen3_moe", num_experts_per_tok=8)  # so that no choice can tip
+    exact = run(plain)
+    folder = saved(torch_pypto.quantize(plain), tmp_path)
+    outcomes = ranks(sharded.patched, folder, BY_EXPERTS, "cpu", IDS, MASK, 5)
+    assert_fused(outcomes, MIXED * 2)
+    assert outcomes[0].layer_bytes < 0.55 * sharded.layer_bytes(plain)
+    assert rms(outcomes[0].logits - exact) <= 1.5 * rms(run(plain) - exact)
+
+
+def test_a_split_that_does_not_divide_is_refused_at_load(ranks, tmp_path):
+    folder = saved(models.tiny(num_key_value_heads=3), tmp_path)
+    with pytest.raises(ValueError, match="num_key_value_heads is 3, which does not divide among 2"):
+        ranks(sharded.load_shard, folder)
+
+
+def test_when_a_rank_dies_the_other_raises(tmp_path):
+    own = Ranks(tmp_path)
+    folder = saved(models.tiny(), tmp_path / "model")
+    survivor, _ = own.start(sharded.generate_while_a_rank_dies, folder, IDS[:1])
+    with pytest.raises(RuntimeError, match="gloo"):
+        survivor.result(2 * TIMEOUT)
+    own.close()
+
+
+def test_generate_under_torchrun_prints_once(tmp_path):
+    plain, tokenizer = deepseek.tiny("qwen3_moe"), models.tokenizer()
+    tokenizer.save_pretrained(saved(plain, tmp_path))
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
+    torchrun += ["--standalone", "--local-addr=127.0.0.1"]
+    command = ["-m", "torch_pypto", "generate", tmp_path, "-", "--max-new-tokens=6", "--json"]
+    done = subprocess.run([*torchrun, *command], input="w5 w9", capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    result = json.loads(done.stdout)
+    expected = plain.generate(torch.tensor([[5, 9]]), max_new_tokens=6)[0, 2:]
+    assert result["text"] == tokenizer.decode(expected, skip_special_tokens=True)
+    assert (result["layers_fused"], result["executors"]) == (2, ["cpu"])

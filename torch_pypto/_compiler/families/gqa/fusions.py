@@ -1,0 +1,272 @@
+"""Each way to replace a part of the graph with one op: what it covers, and its arguments."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+from torch.fx import Node
+
+from ...._ops.contract import Contract
+from ...._ops.families import gqa
+from ...._runtime.errors import DeclinedError, Reason
+from ...graph import nodes
+from ...graph.builder import Builder, aten
+from ...graph.elements import Element
+from ...patterns.attention import Attention, Axes, Mask
+from ...patterns.cache import CacheWrite
+from ...patterns.feed_forward import Mlp
+from ...patterns.primitives import Linear
+from ...patterns.stages import Back, Block, Front, Head
+from ..arguments import (
+    Named,
+    attention_arguments,
+    check_dtypes,
+    float_weights,
+    gain,
+    pages,
+    projection_arguments,
+    rope_table,
+    shaped_like,
+    slots,
+    token_count,
+    token_matrix,
+)
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """`out` and the cache writes are computed from `activations`, with `operands` alongside."""
+
+    contract: Contract
+    out: Node
+    activations: list[Node]
+    operands: list[Node]
+    arguments: Callable[[Builder], Named]
+    finish: Callable[[Builder, Node], Node]  # from the op's result to a stand-in for `out`
+    writes: list[CacheWrite] = field(default_factory=list)
+    # For a writer that also stores rows which nothing reads: a mask of the rows that count.
+    valid: dict[Node, Callable[[Builder], Node]] = field(default_factory=dict)
+
+    @property
+    def writers(self) -> list[Node]:
+        return [write.writer for write in self.writes if write.writer is not None]
+
+
+def _front_arguments(b: Builder, front: Front, axes: Axes, like: Tensor) -> Named:
+    dtype, rope, head_norm = like.dtype, front.q.rope, front.q.norm or front.k.norm
+    return {
+        "hidden": token_matrix(b, front.norm.x, axes.rows, front.v.depth, dtype),
+        "attn_norm": gain(b, front.norm, dtype),
+        "attn_norm_bias": b.parameter(front.norm.bias, dtype),
+        **projection_arguments(b, dtype, q=front.q.projection, k=front.k.projection, v=front.v),
+        "q_norm": gain(b, front.q.norm, dtype),
+        "k_norm": gain(b, front.k.norm, dtype),
+        "cos": rope_table(b, rope.cos, rope, axes),
+        "sin": rope_table(b, rope.sin, rope, axes),
+        "key_cache": pages(b, front.keys, axes, like),
+        "value_cache": pages(b, front.values, axes, like),
+        "slots": slots(b, front.keys, axes, like.device),
+        "eps": front.norm.eps,
+        "qk_eps": head_norm.eps if head_norm and head_norm.eps != front.norm.eps else None,
+        "interleaved": rope.interleaved,
+    }
+
+
+def _back_arguments(b: Builder, back: Back) -> Named:
+    dtype = nodes.value(back.out).dtype
+    return projection_arguments(b, dtype, o=back.o) | {
+        "mlp_norm": gain(b, back.norm, dtype),
+        "mlp_norm_bias": b.parameter(back.norm.bias, dtype),
+        "eps": back.norm.eps,
+    }
+
+
+def output_arguments(b: Builder, back: Back) -> Named:
+    """Those of an op that begins at the output projection, up to its feed-forward block."""
+    dtype = nodes.value(back.out).dtype
+    return _back_arguments(b, back) | {
+        "hidden": token_matrix(b, back.hidden, back.rows, back.width, dtype),
+        "attended": token_matrix(b, back.o.x, back.rows, back.o.depth, dtype),
+    }
+
+
+def _mlp_arguments(b: Builder, mlp: Mlp, dtype: torch.dtype) -> Named:
+    return projection_arguments(b, dtype, gate=mlp.gate, up=mlp.up, down=mlp.down)
+
+
+def _front_operands(front: Front, dtype: torch.dtype) -> list[Node]:
+    projections, writes = (
+        (front.q.projection, front.k.projection, front.v),
+        (front.keys, front.values),
+    )
+    check_dtypes(dtype, *float_weights(*projections), *(w.writer for w in writes))
+    check_dtypes(dtype, *(w.target for w in writes if w.start != 0))
+    tables = [table.element.node for table in (*front.q.rope.cos, *front.q.rope.sin)]
+    return [*tables, *filter(None, (front.keys.positions, front.keys.target, front.values.target))]
+
+
+def _check_mlp(mlp: Mlp, dtype: torch.dtype) -> None:
+    if mlp.limit is not None:
+        raise DeclinedError(Reason.PATTERN, "the MLP is not SwiGLU: it has clamp")
+    check_dtypes(dtype, *float_weights(mlp.gate, mlp.up, mlp.down))
+
+
+def _check_back(back: Back, mlp: Mlp, dtype: torch.dtype) -> None:
+    _check_mlp(mlp, dtype)
+    check_dtypes(dtype, back.out, *float_weights(back.o))
+
+
+def heads_first(out: Node, axes: Axes) -> Callable[[Builder, Node], Node]:
+    def finish(b: Builder, result: Node) -> Node:
+        shape = (axes.batch.size, axes.token.size, *nodes.shape(out)[1::2])
+        heads = b.call(aten.transpose.int, b.reshape(result, shape), 1, 2)
+        # Later views were traced against the strides that this node had.
+        same = b.call(aten.contiguous.default, heads) if nodes.value(out).is_contiguous() else heads
+        return b.cast(same, nodes.value(out).dtype)
+
+    return finish
+
+
+def whole_layer(
+    front: Front, attention: Attention, mask: Mask | None, back: Back, mlp: Mlp
+) -> Fusion:
+    like = nodes.value(attention.out.node)
+    _check_back(back, mlp, like.dtype)
+
+    def arguments(b: Builder) -> Named:
+        return (
+            _front_arguments(b, front, attention.axes, like)
+            | attention_arguments(b, attention, mask, like.device)
+            | _back_arguments(b, back)
+            | _mlp_arguments(b, mlp, like.dtype)
+            | {"scale": attention.scale * front.query_scale}
+        )
+
+    return Fusion(
+        gqa.DECODE_LAYER if attention.axes.token.size == 1 else gqa.PREFILL_LAYER,
+        back.out,
+        [front.norm.x.node],
+        _front_operands(front, like.dtype) + ([mask.element.node] if mask else []),
+        arguments,
+        shaped_like(back.out),
+        [front.keys, front.values],
+    )
+
+
+def qkv_rope_cache(front: Front, attention: Attention) -> Fusion | None:
+    query, like = attention.query.node, nodes.value(attention.out.node)
+    if (
+        front.keys.writer is None
+        or front.query_scale != 1
+        or nodes.shape(query) != nodes.shape(attention.out.node)
+    ):
+        return None
+    return Fusion(
+        gqa.QKV_ROPE_CACHE,
+        query,
+        [front.norm.x.node],
+        _front_operands(front, like.dtype),
+        lambda b: _front_arguments(b, front, attention.axes, like),
+        heads_first(query, attention.axes),
+        [front.keys, front.values],
+    )
+
+
+def paged_attention(
+    attention: Attention, keys: Element, values: Element, mask: Mask | None
+) -> Fusion:
+    axes, out = attention.axes, attention.out.node
+    like = nodes.value(out)
+    check_dtypes(like.dtype, keys.node, values.node)
+
+    def arguments(b: Builder) -> Named:
+        order = [axes.batch, axes.position, axes.kv_head, axes.d]
+        shape = [token_count(axes.rows), axes.kv_head.size * axes.group.size, axes.d.size]
+        by_head = [*axes.rows, axes.kv_head, axes.group, axes.d]
+        return attention_arguments(b, attention, mask, like.device) | {
+            "query": b.tokens(attention.query, by_head, shape, like.dtype),
+            "key_cache": b.view(keys, order),
+            "value_cache": b.view(values, order),
+            "scale": attention.scale,
+        }
+
+    operands = [keys.node, values.node, *([mask.element.node] if mask else [])]
+    finish = heads_first(out, axes)
+    return Fusion(gqa.PAGED_ATTENTION, out, [attention.query.node], operands, arguments, finish)
+
+
+def output_mlp(back: Back, mlp: Mlp) -> Fusion:
+    dtype = nodes.value(back.out).dtype
+    _check_back(back, mlp, dtype)
+    return Fusion(
+        gqa.OUTPUT_MLP,
+        back.out,
+        [back.hidden.node, back.o.x.node],
+        [],
+        lambda b: output_arguments(b, back) | _mlp_arguments(b, mlp, dtype),
+        shaped_like(back.out),
+    )
+
+
+def attention_block(
+    front: Front, attention: Attention, mask: Mask | None, o: Linear, out: Node
+) -> Fusion:
+    like = nodes.value(attention.out.node)
+    check_dtypes(like.dtype, *float_weights(o))
+
+    def arguments(b: Builder) -> Named:
+        return (
+            _front_arguments(b, front, attention.axes, like)
+            | attention_arguments(b, attention, mask, like.device)
+            | projection_arguments(b, like.dtype, o=o)
+            | {"scale": attention.scale * front.query_scale, "residual": False}
+        )
+
+    operands = _front_operands(front, like.dtype) + ([mask.element.node] if mask else [])
+    return Fusion(
+        gqa.ATTENTION_BLOCK,
+        out,
+        [front.norm.x.node],
+        operands,
+        arguments,
+        shaped_like(out),
+        [front.keys, front.values],
+    )
+
+
+def block_arguments(b: Builder, block: Block) -> Named:
+    return {
+        "hidden": token_matrix(b, block.norm.x, block.rows, block.depth, block.dtype),
+        "mlp_norm": gain(b, block.norm, block.dtype),
+        "mlp_norm_bias": b.parameter(block.norm.bias, block.dtype),
+        "eps": block.norm.eps,
+        "residual": False,
+    }
+
+
+def mlp_block(block: Block, mlp: Mlp) -> Fusion:
+    _check_mlp(mlp, block.dtype)
+    return Fusion(
+        gqa.MLP_BLOCK,
+        block.out,
+        [block.norm.x.node, mlp.x.node],  # the norm's result may feed another block too
+        [],
+        lambda b: block_arguments(b, block) | _mlp_arguments(b, mlp, block.dtype),
+        shaped_like(block.out),
+    )
+
+
+def lm_head(head: Head) -> Fusion:
+    dtype = nodes.value(head.out).dtype
+    check_dtypes(dtype, *float_weights(head.projection))
+
+    def arguments(b: Builder) -> Named:
+        return projection_arguments(b, dtype, head=head.projection) | {
+            "hidden": token_matrix(b, head.norm.x, head.rows, head.projection.depth, dtype),
+            "final_norm": gain(b, head.norm, dtype),
+            "final_norm_bias": b.parameter(head.norm.bias, dtype),
+            "eps": head.norm.eps,
+        }
+
+    return Fusion(gqa.LM_HEAD, head.out, [head.norm.x.node], [], arguments, shaped_like(head.out))

@@ -1,0 +1,90 @@
+"""Finds the blocks of layers that are split over ranks.
+
+An op computes this rank's part of a block. The all-reduce and the residual stay as the graph has
+them, so the ranks need not agree on what they fuse.
+"""
+
+from torch.fx import Node
+
+from ..graph import nodes
+from ..graph.elements import Element, Tracer
+from ..graph.indices import Axis
+from ..passes.matching import Matcher, is_fusable
+from ..patterns import stages
+from ..patterns.attention import attention, behind_moves, is_attention, shared_mask
+from ..patterns.collectives import is_wait, summand
+from ..patterns.feed_forward import Mlp, mixture, mlp
+from ..patterns.primitives import biased_rms_norm, both_orders, is_projection, linear, mismatch
+from .gqa import fusions
+from .mla import latent_front
+from .mla.expansion import expansion
+from .mla.fusions import mla_block
+from .moe import moe_block
+
+
+def _attention_block(matcher: Matcher, out: Node, node: Node) -> fusions.Fusion | None:
+    """`out` is a projection of what may be the attention `node`."""
+    tracer, end = matcher.tracer(node), matcher.tracer(out)
+    expanded = expansion(tracer, node)
+    found = expanded.attention if expanded else attention(tracer, node)
+    result = stages.as_matrix(out, found.axes.rows)
+    o = result and linear(end, result[0], result[2].at, result[2].size)
+    if not o or not stages.projects(end, o, found):
+        return None
+    if expanded:
+        fusion = mla_block(latent_front(tracer, expanded), o, out)
+    else:
+        front, mask = stages.front(tracer, found), shared_mask(tracer, found)
+        fusion = fusions.attention_block(front, found, mask, o, out)
+    return fusion if nodes.shape(fusion.activations[0])[-1] == o.weight.size else None
+
+
+def _feed_forward(
+    tracer: Tracer, e: Element, rows: list[Axis], width: Axis
+) -> fusions.Fusion | None:
+    if (found := mlp(tracer, e, width) or mixture(tracer, e, rows, width)) is None:
+        return None
+    if stages.as_matrix(e.node, rows) != (e, rows, width) or found.depth.size != width.size:
+        raise mismatch("a block's result is not laid out as its input is", e)
+    if (norm := biased_rms_norm(tracer, found.x, found.depth)) is None:
+        raise mismatch("the MLP's input is not a plain RMSNorm", found.x)
+    block = stages.Block(e.node, rows, found.depth, norm, tracer.dtype)
+    return fusions.mlp_block(block, found) if isinstance(found, Mlp) else moe_block(block, found)
+
+
+def _is_cut(tracer: Tracer, e: Element, sums: int = 2) -> bool:
+    """Whether a projection's all-reduce is among the terms of `e`, with a bias or a residual."""
+    if part := summand(tracer, e):
+        return is_projection(part.node)
+    sides = tracer.pair(e, "add") if sums else None
+    return any(_is_cut(tracer, side, sums - 1) for side in sides or ())
+
+
+def _blocks(matcher: Matcher, node: Node) -> None:
+    """Fuses the terms of the sum `node` that are blocks of a split layer."""
+    if (result := stages.as_matrix(node, None)) is None:
+        return
+    tracer, (out, rows, width) = matcher.tracer(node), result
+    if _is_cut(tracer, out):
+        matcher.settle(node)
+    for term, other in both_orders(tracer.pair(out, "add")):
+        part = summand(tracer, term)
+        # A block that every rank has whole counts too, beside one that is split.
+        if part is None and (_is_cut(tracer, term) or not _is_cut(tracer, other)):
+            continue
+        if not matcher.is_free((e := part or term).node):
+            continue
+        with matcher.attempt(node):
+            before = behind_moves(e.node.args[0]) if is_projection(e.node) else None
+            if part and before and is_attention(before):
+                matcher.take(_attention_block(matcher, e.node, before))
+            else:
+                matcher.take(_feed_forward(tracer, e, rows, width))
+
+
+def match_blocks(matcher: Matcher) -> None:
+    if any(map(is_wait, matcher.timeline.nodes)):
+        sums = matcher.free(lambda node: nodes.name(node) == "add" and is_fusable(node))
+        for node in reversed(list(sums)):  # so that experts take their shared one with them
+            if matcher.is_free(node):
+                _blocks(matcher, node)

@@ -1,0 +1,1 @@
+"""Reading a graph, and adding to it."""

@@ -1,1 +1,0 @@
-"""Recognises blocks between hyper-connections, as DeepSeek V4 has them."""

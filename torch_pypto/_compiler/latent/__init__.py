@@ -1,1 +1,0 @@
-"""Multi-head latent attention and the lightning indexer."""

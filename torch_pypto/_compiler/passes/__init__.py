@@ -1,0 +1,1 @@
+"""Changing a graph: into canonical ATen, and then into fused ops."""

@@ -1,0 +1,1 @@
+"""Recognisers, each of one primitive or stage."""

@@ -1,0 +1,253 @@
+"""Recognisers for a projection, RMSNorm and SwiGLU. Each returns None for anything else."""
+
+import math
+from typing import Any, NamedTuple, TypeVar
+
+from torch.fx import Node
+
+from ..._runtime.errors import DeclinedError, Reason
+from ..graph import nodes
+from ..graph.elements import Element, Tracer
+from ..graph.indices import ZERO, Axis, Index, Size
+
+T = TypeVar("T")
+
+
+class Rows(NamedTuple):
+    """Rows [start, start + size) of a graph input: all of a weight, or its part of a packed one."""
+
+    node: Node
+    start: int
+    size: int
+
+
+class Linear(NamedTuple):
+    x: Element  # over `depth`
+    depth: Axis
+    weight: Rows
+    bias: Rows | None
+    scale: Rows | None = None  # of an int8 weight
+
+
+class Norm(NamedTuple):
+    x: Element
+    weight: Rows
+    eps: float
+    bias: Rows | None = None
+
+
+class Gated(NamedTuple):
+    """silu(gate) * up, with gate first clamped to at most `limit`, and up to within it."""
+
+    gate: Element
+    up: Element
+    limit: float | None
+
+
+def mismatch(detail: str, at: Element) -> DeclinedError:
+    return DeclinedError(Reason.PATTERN, detail, nodes.source_line(at.node))
+
+
+def need(found: T | None, detail: str, at: Element) -> T:
+    if not found:
+        raise mismatch(detail, at)
+    return found
+
+
+def parameter(tracer: Tracer, e: Element, feature: Index, count: Size, *rest: Index) -> Rows | None:
+    """The graph input of which `e` is element [start + feature, *rest]."""
+    e = tracer.source(e)
+    if e.node.op not in ("placeholder", "get_attr") or e.at[1:] != rest or not e.at:
+        return None
+    start = e.at[0].offset - feature.offset
+    if e.at[0].terms != feature.terms or not isinstance(start, int) or not isinstance(count, int):
+        return None
+    return Rows(e.node, start, count) if 0 <= start <= nodes.shape(e.node)[0] - count else None
+
+
+def is_projection(node: Node) -> bool:
+    if nodes.name(node) in ("matmul", "mm"):
+        return len(nodes.shape(node.all_input_nodes[-1])) == 2
+    return nodes.name(node) in ("linear", "int8_linear")
+
+
+def linear(tracer: Tracer, e: Element, feature: Index, count: Size) -> Linear | None:
+    """`e` as output `feature`, of `count`, of a projection."""
+    e = tracer.source(e)
+    for y, added in both_orders(tracer.pair(e, "add")):
+        bias = parameter(tracer, added, feature, count)
+        if bias and (found := linear(tracer, y, feature, count)) and found.bias is None:
+            return found._replace(bias=bias)
+    if not tracer.op(e) or not is_projection(e.node):
+        return None
+    x, matrix, *added_to = nodes.arguments(e.node).values()
+    scale = None
+    if tracer.op(e) == "int8_linear":
+        column, *added_to, _ = added_to
+        if not (
+            scale := parameter(tracer, Element(column, (e.at[-1], ZERO)), feature, count, ZERO)
+        ):
+            return None
+    depth = Axis("depth", nodes.shape(x)[-1])
+    at = (e.at[-1], depth.at) if tracer.op(e).endswith("linear") else (depth.at, e.at[-1])
+    if len(nodes.shape(matrix)) != 2:
+        return None
+    weight = parameter(tracer, Element(matrix, at), feature, count, depth.at)
+    if weight is None or nodes.shape(weight.node)[1] != depth.size:
+        return None
+    bias = None
+    if any(added_to) and not (bias := parameter(tracer, e.operand(added_to[0]), feature, count)):
+        return None
+    return Linear(tracer.source(e.moved(x, -1, depth.at)), depth, weight, bias, scale)
+
+
+def both_orders(pair: tuple[Element, Element] | None) -> list[tuple[Element, Element]]:
+    return [] if pair is None else [pair, (pair[1], pair[0])]
+
+
+def _power(tracer: Tracer, e: Element) -> tuple[Element, float]:
+    """`e` as a base and an exponent."""
+    factor, inner = tracer.scaled(e)
+    if factor != 1:
+        return tracer.source(e), 1
+    op, args = tracer.op(inner), list(inner.node.args)
+    exponent = {"rsqrt": -0.5, "sqrt": 0.5, "reciprocal": -1, "square": 2}.get(op)
+    if op == "pow" and isinstance(args[1], int | float):
+        exponent = args[1]
+    elif (pair := tracer.pair(inner, "mul")) and pair[0] == pair[1]:
+        exponent = 2
+    if exponent is None:
+        return inner, 1
+    if exponent == 2:  # sqrt(x ** 2) is not x
+        return tracer.input(inner), 2
+    base, further = _power(tracer, tracer.input(inner))
+    return (tracer.input(inner), exponent) if further == 2 else (base, exponent * further)
+
+
+def _mean_square(tracer: Tracer, e: Element, axis: Axis) -> tuple[Element, float] | None:
+    """(x, eps), if `e` is mean(x ** 2) + eps along a dimension that `axis` covers."""
+    if tracer.op(e) != "add" or e.node.kwargs or not isinstance(eps := e.node.args[1], int | float):
+        return None
+    factor, total = tracer.scaled(tracer.input(e))
+    if tracer.op(total) not in ("mean", "sum") or eps < 0:
+        return None
+    named = nodes.arguments(total.node)
+    squares, dims = named["self"], list(named.get("dim") or ())
+    if (
+        len(dims) != 1
+        or nodes.shape(squares)[dims[0]] != axis.size
+        or not isinstance(axis.size, int)
+    ):
+        return None
+    if not math.isclose(factor, 1 if tracer.op(total) == "mean" else 1 / axis.size):
+        return None
+    dim = dims[0] % len(nodes.shape(squares))
+    at = (*total.at[:dim], axis.at, *total.at[dim + named["keepdim"] :])
+    x, exponent = _power(tracer, Element(squares, at))
+    return (x, float(eps)) if exponent == 2 else None
+
+
+def _factors(tracer: Tracer, e: Element, sign: int = 1) -> list[tuple[Element, int]]:
+    """A product's or quotient's two sides, each with its exponent."""
+    pair = tracer.pair(e, "mul", "div")
+    return (
+        []
+        if pair is None
+        else [(pair[0], sign), (pair[1], sign if tracer.op(e) == "mul" else -sign)]
+    )
+
+
+def _normalised(
+    tracer: Tracer, factors: list[tuple[Element, int]], axis: Axis, feature: Index
+) -> Norm | None:
+    """Three factors as x, its inverse RMS and a weight, in any order."""
+    for i, (root, sign) in enumerate(factors):
+        base, exponent = _power(tracer, root)
+        others = [factor for j, (factor, s) in enumerate(factors) if j != i and s == 1]
+        if exponent * sign != -0.5 or len(others) != 2:
+            continue
+        if found := _mean_square(tracer, base, axis):
+            for x, gain in both_orders((others[0], others[1])):
+                weight = parameter(tracer, gain, feature, axis.size)
+                if weight and x == tracer.source(found[0].replace(axis, feature)):
+                    return Norm(found[0], weight, found[1])
+    return None
+
+
+def _builtin_norm(
+    tracer: Tracer, e: Element, gain: Element | None, axis: Axis, feature: Index
+) -> Norm | None:
+    if tracer.op(e) != "rms_norm":
+        return None
+    x, over, own_gain, eps = nodes.arguments(e.node).values()
+    if len(over) != 1 or nodes.shape(x)[-1] != axis.size or e.at[-1] != feature:
+        return None
+    if (gain is None) == (own_gain is None):
+        return None
+    weight = parameter(tracer, gain or e.operand(own_gain), feature, axis.size)
+    default_eps = 2.0**-23  # fp32's, in which it computes
+    source = tracer.source(e.moved(x, -1, axis.at))
+    return weight and Norm(source, weight, default_eps if eps is None else eps)
+
+
+def rms_norm(tracer: Tracer, e: Element, axis: Axis, feature: Index | None = None) -> Norm | None:
+    """`e` as output `feature` of an RMSNorm along `axis`. The result's `x` covers `axis`."""
+    e, feature = tracer.source(e), feature or axis.at
+    if found := _builtin_norm(tracer, e, None, axis, feature):
+        return found
+    for normed, gain in both_orders(tracer.pair(e, "mul")):
+        if found := _builtin_norm(tracer, normed, gain, axis, feature):
+            return found
+    outer = _factors(tracer, e)
+    for split, kept in zip(outer, reversed(outer), strict=True):
+        if found := _normalised(tracer, [*_factors(tracer, *split), kept], axis, feature):
+            return found
+    return None
+
+
+def weightless_norm(tracer: Tracer, e: Element, axis: Axis) -> tuple[Element, float] | None:
+    """(x, eps), if `e` is x over its RMS along `axis`."""
+    factors = _factors(tracer, tracer.source(e))
+    for (x, x_sign), (root, sign) in zip(factors, reversed(factors), strict=True):
+        base, exponent = _power(tracer, root)
+        found = _mean_square(tracer, base, axis) if (x_sign, exponent * sign) == (1, -0.5) else None
+        if found and found[0] == x and not base.depends_on(axis):
+            return found
+    return None
+
+
+def biased_rms_norm(tracer: Tracer, e: Element, axis: Axis) -> Norm | None:
+    """Like `rms_norm`, where a bias may follow."""
+    for normed, added in both_orders(tracer.pair(tracer.source(e), "add")):
+        bias = parameter(tracer, added, axis.at, axis.size)
+        if bias and (found := rms_norm(tracer, normed, axis)):
+            return found._replace(bias=bias)
+    return rms_norm(tracer, e, axis)
+
+
+def _swiglu(tracer: Tracer, e: Element) -> tuple[Element, Element] | None:
+    """(gate, up), if `e` is silu(gate) * up."""
+    for activated, up in both_orders(tracer.pair(tracer.source(e), "mul")):
+        if tracer.op(activated) == "silu":
+            return tracer.input(activated), up
+        for gate, sigmoid in both_orders(tracer.pair(activated, "mul")):
+            if tracer.op(sigmoid) == "sigmoid" and tracer.input(sigmoid) == gate:
+                return gate, up
+    return None
+
+
+def _bounds(tracer: Tracer, e: Element) -> tuple[Any, Any] | None:
+    if tracer.op(e) not in ("clamp", "clamp_max"):
+        return None
+    named = nodes.arguments(e.node)
+    return named.get("min"), named["max"]
+
+
+def clamped_swiglu(tracer: Tracer, e: Element) -> Gated | None:
+    if (found := _swiglu(tracer, e)) is None:
+        return None
+    gate, up = found
+    lowest, limit = _bounds(tracer, gate) or (None, None)
+    if lowest is None and isinstance(limit, int | float) and _bounds(tracer, up) == (-limit, limit):
+        return Gated(tracer.input(gate), tracer.input(up), float(limit))
+    return Gated(gate, up, None)

@@ -1,0 +1,1 @@
+"""The PyPTO package: its interpreter and cost model, each in a child process."""

@@ -1,0 +1,99 @@
+"""The `triton` executor: the Triton kernels, through CUDA, triton-ascend or the interpreter."""
+
+import threading
+from contextlib import AbstractContextManager
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._ops.contract import Arguments, Contract, Sizes
+from ..._ops.operands import Operands
+from ..._runtime import native
+from ..._runtime.choice import Runner
+from ..ascend.npu import card
+from . import machine
+from .tiles import BY_DEVICE, Tiles
+
+_MOST_HEAD_DIM = 256
+_MOST_GROUP = 32
+_MOST_POSITIONS = 2**24  # they are compared in fp32
+
+_interpreting = threading.Lock()  # the interpreter patches triton.language while it runs
+
+
+def _is_read_in_place(name: str) -> bool:
+    return name.endswith(("_weight", "_cache"))
+
+
+def _size_problem(call: Operands, tokens: int, tiles: Tiles) -> str | None:
+    tensors = call.tensors()
+    outputs = {
+        name: (tensor.shape[0] - 1) // tiles.many_tokens.columns + 1
+        for name, tensor in tensors.items()
+        if name.endswith("_weight")
+    }
+    qkv = sum(outputs.get(f"{name}_weight", 0) for name in "qkv")
+    grids = [((tokens - 1) // tiles.many_tokens.rows + 1) * n for n in (qkv, *outputs.values())]
+    if "key_cache" in tensors and (head_dim := call.key_cache.shape[3]) > _MOST_HEAD_DIM:
+        return f"head_dim is {head_dim}, and the most is {_MOST_HEAD_DIM}"
+    if "slots" in tensors:
+        grids.append(2 * tokens)
+    if "block_table" in tensors:
+        _, page_size, kv_heads, head_dim = call.key_cache.shape
+        sequences, width = call.block_table.shape
+        heads = call.query.shape[1] if "query" in tensors else call.q_weight.shape[0] // head_dim
+        if heads // kv_heads > _MOST_GROUP:
+            return f"{heads // kv_heads} heads share a KV head, and the most is {_MOST_GROUP}"
+        if tokens > 0 and sequences == 0:
+            return "block_table has no sequence for the tokens to belong to"
+        if width * page_size > _MOST_POSITIONS:
+            return f"block_table spans more than {_MOST_POSITIONS} positions"
+        grids.append((tokens // tiles.query_rows(head_dim) + sequences) * heads)
+    if any(programs > tiles.most_programs for programs in grids):
+        return f"{tokens} tokens need more than the {tiles.most_programs} programs of one launch"
+    return None
+
+
+def declines(contract: Contract, call: Operands) -> str | None:
+    first, tensors = getattr(call, contract.names[0]), call.tensors()
+    if (problem := machine.problem(first.device)) is not None:
+        return problem
+    from .stages import OPS
+
+    if contract.name not in OPS:
+        return "it has no kernel for this op"
+    if first.dtype not in (torch.bfloat16, torch.float16):
+        return f"its kernels take bfloat16 and float16, not {first.dtype}"
+    for name, tensor in tensors.items():
+        if _is_read_in_place(name) and tensor.stride(-1) != 1:
+            return f"the last axis of {name} is not contiguous"
+    return _size_problem(call, first.shape[0], BY_DEVICE[first.device.type])
+
+
+def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
+    from .stages import OPS
+
+    device = getattr(call, contract.names[0]).device
+    op, tiles = OPS[contract.name], BY_DEVICE[device.type]
+    gapped = [
+        name
+        for name, tensor in call.tensors().items()
+        if not (_is_read_in_place(name) or tensor.is_contiguous())
+    ]
+
+    def run(args: Arguments) -> Tensor:
+        call = contract.bind(args)
+        if device.type == "npu":
+            card.check_formats(call.tensors())
+        context: AbstractContextManager[Any] = _interpreting
+        if device.type == "cpu":
+            native.reader(contract).check_indices(args)
+        else:  # Triton launches on the current device, wherever the tensors are
+            context = torch.get_device_module(device).device(device)
+        for name in gapped:
+            setattr(call, name, getattr(call, name).contiguous())
+        with context:
+            return op(call, tiles)
+
+    return run

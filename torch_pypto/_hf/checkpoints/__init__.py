@@ -1,1 +1,0 @@
-"""Reading and writing W8A8 checkpoints, in formats that others define."""

@@ -1,0 +1,100 @@
+"""What transformers' tensor and expert parallelism leave on a model's modules."""
+
+import inspect
+import sys
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from ..._runtime.errors import DeclinedError, Reason
+
+COLUMNS, ROWS, EXPERTS, LATENT = "colwise", "rowwise", "ep_dispatch_experts", "mla_kv_a_proj"
+SHARDING_STYLES = (COLUMNS, ROWS)
+_PACKAGE = "transformers.distributed."
+
+
+def is_split(tensor: Tensor) -> bool:
+    return type(tensor).__name__ == "DTensor"
+
+
+def is_for_training(hook: Any) -> bool:
+    """transformers hooks replicated norms, only to sum their gradients."""
+    return getattr(hook, "__module__", "").startswith(_PACKAGE)
+
+
+def style_of(module: nn.Module, forward: Any = None) -> str | None:
+    """The name, in a parallel plan, of what has wrapped the module's own forward."""
+    forward = forward or module.__dict__.get("forward")
+    if not inspect.isfunction(forward) or not forward.__module__.startswith(_PACKAGE):
+        return None
+    wrapped = inspect.getclosurevars(forward).nonlocals
+    if (experts := wrapped.get("implementation")) is not None:
+        # Experts are summed over the ranks that share their tokens, and over no others.
+        return EXPERTS if experts.shares_batch else "experts over ranks with different tokens"
+    styles = sys.modules[f"{_PACKAGE}tensor_parallel"].ALL_PARALLEL_STYLES
+    if getattr(wrapped.get("original_forward"), "__func__", None) is not type(module).forward:
+        return None
+    return next((name for name in styles if styles[name] is wrapped.get("self")), None)
+
+
+def is_gathered(head: Any, forward: Any) -> bool:
+    """Whether each rank has an equal share of an LM head's rows, and gets all the logits."""
+    return (
+        style_of(head, forward) == "colwise_gather_output"
+        and head.out_features % head.weight.device_mesh.size() == 0
+    )
+
+
+class Split:
+    """How one layer is split. Its two blocks are read in turn, each ended by `finish`."""
+
+    def __init__(self) -> None:
+        self.group: Any = None
+        self._parts: dict[str, bool] = {}
+
+    @property
+    def rank(self) -> int:
+        return dist.get_rank(self.group)
+
+    @property
+    def size(self) -> int:
+        return dist.get_world_size(self.group)
+
+    def local(self, tensor: Any) -> Tensor:
+        if tensor.device_mesh.ndim != 1:
+            raise DeclinedError(Reason.MODULE, "a weight is split along several axes of a mesh")
+        self.group = self.group or tensor.device_mesh.get_group()
+        return tensor.to_local()
+
+    def gather(self, columns: Tensor) -> Tensor:
+        """[rows, n] -> [rows, ranks * n]"""
+        parts = [torch.empty_like(columns) for _ in range(self.size)]
+        dist.all_gather(parts, columns, self.group)
+        return torch.cat(parts, 1)
+
+    def expect(self, name: str, is_split: bool) -> None:
+        self._parts[name] = is_split
+
+    def finish(self) -> bool:
+        """Whether the projections that were read since the last call are split."""
+        parts, self._parts = self._parts, {}
+        whole = [name for name, is_split in parts.items() if not is_split]
+        if whole and len(whole) < len(parts):
+            raise DeclinedError(Reason.MODULE, f"{whole[0]} is not split, and its neighbours are")
+        return len(whole) < len(parts)
+
+
+def check_divides(config: Any, split: Any) -> None:
+    """Raises unless a DistributedConfig gives every rank whole heads, and equal shares."""
+    from transformers.distributed.configuration_utils import DistributedConfig
+
+    split = DistributedConfig.from_dict(split) if isinstance(split, dict) else split
+    ranks = 1 if split.tp_plan == {} else split.tp_size
+    sizes = dict.fromkeys(
+        ("num_attention_heads", "num_key_value_heads", "intermediate_size"), ranks
+    )
+    for name, ranks in {**sizes, "num_local_experts": split.ep_size}.items():
+        if (size := getattr(config, name, None)) and size % ranks:
+            raise ValueError(f"{name} is {size}, which does not divide among {ranks} ranks")

@@ -1,0 +1,1 @@
+"""Quantised modules, and reading and writing their checkpoints."""

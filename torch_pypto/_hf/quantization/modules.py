@@ -1,0 +1,155 @@
+"""The modules of an int8 model, which `patch` and the backend fuse like their float twins."""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, ClassVar, Self
+
+import torch
+from torch import Tensor, nn
+
+from ..._ops.reference import swiglu
+
+
+def frozen(tensor: Tensor) -> nn.Parameter:
+    return nn.Parameter(tensor, requires_grad=False)
+
+
+class Int8Module(nn.Module):
+    """Each int8 parameter has a scale for each row, under its name followed by `_scale`."""
+
+    WEIGHTS: ClassVar[tuple[str, ...]]
+    _hf_quantized_needs_local_tp = True  # split over ranks, it is given each rank's own tensors
+
+    @classmethod
+    def convert(
+        cls, module: nn.Module, quantized: Callable[[Tensor], tuple[Tensor, Tensor]]
+    ) -> None:
+        """Changes a float module in place, so that its hooks and whatever refers to it remain."""
+        made = {name: quantized(module.get_parameter(name)) for name in cls.WEIGHTS}
+        for name, (codes, scale) in made.items():
+            setattr(module, name, frozen(codes))
+            setattr(module, f"{name}_scale", frozen(scale))
+        module.__class__ = cls
+
+    def _save_to_state_dict(self, *args: Any) -> None:
+        """A float model that holds this module would write its codes as if they were weights."""
+        frame = inspect.currentframe()
+        while frame := frame and frame.f_back:
+            if frame.f_code.co_qualname == "PreTrainedModel.save_pretrained":
+                raise ValueError(
+                    "only a part of this model was quantised or loaded as int8: call "
+                    "torch_pypto.quantize on the whole model, and save that"
+                )
+        super()._save_to_state_dict(*args)
+
+    def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
+        """A cast of the model leaves the scales in fp32."""
+        before = [getattr(self, f"{name}_scale").data for name in self.WEIGHTS]
+        super()._apply(fn, recurse)
+        for name, scale in zip(self.WEIGHTS, before, strict=True):
+            if (after := getattr(self, f"{name}_scale")).dtype != scale.dtype:
+                after.data = scale.to(after.device)
+        return self
+
+
+class Int8Linear(Int8Module):
+    """weight: int8 [out, in]; weight_scale: fp32 [out, 1]. The names are compressed-tensors'."""
+
+    WEIGHTS = ("weight",)
+    in_features: int
+    out_features: int
+    weight: nn.Parameter
+    weight_scale: nn.Parameter
+    bias: nn.Parameter | None
+
+    def forward(self, input: Tensor) -> Tensor:
+        rows = input.reshape(-1, input.shape[-1])
+        bias = None if self.bias is None else self.bias.to(input.dtype)  # differs under autocast
+        out = torch.ops.pypto.int8_linear.default(rows, self.weight, self.weight_scale, bias)
+        return out.view(*input.shape[:-1], out.shape[1])
+
+    def extra_repr(self) -> str:
+        return nn.Linear.extra_repr(self)  # type: ignore[arg-type]
+
+
+@torch.library.custom_op("_torch_pypto::int8_experts", mutates_args=())
+def int8_experts(
+    hidden: Tensor,
+    chosen: Tensor,
+    weights: Tensor,
+    in_weight: Tensor,
+    in_scale: Tensor,
+    out_weight: Tensor,
+    out_scale: Tensor,
+    limit: float | None,
+) -> Tensor:
+    """What int8 experts run when no larger op has taken them in. One node, for the backend."""
+    project, out = (
+        torch.ops.pypto.int8_linear.default,
+        torch.zeros_like(hidden, dtype=torch.float32),
+    )
+    for expert in chosen[chosen < len(in_weight)].unique().tolist():
+        tokens, places = (chosen == expert).nonzero(as_tuple=True)
+        gate, up = project(hidden[tokens], in_weight[expert], in_scale[expert]).chunk(2, 1)
+        result = project(swiglu(gate, up, limit), out_weight[expert], out_scale[expert])
+        out.index_add_(0, tokens, result.float() * weights[tokens, places, None])
+    return out.to(hidden.dtype)
+
+
+int8_experts.register_fake(lambda hidden, *rest: torch.empty_like(hidden))
+
+
+class Int8Experts(Int8Module):
+    """transformers' stacked experts with int8 weights, and an fp32 [experts, out, 1] scale each."""
+
+    WEIGHTS = ("gate_up_proj", "down_proj")
+    gate_up_proj: nn.Parameter
+    gate_up_proj_scale: nn.Parameter
+    down_proj: nn.Parameter
+    down_proj_scale: nn.Parameter
+    limit: float | None = None
+
+    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
+        weights = self.gate_up_proj, self.gate_up_proj_scale, self.down_proj, self.down_proj_scale
+        return int8_experts(hidden_states, top_k_index, top_k_weights, *weights, self.limit)
+
+
+def int8_twin(module: nn.Module | None) -> type[Int8Module] | None:
+    """What a module in floating point can be converted to."""
+    kind = type(module)
+    if kind.__module__.startswith("transformers.") and kind.__name__.endswith("Experts"):
+        return Int8Experts
+    return Int8Linear if kind is nn.Linear else None
+
+
+def stays_float(name: str) -> bool:
+    """Routers and the indexer's head weights make choices, and attention absorbs kv_b_proj."""
+    return name.endswith((".gate", ".weights_proj", ".kv_b_proj"))
+
+
+class BiasedRMSNorm(nn.Module):
+    """The bias centres each channel of the activations, so that they quantise better."""
+
+    def __init__(self, norm: Any) -> None:
+        super().__init__()
+        self.weight, self.variance_epsilon = norm.weight, norm.variance_epsilon
+        self.bias = frozen(torch.zeros_like(norm.weight))
+
+    def forward(self, hidden_states: Tensor) -> Tensor:
+        x = hidden_states.float()
+        x = x * torch.rsqrt(x.pow(2).mean(-1, keepdim=True) + self.variance_epsilon)
+        return (x * self.weight + self.bias).to(hidden_states.dtype)
+
+
+def check_no_codes_as_floats(model: nn.Module) -> None:
+    """transformers casts an int8 tensor to the model's dtype if it knows no better, silently."""
+    for name, module in model.named_modules():
+        if type(module) is not nn.Linear or type(weight := module.weight) is not nn.Parameter:
+            continue
+        if weight.is_floating_point() and not weight.is_meta:
+            rows = weight.detach()[:4].float()
+            if 32 <= rows.abs().max() <= 128 and torch.equal(rows, rows.round()):
+                raise ValueError(
+                    f"{name} holds int8 codes that were loaded as {weight.dtype}, without their "
+                    "scales: load the checkpoint with torch_pypto.from_pretrained"
+                )

@@ -1,0 +1,1 @@
+"""A module for each checkpoint format, which turns files into the modules' tensors."""

@@ -1,0 +1,92 @@
+"""The ops of DeepSeek V4, whose blocks read from and write to several residual streams."""
+
+from collections.abc import Callable
+
+import torch.nn.functional as F
+from torch import Tensor
+
+from ...checks import require
+from ...contract import Contract
+from ...operands import Operands, Spec
+from ...reference import rms_norm
+from .. import moe
+from . import attention
+
+_MOST_STREAMS = 16
+_MOST_SINKHORN_STEPS = 1000
+
+
+def _mixes(call: Operands) -> list[Tensor]:
+    """The logits of how the streams are read and, for a block, written and carried over."""
+    count, flat = call.streams.shape[1], call.streams.flatten(1).float()
+    raw = F.linear(F.rms_norm(flat, flat.shape[1:], eps=call.eps), call.mix_weight.float())
+    parts = [count, count, count * count][: len(call.mix_scale)]
+    logits = zip(raw.split(parts, 1), call.mix_scale, call.mix_base.split(parts), strict=True)
+    return [x * scale.float() + base for x, scale, base in logits]
+
+
+def _read(call: Operands, logits: Tensor) -> Tensor:
+    collapsed = ((logits.sigmoid() + call.mix_eps)[..., None] * call.streams).sum(1)
+    return rms_norm(collapsed, call.block_norm, call.eps)
+
+
+def _around(block: Callable[[Operands, Tensor], Tensor]) -> Callable[[Operands], Tensor]:
+    def run(call: Operands) -> Tensor:
+        read, write, carry = _mixes(call)
+        carry = carry.unflatten(1, (read.shape[1], -1)).softmax(2) + call.mix_eps
+        for step in range(2 * call.sinkhorn_steps - 1):
+            carry = carry / (carry.sum(1 + step % 2, keepdim=True) + call.mix_eps)
+        written = 2 * write.sigmoid()[..., None] * block(call, _read(call, read))[:, None]
+        return (written + carry.mT @ call.streams.float()).to(call.dtype())
+
+    return run
+
+
+def _relate(parts: int) -> Callable[[Operands, dict[str, int]], None]:
+    def relate(call: Operands, sizes: dict[str, int]) -> None:
+        count = sizes["streams"]
+        require(count <= _MOST_STREAMS, f"streams has {count} streams, over {_MOST_STREAMS}")
+        shape = [count if parts == 1 else (2 + count) * count, count * sizes["hidden"]]
+        require(
+            [sizes["mixes"], sizes["streams*hidden"]] == shape,
+            f"mix_weight must be {shape} for {count} streams and is {list(call.mix_weight.shape)}",
+        )
+        require(sizes["mix_parts"] == parts, f"mix_scale must have {parts} elements")
+        require(
+            1 <= call.sinkhorn_steps <= _MOST_SINKHORN_STEPS,
+            f"sinkhorn_steps must be 1 to {_MOST_SINKHORN_STEPS} and is {call.sinkhorn_steps}",
+        )
+
+    return relate
+
+
+_MIX = "streams mix_weight mix_base mix_scale block_norm"
+
+HYPER_ATTENTION = Contract(
+    "hyper_attention",
+    f"{_MIX} q_down_weight q_down_norm q_up_weight kv_down_weight kv_norm sinks o_down_weight "
+    "o_up_weight cos sin latent_cache slots block_table lengths window",
+    f"query_starts mask eps scale mix_eps sinkhorn_steps executor {attention.POOL} "
+    f"{attention.POOL_PAGING} {attention.INDEXER} top_k",
+    Spec("tokens streams hidden"),
+    _around(attention.attention),
+    (_relate(3), attention.relate),
+)
+HYPER_MOE = Contract(
+    "hyper_moe",
+    f"{_MIX} {moe.REQUIRED}",
+    f"{moe.OPTIONS} mix_eps sinkhorn_steps",
+    Spec("tokens streams hidden"),
+    _around(moe.mixture),
+    (_relate(3), moe.relate),
+)
+HYPER_HEAD = Contract(
+    "hyper_head",
+    _MIX.removesuffix(" block_norm"),
+    "block_norm eps mix_eps executor",
+    Spec("tokens hidden"),
+    lambda call: _read(call, _mixes(call)[0]).to(call.dtype()),
+    (_relate(1),),
+)
+
+CONTRACTS = (HYPER_ATTENTION, HYPER_MOE, HYPER_HEAD)

@@ -1,1 +1,0 @@
-"""The bridge from ops to PyPTO kernels, shared by `ascend`, `sim` and the cost model."""

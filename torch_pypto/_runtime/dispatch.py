@@ -1,0 +1,100 @@
+"""Registers the contracts as `torch.ops.pypto.*`."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .. import _host
+from .._ops.checks import check, check_gradients, check_tangents
+from .._ops.contract import Arguments, Contract
+from .._ops.families import CONTRACTS
+from . import events
+from .choice import Runner, check_name, choose, load
+from .errors import ExecutorError, announce
+
+_MOST_PLANS = 256  # a growing cache has a new signature at every step
+
+library = torch.library.Library("pypto", "DEF")
+
+
+class Op:
+    """Checks a signature and chooses its executor once; later calls only look it up."""
+
+    def __init__(self, contract: Contract) -> None:
+        self.contract = contract
+        self.written = [contract.names.index(name) for name in contract.written]
+        self.plans: dict[bytes, tuple[str, Runner]] = {}
+
+    def plan(self, args: Arguments) -> tuple[str, Runner]:
+        call = self.contract.bind(args)
+        sizes = check(self.contract, call)
+        name, refusal = choose(self.contract, call)
+        if refusal is not None and call.executor != "auto":
+            raise ExecutorError(refusal.detail)
+        announce([refusal] if refusal else [], strict=False)
+        if sizes["tokens"] == 0:
+            return name, lambda args: self.fake(*args)
+        return name, load(name).prepare(self.contract, call, sizes)
+
+    def _planned(self, args: Arguments) -> tuple[str, Runner]:
+        signature = _host.signature(args)
+        if (plan := self.plans.get(signature)) is None:
+            if len(self.plans) >= _MOST_PLANS:
+                self.plans.clear()
+            plan = self.plans[signature] = self.plan(args)
+        return plan
+
+    def run(self, *args: Any) -> Tensor:
+        return self.launch(args)
+
+    def launch(self, args: Arguments) -> Tensor:
+        if torch.is_grad_enabled():
+            check_gradients(self.contract.bind(args))
+        if forward_ad._current_level >= 0:
+            check_tangents(self.contract.bind(args))
+        executor, runner = self._planned(args)
+        run: Callable[[], Tensor] = partial(runner, args)
+        for interceptor in events.interceptors:
+            run = partial(interceptor, events.Launch(self.contract, executor, args), run)
+        out = run()
+        self._note(args, executor)
+        return out
+
+    def add_to(self, batch: _host.Batch, args: Arguments) -> Tensor | None:
+        """Checks the call and returns its result, which `batch.run` fills. Only `cpu` can."""
+        if (out := batch.add_planned(self.plans, args)) is None:
+            if not isinstance(runner := self._planned(args)[1], _host.Launcher):
+                return None
+            out = batch.add(runner, args)
+        self._note(args, "cpu")
+        return out
+
+    def _note(self, args: Arguments, executor: str) -> None:
+        for record in events.records:
+            record.launches.append((self.contract.name, executor))
+        torch._C._increment_version(
+            [args[i] for i in self.written if i < len(args) and args[i] is not None]
+        )
+
+    def fake(self, *args: Any) -> Tensor:
+        call = self.contract.bind(args)
+        if torch.is_grad_enabled():
+            check_gradients(call)
+        check_name(call.executor)
+        shape, dtype = self.contract.result_type(call, check(self.contract, call))
+        return args[0].new_empty(shape, dtype=dtype)
+
+
+OPS = {name: Op(contract) for name, contract in CONTRACTS.items()}
+
+
+# torch.library.custom_op would do the same at ten times the cost of each call.
+for _name, _op in OPS.items():
+    library.define(_op.contract.schema, tags=torch.Tag.pt2_compliant_tag)
+    library.impl(_name, _op.run, "CompositeExplicitAutograd")
+    library.impl(_name, torch.library.fallthrough_kernel, "Autograd")
+    torch.library.register_fake(f"pypto::{_name}", _op.fake, lib=library)

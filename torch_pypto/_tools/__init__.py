@@ -1,0 +1,1 @@
+"""The commands, and what shows or checks a run."""

@@ -1,0 +1,118 @@
+"""Price one layer's decode step with PyPTO's cost model of the Ascend A2 and A3."""
+
+import argparse
+import json
+from pathlib import Path
+
+from ..._executors.ascend.npu.chips import CUBE_CORES, DEFAULT_CHIP
+from ..._executors.ascend.pypto.cost_model import Keep
+from ..._runtime.progress import elapsed
+from ..._runtime.timeline import Level
+from ..explain import table
+from ..simulate.families import PRESETS, shape_of
+from ..simulate.pricing import Simulation, simulate
+from ..simulate.workload import Shape, Step
+from ..swimlane import files
+from . import loading
+
+
+def _chip(name: str) -> str:
+    """Also as npu-smi writes it, without "Ascend"."""
+    for known in CUBE_CORES:
+        if name.lower() in (known.lower(), known.lower().removeprefix("ascend")):
+            return known
+    raise argparse.ArgumentTypeError(f"{name!r} is not one of {', '.join(CUBE_CORES)}")
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "model", help=f"a folder, a name on the Hugging Face Hub, or one of {', '.join(PRESETS)}"
+    )
+    parser.add_argument("--batch", type=loading.positive, default=1)
+    parser.add_argument("--context", type=loading.positive, default=1024, help="tokens a sequence")
+    parser.add_argument("--int8", action="store_true", help="with the layer's projections in A8W8")
+    parser.add_argument("--unfused", action="store_true", help="launch the stages one by one")
+    parser.add_argument(
+        "--tp", type=loading.positive, default=1, metavar="N", help="price one of N ranks' shard"
+    )
+    parser.add_argument(
+        "--chip",
+        type=_chip,
+        default=DEFAULT_CHIP,
+        metavar="NAME",
+        help=f"one of {', '.join(CUBE_CORES)}; default {DEFAULT_CHIP}",
+    )
+    parser.add_argument(
+        "--swimlane",
+        nargs="?",
+        type=int,
+        choices=[level.value for level in Level],
+        const=4,
+        default=0,
+        metavar="LEVEL",
+        help="write a Perfetto trace and a picture. 0: off; 1: core timing; 2: + dispatch and "
+        "fan-out; 3: + scheduler phases; 4, or no number: + orchestration phases",
+    )
+    parser.add_argument(
+        "--keep",
+        choices=("kernels", "passes"),
+        help="keep what PyPTO generates, and with `passes` its graph after each pass too",
+    )
+    parser.add_argument(
+        "--output", type=Path, default=Path("simulation"), help="the folder for those files"
+    )
+
+
+def _shape(name: str) -> Shape:
+    if name.lower() in PRESETS and not Path(name).is_dir():
+        return PRESETS[name.lower()]
+    transformers = loading.import_transformers(name)
+    try:
+        config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
+    except OSError as error:
+        raise OSError(f"{error}\nThe presets are {', '.join(PRESETS)}.") from None
+    return shape_of(config)
+
+
+def _show(result: Simulation) -> None:
+    rows: list[list[object]] = [["stage", "cycles", "floor", "ratio"]]
+    total = "layer" if result.workload.whole else "all", result.cycles, result.floor_cycles
+    for name, cycles, floor in (*result.stages, total):
+        rows.append([name, f"{cycles:>9,}", f"{floor:>9,}", f"{cycles / floor:5.2f}"])
+    print(result.timeline.title, "", *table(rows), "", sep="\n")
+    print(
+        "The model does not cap memory bandwidth. With no stage under its floor: "
+        f"{result.capped_cycles:,} cycles, {result.capped_cycles / result.floor_cycles:.2f} x."
+    )
+    if result.ms_per_token is not None:
+        print(
+            f"Modelled time per token: {result.ms_per_token:.1f} ms "
+            f"({result.workload.layers} such layers, and the LM head at its floor)."
+        )
+
+
+def run(options: argparse.Namespace) -> int:
+    step = Step(options.batch, options.context, options.int8, options.unfused, options.tp)
+    workload, level = _shape(options.model).workload(step), Level(options.swimlane)
+    keep = Keep(options.output / "pypto", options.keep == "passes") if options.keep else None
+    if keep is not None and keep.folder.exists():
+        raise FileExistsError(f"{keep.folder} is there already: remove it or give another --output")
+    if level or keep:
+        options.output.mkdir(parents=True, exist_ok=True)
+    loading.note("Compiling the layer and running the cost model. A large one takes minutes.")
+    with elapsed("At work"):
+        title = f"A layer of {options.model}, {step}"
+        result = simulate(workload, title, level, keep, options.chip)
+    written = files.save(result.timeline, level, options.output, "swimlane") if level else []
+    written += [keep.folder] if keep else []
+    notes = [*workload.notes, *result.timeline.at(level).notes()]
+    if step.tp > 1:
+        notes.insert(0, "Communication is left out: a layer also needs two all-reduces.")
+    if options.json:
+        figures = {"model": options.model, "chip": options.chip, **vars(step), **result.figures()}
+        print(json.dumps(figures | {"files": list(map(str, written)), "notes": notes}))
+    else:
+        _show(result)
+        for line in (*(f"Wrote {path}" for path in written), *notes):
+            print(line)
+    return 0

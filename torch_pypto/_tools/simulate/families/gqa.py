@@ -1,0 +1,100 @@
+"""Qwen3, Qwen2 and Llama."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from ...._executors.ascend.pypto.cost_model import kernel_for
+from ...._ops.contract import Contract
+from ...._ops.families.gqa import (
+    ATTENTION_BLOCK,
+    DECODE_LAYER,
+    MLP_BLOCK,
+    OUTPUT_MLP,
+    PAGED_ATTENTION,
+    QKV_ROPE_CACHE,
+)
+from ...._ops.operands import Operands
+from ...._ops.samples import Widths
+from ..workload import Step, Workload, bytes_of
+
+MODEL_TYPES = ("llama", "qwen2", "qwen3")
+
+_STAGES = (QKV_ROPE_CACHE, PAGED_ATTENTION, OUTPUT_MLP)
+_BLOCKS = (ATTENTION_BLOCK, MLP_BLOCK)
+
+
+@dataclass(frozen=True)
+class Dense:
+    widths: Widths
+    layers: int
+    optional: tuple[str, ...] = ("q_norm", "k_norm")  # the ops' arguments that it has
+    window: int = 0
+
+    def call(self, contract: Contract, step: Step) -> Operands:
+        w = self.widths
+        heads = step.share(w.heads, "num_attention_heads")
+        kv_heads = step.share(w.kv_heads, "num_key_value_heads")
+        sizes = vars(w) | {
+            "heads": heads,
+            "kv_heads": kv_heads,
+            "inner": step.share(w.inner, "intermediate_size"),
+            "outputs": w.inner,
+            "rope_dim": w.head_dim,
+            "q_width": heads * w.head_dim,
+            "kv_width": kv_heads * w.head_dim,
+        }
+        return step.call(contract, sizes, (*self.optional, "final_norm"), window=self.window)
+
+    def front(self, contracts: Sequence[Contract], step: Step) -> Workload:
+        """Kernels that start with the layer, and the stages up to the output projection."""
+        calls = [self.call(contract, step) for contract in contracts]
+        seen = step.batch * min(step.context, self.window or step.context)
+        stage_bytes = {
+            "qkv": bytes_of(calls[0], "q", "k", "v"),
+            "attention": 2 * seen * calls[0].key_cache[0, 0].nbytes,
+        }
+        if output := sum(bytes_of(call, "o") for call in calls):
+            stage_bytes["output"] = output
+        head_bytes = self.widths.vocab * calls[0].hidden[0].nbytes // step.tp
+        kernels = list(map(kernel_for, contracts, calls))
+        return Workload(kernels, stage_bytes, self.layers, head_bytes)
+
+    def workload(self, step: Step) -> Workload:
+        contracts = _BLOCKS if step.tp > 1 else _STAGES if step.unfused else (DECODE_LAYER,)
+        front, call = self.front(contracts, step), self.call(MLP_BLOCK, step)
+        mlp = {"gate_up": bytes_of(call, "gate", "up"), "down": bytes_of(call, "down")}
+        return front._replace(stage_bytes=front.stage_bytes | mlp)
+
+
+PRESETS = {
+    name: Dense(Widths(hidden, heads, 8, 128, inner, 151936), layers)
+    for name, hidden, heads, inner, layers in (
+        ("qwen3-0.6b", 1024, 16, 3072, 28),
+        ("qwen3-1.7b", 2048, 16, 6144, 28),
+        ("qwen3-4b", 2560, 32, 9728, 36),
+        ("qwen3-8b", 4096, 32, 12288, 36),
+        ("qwen3-14b", 5120, 40, 17408, 40),
+        ("qwen3-32b", 5120, 64, 25600, 64),
+    )
+}
+
+
+def from_config(config: Any) -> Dense:
+    """Where only some layers slide, this is one of the others."""
+    heads = config.num_attention_heads
+    widths = Widths(
+        config.hidden_size,
+        heads,
+        config.num_key_value_heads,
+        getattr(config, "head_dim", None) or config.hidden_size // heads,
+        config.intermediate_size,
+        config.vocab_size,
+    )
+    biased = ["q", "k", "v"] if config.model_type == "qwen2" else []
+    biased += ["q", "k", "v", "o"] if getattr(config, "attention_bias", False) else []
+    biased += ["gate", "up", "down"] if getattr(config, "mlp_bias", False) else []
+    norms = ("q_norm", "k_norm") if config.model_type == "qwen3" else ()
+    slides = set(getattr(config, "layer_types", None) or ()) == {"sliding_attention"}
+    optional = (*norms, *(f"{name}_bias" for name in biased))
+    return Dense(widths, config.num_hidden_layers, optional, config.sliding_window if slides else 0)

@@ -1,0 +1,57 @@
+"""The mixture of experts that ends a layer of Qwen3-MoE or DeepSeek."""
+
+from dataclasses import dataclass
+
+from torch_pypto_kernels.spec import MOST_ELEMENTS
+
+from ...._executors.ascend.pypto.cost_model import kernel_for
+from ...._ops.families.moe import MOE_BLOCK, OUTPUT_MOE
+from ..workload import Step, Workload, bytes_of
+
+
+@dataclass(frozen=True)
+class Mixture:
+    hidden: int
+    experts: int
+    top_experts: int
+    expert_inner: int
+    inner: int = 0  # of the shared expert
+    groups: tuple[int, int] | None = None  # the best so many of so many, by sigmoid scores
+
+    @property
+    def fits_one_kernel(self) -> bool:
+        return self.experts * 2 * self.expert_inner * self.hidden <= MOST_ELEMENTS
+
+    def after(self, front: Workload, q_width: int, step: Step) -> Workload:
+        """`front` ends before the output projection, or on a rank's shard after it."""
+        held = step.share(self.experts, "the number of experts")
+        sizes = vars(self) | {
+            "held": held,
+            "inner": step.share(self.inner, "the shared expert's width"),
+            "2*expert_inner": 2 * self.expert_inner,
+            "q_width": q_width,
+        }
+        top_groups, groups = self.groups or (1, 1)
+        optional = ["gate_weight", "up_weight", "down_weight"] if self.inner else []
+        contract = MOE_BLOCK if step.tp > 1 else OUTPUT_MOE
+        call = step.call(
+            contract,
+            sizes,
+            [*optional, "choice_bias"] if self.groups else optional,
+            top_experts=self.top_experts,
+            scoring="sigmoid" if self.groups else "softmax",
+            normalize=True,
+            groups=groups,
+            top_groups=top_groups,
+        )
+        read = min(step.batch * self.top_experts, held)
+        routed = bytes_of(call, "experts_in", "experts_out") // held * read
+        stage_bytes = dict(front.stage_bytes)
+        stage_bytes.setdefault("output", bytes_of(call, "o"))
+        stage_bytes["router"] = bytes_of(call, "router")
+        stage_bytes["experts"] = routed + bytes_of(call, "gate", "up", "down")
+        return front._replace(
+            kernels=[*front.kernels, kernel_for(contract, call)],
+            stage_bytes=stage_bytes,
+            notes=(f"Routing is at its worst: the step reads {read} of the {held} experts held.",),
+        )

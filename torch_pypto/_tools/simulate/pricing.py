@@ -1,0 +1,104 @@
+"""A workload's modelled cycles beside its streaming floor."""
+
+from dataclasses import dataclass, replace
+from typing import Any, NamedTuple
+
+from ..._executors.ascend.npu.chips import CUBE_CORES, DEFAULT_CHIP
+from ..._executors.ascend.pypto import cost_model
+from ..._executors.ascend.pypto.reports import CYCLES_PER_MICROSECOND
+from ..._runtime.timeline import Level, Timeline
+from .workload import Workload
+
+_BYTES_PER_CYCLE = 32  # for each cube core: 1.38 TB/s with 24
+
+
+class Stage(NamedTuple):
+    """`cycles` run from the end of the stage before to the end of this one's last task."""
+
+    name: str
+    cycles: int
+    floor_cycles: int
+
+
+@dataclass(frozen=True)
+class Simulation:
+    workload: Workload
+    stages: list[Stage]
+    timeline: Timeline
+    bytes_per_cycle: int
+
+    @property
+    def cycles(self) -> int:
+        return sum(stage.cycles for stage in self.stages)
+
+    @property
+    def floor_cycles(self) -> int:
+        return sum(stage.floor_cycles for stage in self.stages)
+
+    @property
+    def capped_cycles(self) -> int:
+        """The model does not limit the memory's bandwidth. Here no stage beats its own floor."""
+        return sum(max(stage.cycles, stage.floor_cycles) for stage in self.stages)
+
+    @property
+    def ms_per_token(self) -> float | None:
+        """Every layer at `capped_cycles`, and the LM head at its floor."""
+        if not self.workload.whole:
+            return None
+        layers = self.workload.layers * self.capped_cycles
+        head = self.workload.head_bytes / self.bytes_per_cycle
+        return (layers + head) / CYCLES_PER_MICROSECOND / 1000
+
+    def figures(self) -> dict[str, Any]:
+        return {
+            "modelled": True,
+            "cycles": self.cycles,
+            "floor_cycles": self.floor_cycles,
+            "ratio": self.cycles / self.floor_cycles,
+            "capped_cycles": self.capped_cycles,
+            "stages": [stage._asdict() for stage in self.stages],
+            "layers": self.workload.layers,
+            "ms_per_token": self.ms_per_token,
+        }
+
+
+def _end_of(label: str, timeline: Timeline) -> int:
+    last = max(span.end for span in timeline.spans if span.name == label)
+    return round(last * CYCLES_PER_MICROSECOND)
+
+
+def _stages(workload: Workload, ends: list[int], bytes_per_cycle: int) -> list[Stage]:
+    stages: list[Stage] = []
+    reached = 0
+    for (name, size), last in zip(workload.stage_bytes.items(), ends, strict=True):
+        end = max(last, reached)
+        stages.append(Stage(name, end - reached, -(-size // bytes_per_cycle)))
+        reached = end
+    return stages
+
+
+def simulate(
+    workload: Workload,
+    title: str,
+    level: Level = Level.OFF,
+    keep: cost_model.Keep | None = None,
+    chip: str = DEFAULT_CHIP,
+) -> Simulation:
+    """A kernel starts in the cycle in which the one before ends: a launch itself is not priced."""
+    cores = CUBE_CORES[chip]
+    title += "" if chip == DEFAULT_CHIP else f", on the {cores} cube cores of an {chip}"
+    timeline, cycles = Timeline(f"{title}: {cost_model.CAVEAT}"), 0
+    ends, keeps = [], [keep] * len(workload.kernels)
+    if keep is not None and workload.by_kernel:  # several may be of one op
+        keep.folder.mkdir(exist_ok=True)
+        keeps = [keep._replace(folder=keep.folder / name) for name in workload.stage_bytes]
+    for kernel, kept in zip(workload.kernels, keeps, strict=True):
+        spec = replace(kernel.spec, cube_cores=cores)
+        price = cost_model.price(kernel._replace(spec=spec), level, kept)
+        timeline.extend(price.timeline, cycles / CYCLES_PER_MICROSECOND)
+        cycles += price.cycles
+        ends.append(cycles)
+    if not workload.by_kernel:
+        ends = [*(_end_of(name, timeline) for name in list(workload.stage_bytes)[:-1]), cycles]
+    rate = _BYTES_PER_CYCLE * cores
+    return Simulation(workload, _stages(workload, ends, rate), timeline, rate)

@@ -1,0 +1,114 @@
+"""What a model family gives to be priced."""
+
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from ..._executors.ascend.pypto.cost_model import Kernel
+from ..._ops.contract import Contract
+from ..._ops.operands import SPECS, Kind, Operands
+
+PAGE_SIZE = 128
+_MOST_BATCH = 256
+_MOST_POSITIONS = 1 << 19  # batch times context; the cost model holds three copies of the cache
+
+
+@dataclass(frozen=True)
+class Step:
+    """A bf16 decode step of `batch` sequences, each with `context` tokens, its new one included."""
+
+    batch: int = 1
+    context: int = 1024
+    int8: bool = False  # the layer's projections
+    unfused: bool = False  # each stage is a launch of its own
+    tp: int = 1  # the ranks that a layer is split over, of which the first is priced
+
+    def __post_init__(self) -> None:
+        if self.batch > _MOST_BATCH or self.batch * self.context > _MOST_POSITIONS:
+            raise ValueError(
+                f"the limits are a batch of {_MOST_BATCH} and {_MOST_POSITIONS:,} tokens of "
+                f"context in all, and this is {self.batch:,} x {self.context:,}"
+            )
+        if self.unfused and self.tp > 1:
+            raise ValueError("a rank's shard is two fused blocks, so it cannot be priced unfused")
+
+    def __str__(self) -> str:
+        extras = ", int8" * self.int8 + ", unfused" * self.unfused
+        shard = f", one of {self.tp} ranks" * (self.tp > 1)
+        return f"batch {self.batch}, context {self.context:,}{extras}{shard}"
+
+    def share(self, size: int, name: str) -> int:
+        if size % self.tp:
+            raise ValueError(f"{name} is {size}, which does not divide among {self.tp} ranks")
+        return size // self.tp
+
+    @property
+    def pages(self) -> int:
+        return self.batch * -(-self.context // PAGE_SIZE)
+
+    def indices(self) -> dict[str, Tensor]:
+        table = torch.arange(self.pages, dtype=torch.int32).view(self.batch, -1)
+        return {
+            "block_table": table,
+            "lengths": torch.full((self.batch,), self.context, dtype=torch.int32),
+            "slots": table[:, -1] * PAGE_SIZE + (self.context - 1) % PAGE_SIZE,
+        }
+
+    def call(
+        self, contract: Contract, sizes: Mapping[str, Any], optional: Iterable[str], **scalars: Any
+    ) -> Operands:
+        """With those of `optional` that the op takes. Untouched, its floats take no memory."""
+        sizes = {"1": 1, "tokens": self.batch, "pages": self.pages, "page_size": PAGE_SIZE, **sizes}
+        named = scalars | self.indices()
+        if "query_starts" in contract.required:
+            named["query_starts"] = torch.arange(self.batch + 1, dtype=torch.int32)
+        names = [*contract.required.split(), *(n for n in optional if n in contract.names)]
+        names += [f"{n}_scale" for n in names if self.int8 and f"{n}_scale" in contract.names]
+        for name in (name for name in names if name not in named):
+            dtype = torch.float32 if SPECS[name].kind is Kind.FLOAT32 else torch.bfloat16
+            dtype = torch.int8 if f"{name}_scale" in names else dtype
+            named[name] = torch.empty([sizes[a] for a in SPECS[name].axes.split()], dtype=dtype)
+        return contract.bind(contract.positional(named))
+
+
+def bytes_of(call: Operands, *projections: str) -> int:
+    """Of those weights that the call has."""
+    weights = call.tensors()
+    return sum(weights[name].nbytes for p in projections if (name := f"{p}_weight") in weights)
+
+
+class Workload(NamedTuple):
+    """One layer of `layers`, as kernels that run one after another.
+
+    `stage_bytes` has the weights and live cache that each stage must read. Its keys are the
+    kernels' semantic labels, in the order in which the stages end.
+    """
+
+    kernels: list[Kernel]
+    stage_bytes: dict[str, int]
+    layers: int
+    head_bytes: int
+    notes: tuple[str, ...] = ()  # what a reader of the figures must know
+    whole: bool = True  # the kernels are all of a layer
+    by_kernel: bool = False  # each stage is one whole kernel, whatever its labels
+
+
+class Shape(Protocol):
+    """All of a model that its time depends on."""
+
+    def workload(self, step: Step) -> Workload: ...
+
+
+class Family(Protocol):
+    """A module of this package."""
+
+    @property
+    def PRESETS(self) -> Mapping[str, Shape]: ...
+
+    @property
+    def MODEL_TYPES(self) -> tuple[str, ...]: ...
+
+    def from_config(self, config: Any) -> Shape: ...

@@ -1,1 +1,0 @@
-"""From an op's arguments to launches of the Triton kernels."""
