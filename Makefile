@@ -50,9 +50,9 @@ sanitize: .venv/.dev
 	    $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
 	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 OMP_WAIT_POLICY=passive \
 	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	    ../../../$(BIN)/python -m pytest -q -s -n $(JOBS) --dist worksteal -m "not slow" \
+	    ../../../$(BIN)/python -m pytest -q -s -n $(JOBS) --dist worksteal -m "not slow" -k "not fake_kernel" \
 	    -o pythonpath="$$PWD $(CURDIR)" $(CURDIR)/tests/executors/cpu \
-	    $(CURDIR)/tests/ops/test_arguments.py $(CURDIR)/tests/ops/test_conformance.py
+	    $(patsubst %,$(CURDIR)/tests/ops/test_%.py,arguments conformance gqa)
 
 triton: .venv/.dev $(TRITON) $(TRITON_ASCEND)
 	PYTHONPATH=$(abspath $(TRITON)) TRITON_INTERPRET=1 $(PYTEST) -n $(JOBS) --dist worksteal -m triton

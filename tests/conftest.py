@@ -4,7 +4,7 @@ import os
 import pytest
 import torch
 
-from tests.calls import TRITON_DEVICE
+from tests.helpers.calls import TRITON_DEVICE
 from torch_pypto._executors.triton import machine
 from torch_pypto._runtime import events
 

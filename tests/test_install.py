@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.models import SMOLLM2
+from tests.helpers.models import SMOLLM2
 
 pytestmark = pytest.mark.slow
 ROOT = Path(__file__).parents[1]

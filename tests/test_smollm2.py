@@ -6,7 +6,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests.models import SMOLLM2, assert_close_in_fp32, forced_logits, rms
+from tests.helpers.models import SMOLLM2, assert_close_in_fp32, forced_logits, rms
 from torch_pypto import patch
 
 pytestmark = pytest.mark.slow

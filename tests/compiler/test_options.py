@@ -10,7 +10,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 import torch_pypto
 from tests.compiler.decoder import Decoder, logits
-from tests.models import assert_close_in_fp32
+from tests.helpers.models import assert_close_in_fp32
 from torch_pypto import FusionError, FusionWarning
 from torch_pypto._runtime import events
 

@@ -3,10 +3,11 @@
 import pytest
 import torch
 
-from tests.calls import assert_conforms, bits, changed, launch
+from tests.helpers.calls import assert_conforms, bits, changed, launch
+from tests.ops.cases import CASES
 from torch_pypto import FusionWarning
 from torch_pypto._ops.families import gqa
-from torch_pypto._ops.samples import Sample
+from torch_pypto._ops.samples.gqa import Sample
 
 LAYER = gqa.PREFILL_LAYER
 SAMPLE = Sample(contexts=(40, 3), new_tokens=(4, 2), page_size=16, biases=True, masked=True)
@@ -68,6 +69,41 @@ def test_an_index_out_of_range(name, index, value, executor):
 )
 def test_a_wrong_number(name, value):
     assert_refused(name, lambda _: value)
+
+
+@pytest.mark.parametrize(
+    ("case", "name", "value", "named"),
+    [
+        ("mla_front-ragged", "heads", 5, "heads is 5"),
+        ("mla_front-ragged", "top_k", 0, "top_k"),
+        ("mla_front-ragged", "index_norm", None, "index_norm must be too"),
+        ("mla_front-ragged", "q_down_norm", None, "q_down_norm must be too"),
+        ("mla_front-ragged", "kv_down_weight", lambda t: t[1:], "kv_down_weight has"),
+        ("mla_front-ragged", "kv_up_weight", lambda t: t[1:], "kv_up_weight has"),
+        ("mla_front-ragged", "index_q_weight", lambda t: t[1:], "index_q_weight has"),
+        ("mla_front-ragged", "kv_norm", lambda t: t.half(), "kv_norm must be"),
+        ("mla_front-no_q_rank", "q_down_bias", torch.zeros(3).bfloat16(), "q_down_weight must"),
+        ("mla_block-no_indexer", "o_weight", lambda t: t[:, 1:], "o_weight has"),
+        ("output_moe-grouped", "scoring", "tanh", "scoring must be one of"),
+        ("output_moe-grouped", "groups", 3, "groups=3"),
+        ("output_moe-grouped", "top_experts", 9, "top_experts is 9, of 8"),
+        ("output_moe-grouped", "first_expert", 1, "first_expert"),
+        ("output_moe-grouped", "up_weight", None, "up_weight must be too"),
+        ("output_moe-hashed", "top_experts", 2, "chosen has 3"),
+        ("hyper_attention-sparse", "window", 0, "window"),
+        ("hyper_attention-sparse", "counts", None, "counts must be too"),
+        ("hyper_attention-sparse", "state_cache", lambda t: t[..., 1:], "state_cache must hold"),
+        ("hyper_attention-sparse", "o_down_weight", lambda t: t[:, 1:], "o_down_weight is"),
+        ("hyper_head-ragged", "mix_weight", lambda t: t[:, 1:], "mix_weight must be"),
+        ("hyper_moe-hashed", "sinkhorn_steps", 0, "sinkhorn_steps"),
+    ],
+)
+def test_a_wrong_argument_is_named(case, name, value, named):
+    contract, sample = CASES[case]
+    call = sample.operands(contract)
+    value = value(getattr(call, name)) if callable(value) else value
+    with pytest.raises(ValueError, match=named):
+        launch(contract, changed(call, **{name: value}), "reference")
 
 
 def test_an_unknown_executor_lists_the_known_ones():

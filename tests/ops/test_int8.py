@@ -5,17 +5,17 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.calls import (
+from tests.helpers.calls import (
     INSTRUCTION_SETS,
     assert_conforms,
     changed,
     launch,
+    on_kernels,
     placed,
     use_instruction_set,
 )
-from tests.ops.test_conformance import executor  # noqa: F401
 from torch_pypto._ops.families import gqa
-from torch_pypto._ops.samples import PROJECTIONS, Sample, Widths
+from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 from torch_pypto._ops.tolerance import TOLERANCE, error
 
 INT8 = Sample(
@@ -29,10 +29,11 @@ def assert_most_rows_have_the_references_codes(actual, expected):
     assert errors.median() <= TOLERANCE[torch.float16] / 4
 
 
+@on_kernels
 @pytest.mark.parametrize(
     "contract", [gqa.QKV_ROPE_CACHE, gqa.OUTPUT_MLP, gqa.LM_HEAD], ids=lambda c: c.name
 )
-def test_each_stage_finds_the_references_codes(contract, executor):  # noqa: F811
+def test_each_stage_finds_the_references_codes(contract, executor):
     ours, theirs = placed(INT8.operands(contract), executor), INT8.operands(contract)
     out = launch(contract, ours, executor)
     assert_most_rows_have_the_references_codes(out, contract.reference(theirs))
@@ -42,7 +43,8 @@ def test_each_stage_finds_the_references_codes(contract, executor):  # noqa: F81
         )
 
 
-def test_ties_go_to_even_and_a_weight_may_be_minus_128(executor):  # noqa: F811
+@on_kernels
+def test_ties_go_to_even_and_a_weight_may_be_minus_128(executor):
     """With a peak of 127 the scale is 1, so that the result shows the codes."""
     ties = torch.cat([torch.tensor([127]), torch.arange(-125.5, 127, 1), torch.tensor([-127, 0])])
     call = changed(

@@ -6,11 +6,11 @@ import threading
 import pytest
 import torch
 
-from tests.calls import bits, changed, launch
-from tests.ops.deepseek_cases import SAMPLES
+from tests.helpers.calls import bits, changed, launch
+from tests.ops.cases import SAMPLES
 from torch_pypto import _host
 from torch_pypto._ops.families import gqa
-from torch_pypto._ops.samples import Sample
+from torch_pypto._ops.samples.gqa import Sample
 from torch_pypto._runtime import program
 from torch_pypto._runtime.dispatch import OPS
 
@@ -26,8 +26,6 @@ def call_of(contract, call, links=()):
 def test_every_op_in_one_list_gives_the_bits_that_it_gives_alone(count, threads, ran):
     threads(count)
     samples = {contract: next(iter(each.values())) for contract, each in SAMPLES.items()}
-    samples |= dict.fromkeys(gqa.CONTRACTS.values(), Sample())
-    samples[gqa.PREFILL_LAYER] = Sample(contexts=(40,), new_tokens=(20,))
     alone = [launch(contract, each.operands(contract)) for contract, each in samples.items()]
     together = program.run([call_of(c, each.operands(c)) for c, each in samples.items()])
     assert all(torch.equal(bits(a), bits(b)) for a, b in zip(alone, together, strict=True))

@@ -5,11 +5,11 @@ import pytest
 import torch
 
 import torch_pypto
-from tests.calls import launch
-from tests.models import tiny
+from tests.helpers.calls import launch
+from tests.helpers.models import tiny
 from torch_pypto._executors.ascend.pypto import package
 from torch_pypto._ops.families.gqa import LM_HEAD
-from torch_pypto._ops.samples import Sample
+from torch_pypto._ops.samples.gqa import Sample
 
 
 def read(path):

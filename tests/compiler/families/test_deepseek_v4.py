@@ -4,8 +4,8 @@ import pytest
 import torch
 
 import torch_pypto
-from tests.deepseek import HEAVY, SLIDING, SPARSE, assert_right, tiny
-from tests.models import YARN, assert_close_in_fp32, forced_logits, prompts
+from tests.helpers.deepseek import HEAVY, SLIDING, SPARSE, assert_right, tiny
+from tests.helpers.models import YARN, assert_close_in_fp32, forced_logits, prompts
 
 pytestmark = pytest.mark.slow
 

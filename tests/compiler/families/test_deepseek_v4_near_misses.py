@@ -9,8 +9,8 @@ import pytest
 import torch
 from torch.fx import GraphModule, Node
 
-from tests.deepseek import SPARSE, tiny
-from tests.models import VOCAB, forced_logits, prompts
+from tests.helpers.deepseek import SPARSE, tiny
+from tests.helpers.models import VOCAB, forced_logits, prompts
 from torch_pypto._compiler import backend
 from torch_pypto._compiler.graph import nodes
 from torch_pypto._compiler.passes.replaying import launches

@@ -6,7 +6,7 @@ import warnings
 import pytest
 import torch
 
-from tests.models import (
+from tests.helpers.models import (
     CACHE,
     VARIANTS,
     assert_close_in_fp32,

@@ -4,9 +4,9 @@ import pytest
 import torch
 from transformers.models.deepseek_v32 import modeling_deepseek_v32 as v32
 
-from tests.deepseek import assert_right, tiny
-from tests.int8 import assert_right_in_int8
-from tests.models import YARN, assert_close_in_fp32, forced_logits, prompts
+from tests.helpers.deepseek import assert_right, tiny
+from tests.helpers.int8 import assert_right_in_int8
+from tests.helpers.models import YARN, assert_close_in_fp32, forced_logits, prompts
 from torch_pypto import FusionError, FusionWarning, explain, quantize
 from torch_pypto._runtime import events
 

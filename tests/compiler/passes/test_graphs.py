@@ -4,9 +4,9 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from tests import deepseek
 from tests.compiler.decoder import Decoder
-from tests.models import CACHE, new_cache, prompts, tiny
+from tests.helpers import deepseek
+from tests.helpers.models import CACHE, new_cache, prompts, tiny
 from torch_pypto._compiler.backend import Options, fuse
 
 

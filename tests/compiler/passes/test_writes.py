@@ -7,7 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compiler.decoder import Decoder
-from tests.models import assert_close_in_fp32
+from tests.helpers.models import assert_close_in_fp32
 from torch_pypto import FusionWarning
 
 WEIGHTS = torch.randn(4, 32, 32, generator=torch.Generator().manual_seed(0)) * 0.2

@@ -5,7 +5,7 @@ import torch
 import torch.nn.functional as F
 
 from tests.compiler.decoder import HEAD_DIM, HEADS, KV_HEADS, WIDTH, Decoder, logits
-from tests.models import assert_close_in_fp32
+from tests.helpers.models import assert_close_in_fp32
 from torch_pypto import FusionWarning
 
 STEP = [("decode_layer", "cpu")] * 2 + [("lm_head", "cpu")]

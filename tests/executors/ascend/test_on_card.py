@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests import models
-from tests.calls import changed, launch
+from tests.helpers import models
+from tests.helpers.calls import changed, launch
 from torch_pypto import PagedCache, patch
 from torch_pypto._ops.families.gqa import DECODE_LAYER, PAGED_ATTENTION, PREFILL_LAYER
-from torch_pypto._ops.samples import Sample
+from torch_pypto._ops.samples.gqa import Sample
 from torch_pypto._ops.tolerance import TOLERANCE, error
 
 pytestmark = pytest.mark.npu

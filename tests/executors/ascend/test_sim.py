@@ -7,16 +7,16 @@ from importlib import metadata
 
 import pytest
 
-from tests.calls import launch
+from tests.helpers.calls import launch
 from torch_pypto._executors.ascend import families
 from torch_pypto._executors.ascend.pypto import calculator, package
 from torch_pypto._executors.ascend.pypto.worker import PyptoError, Worker
 from torch_pypto._ops.families.gqa import LM_HEAD
-from torch_pypto._ops.samples import Sample
+from torch_pypto._ops.samples.gqa import Sample
 
 SCRIPT = """
-from torch_pypto._contracts.dense import LM_HEAD
-from torch_pypto._contracts.samples import Sample
+from torch_pypto._ops.families.gqa import LM_HEAD
+from torch_pypto._ops.samples.gqa import Sample
 import torch_pypto
 out = LM_HEAD.op(*LM_HEAD.positional(vars(Sample().operands(LM_HEAD)) | {"executor": "sim"}))
 assert out.isfinite().all()

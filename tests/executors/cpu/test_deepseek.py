@@ -1,14 +1,20 @@
-"""The ops beyond the dense layer's, on every instruction set."""
+"""Odd shapes and edges of the ops of `moe`, `mla` and `deepseek_v4`."""
 
 import random
-from dataclasses import replace
 
 import pytest
 import torch
 
-from tests.calls import INSTRUCTION_SETS, changed, launch, use_instruction_set
-from tests.ops.deepseek_cases import CASES, SAMPLES, assert_conforms, sample
-from torch_pypto._ops.families import deepseek_v4, gqa, mla, moe
+from tests.helpers.calls import (
+    INSTRUCTION_SETS,
+    assert_conforms,
+    changed,
+    launch,
+    sample,
+    use_instruction_set,
+)
+from tests.ops.cases import CASES
+from torch_pypto._ops.families import deepseek_v4, mla, moe
 from torch_pypto._ops.operands import SPECS, Kind
 
 DEEPSEEK = (*mla.CONTRACTS, *moe.CONTRACTS, *deepseek_v4.CONTRACTS)
@@ -23,30 +29,20 @@ def instruction_set(request, monkeypatch):
     use_instruction_set(monkeypatch, request.param)
 
 
-def conforms(contract, each, edit=lambda call: None):
+def conforms(contract, drawn, edit=lambda call: None):
     def make():
-        call = each.operands(contract)
+        call = drawn.operands(contract)
         edit(call)
         return call
 
     assert_conforms(contract, make, "cpu")
 
 
-@pytest.mark.parametrize("case", CASES)
-def test_matches_the_reference(case, instruction_set):
-    conforms(*CASES[case])
-
-
-@pytest.mark.parametrize("contract", SAMPLES, ids=by_name)
-def test_fp32(contract, instruction_set):
-    conforms(contract, replace(next(iter(SAMPLES[contract].values())), dtype=torch.float32))
-
-
 def odd_sample(seed, contract):
     rng, is_hyper = random.Random(seed), contract in deepseek_v4.CONTRACTS
     rope_dim, o_groups = rng.choice([2, 6, 18, 32]), rng.randint(1, 3)
-    groups, each = rng.randint(1, 4), rng.randint(2, 9)
-    top_groups, first = rng.randint(1, groups), rng.randrange(groups * each)
+    groups, size = rng.randint(1, 4), rng.randint(2, 9)
+    top_groups, first = rng.randint(1, groups), rng.randrange(groups * size)
     widths = {
         "hidden": rng.randint(17, 90),
         "heads": o_groups * rng.choice([1, 2, 7, 23]),
@@ -58,8 +54,8 @@ def odd_sample(seed, contract):
         "index_heads": rng.choice([9, 16, 35]),
         "index_dim": rope_dim + rng.randint(7, 50),
         "top_k": rng.choice([3, 7, 1000, 5 if contract is mla.LIGHTNING_INDEXER else 0]),
-        "experts": groups * each,
-        "top_experts": rng.randint(1, min(top_groups * each, 4)),
+        "experts": groups * size,
+        "top_experts": rng.randint(1, min(top_groups * size, 4)),
         "expert_inner": rng.randint(9, 70),
         "inner": rng.choice([0, 45]),
         "streams": rng.randint(1, 5),
@@ -90,7 +86,7 @@ def odd_sample(seed, contract):
         scoring=rng.choice(list(moe.SCORINGS)),
         groups=(top_groups, groups),
         hashed=int8 or rng.random() < 0.2,
-        held=rng.choice([None, range(first, rng.randint(first + 1, groups * each))]),
+        held=rng.choice([None, range(first, rng.randint(first + 1, groups * size))]),
         swiglu_limit=rng.choice([None, 0.7]),
         residual=rng.random() < 0.5,
         seed=seed,
@@ -114,9 +110,9 @@ def test_more_tokens_than_a_chunk(contract, threads):
 
 def test_a_long_context_is_split_over_threads(threads):
     threads(4)
-    each = sample({"top_k": 300}, contexts=(3000,), dtype=torch.float32)
-    conforms(mla.MLA_FRONT, each)
-    conforms(deepseek_v4.HYPER_ATTENTION, each)
+    drawn = sample({"top_k": 300}, contexts=(3000,), dtype=torch.float32)
+    conforms(mla.MLA_FRONT, drawn)
+    conforms(deepseek_v4.HYPER_ATTENTION, drawn)
 
 
 @pytest.mark.parametrize("case", ["mla_block-shifted", "hyper_attention-sparse"])
@@ -150,8 +146,8 @@ def test_every_tensor_may_be_a_view_and_indices_int64(case):
     [("latent_attention-ragged", "selected"), ("mla_front-shifted", "index_positions")],
 )
 def test_positions_out_of_range_are_ignored(case, name):
-    contract, each = CASES[case]
-    call = each.operands(contract)
+    contract, drawn = CASES[case]
+    call = drawn.operands(contract)
     wild, absent = (getattr(call, name).long().clone() for _ in range(2))
     for first, position in enumerate([-7, 10**6, 2**32 + 5, -(2**62)]):
         wild[:, first::8], absent[:, first::8] = position, -1
@@ -173,16 +169,9 @@ def test_scores_that_cannot_be_ranked_still_select_what_is_seen(value, instructi
     "case", ["output_moe-grouped", "output_moe-softmax", "hyper_moe-ranked", "mla_block-shifted"]
 )
 def test_a_token_of_nans_spoils_only_itself(case, instruction_set):
-    contract, each = CASES[case]
-    clean, spoiled = each.operands(contract), each.operands(contract)
+    contract, drawn = CASES[case]
+    clean, spoiled = drawn.operands(contract), drawn.operands(contract)
     getattr(spoiled, contract.names[0])[0] = torch.nan
     out = launch(contract, spoiled)
     assert out[0].isnan().all()
     assert torch.equal(out[1:], launch(contract, clean)[1:])
-
-
-def test_the_blocks_in_turn_are_the_layer():
-    each = replace(CASES["attention_block-ragged"][1], dtype=torch.float32)
-    whole, parts = each.operands(gqa.DECODE_LAYER), each.operands(gqa.DECODE_LAYER)
-    parts.hidden = launch(gqa.ATTENTION_BLOCK, parts)
-    assert torch.equal(launch(gqa.MLP_BLOCK, parts), launch(gqa.DECODE_LAYER, whole))

@@ -3,8 +3,8 @@
 import pytest
 import torch
 
-from tests.calls import bits, changed, launch
-from tests.ops.deepseek_cases import CASES
+from tests.helpers.calls import bits, changed, launch
+from tests.ops.cases import CASES
 
 each_executor = pytest.mark.parametrize("executor", ["cpu", "reference"])
 

@@ -7,9 +7,9 @@ from functools import partial
 import pytest
 import torch
 
-from tests.calls import INSTRUCTION_SETS, assert_conforms, launch, use_instruction_set
+from tests.helpers.calls import INSTRUCTION_SETS, assert_conforms, launch, use_instruction_set
 from torch_pypto._ops.families import gqa
-from torch_pypto._ops.samples import PROJECTIONS, Sample, Widths
+from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 
 CONTRACTS = (*gqa.CONTRACTS.values(), gqa.ATTENTION_BLOCK, gqa.MLP_BLOCK)
 

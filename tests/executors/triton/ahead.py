@@ -17,7 +17,7 @@ from triton.backends.compiler import GPUTarget
 
 from torch_pypto._executors.triton import stages, tiles
 from torch_pypto._ops.families import gqa
-from torch_pypto._ops.samples import PROJECTIONS, Sample, Widths
+from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 
 TARGETS = {"cuda": GPUTarget("cuda", 90, 32), "npu": GPUTarget("npu", "Ascend910B4", 0)}
 

@@ -5,9 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.calls import assert_conforms, launch, placed
+from tests.helpers.calls import assert_conforms, launch, placed
 from torch_pypto._ops.families import gqa
-from torch_pypto._ops.samples import PROJECTIONS, Sample, Widths
+from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 
 pytestmark = pytest.mark.cuda
 

@@ -6,11 +6,11 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.calls import ON_TRITON, assert_conforms, bits, changed, launch, placed
+from tests.helpers.calls import ON_TRITON, assert_conforms, bits, changed, launch, placed
 from torch_pypto._executors import triton
 from torch_pypto._executors.triton import tiles
 from torch_pypto._ops.families import CONTRACTS, gqa
-from torch_pypto._ops.samples import PROJECTIONS, Sample, Widths
+from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 from torch_pypto._ops.tolerance import TOLERANCE, error
 from torch_pypto._runtime import dispatch
 

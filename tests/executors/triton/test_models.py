@@ -6,12 +6,12 @@ import json
 import pytest
 import torch
 
-from tests import models
-from tests.calls import ON_TRITON, TRITON_DEVICE, placed
-from tests.int8 import assert_right_in_int8, tiny_int8
+from tests.helpers import models
+from tests.helpers.calls import ON_TRITON, TRITON_DEVICE, placed
+from tests.helpers.int8 import assert_right_in_int8, tiny_int8
 from torch_pypto import FusionWarning, PagedCache, explain, patch
 from torch_pypto._ops.families.gqa import LM_HEAD
-from torch_pypto._ops.samples import Sample
+from torch_pypto._ops.samples.gqa import Sample
 from torch_pypto._runtime import choice, dispatch
 from torch_pypto._tools.cli.main import main
 

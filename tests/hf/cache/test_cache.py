@@ -9,8 +9,16 @@ import pytest
 import torch
 import transformers
 
-from tests.models import CACHE, assert_close_in_fp32, forced_logits, prompts, tiny
-from tests.twins import COUNTING, caches, fused_layers, generated, generated_logits, twins, watched
+from tests.helpers.models import CACHE, assert_close_in_fp32, forced_logits, prompts, tiny
+from tests.helpers.twins import (
+    COUNTING,
+    caches,
+    fused_layers,
+    generated,
+    generated_logits,
+    twins,
+    watched,
+)
 from torch_pypto import CacheFullError, PagedCache, patch
 from torch_pypto._hf.cache.layout import CacheSpec, LayerLayout
 

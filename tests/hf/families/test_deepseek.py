@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from tests.deepseek import HEAVY, SLIDING, SPARSE, assert_right, tiny
-from tests.models import YARN, assert_close_in_fp32, forced_logits, prompts
+from tests.helpers.deepseek import HEAVY, SLIDING, SPARSE, assert_right, tiny
+from tests.helpers.models import YARN, assert_close_in_fp32, forced_logits, prompts
 from torch_pypto import FusionWarning, PagedCache, patch
 
 EXECUTOR = "cpu"

@@ -5,8 +5,8 @@ import copy
 import pytest
 import torch
 
-from tests.deepseek import assert_right, tiny
-from tests.models import forced_logits, prompts
+from tests.helpers.deepseek import assert_right, tiny
+from tests.helpers.models import forced_logits, prompts
 from torch_pypto import patch
 from torch_pypto._executors.ascend.pypto import package
 

@@ -7,7 +7,7 @@ import torch
 from transformers.distributed import DistributedConfig
 
 import torch_pypto
-from tests.models import forced_logits
+from tests.helpers.models import forced_logits
 from torch_pypto._hf.quantization.loading import load
 from torch_pypto._runtime import events
 

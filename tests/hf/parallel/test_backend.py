@@ -3,9 +3,9 @@
 import pytest
 import torch
 
-from tests import deepseek, models
+from tests.helpers import deepseek, models
+from tests.helpers.models import forced_logits, prompts, rms
 from tests.hf.parallel import sharded
-from tests.models import forced_logits, prompts, rms
 from torch_pypto import quantize
 
 pytestmark = pytest.mark.slow

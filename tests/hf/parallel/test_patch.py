@@ -8,10 +8,10 @@ import pytest
 import torch
 
 import torch_pypto
-from tests import deepseek, models
+from tests.helpers import deepseek, models
+from tests.helpers.models import forced_logits, prompts, rms
 from tests.hf.parallel import sharded
 from tests.hf.parallel.conftest import TIMEOUT, Ranks
-from tests.models import forced_logits, prompts, rms
 
 pytestmark = pytest.mark.slow
 

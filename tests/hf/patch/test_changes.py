@@ -22,8 +22,8 @@ from transformers.models.gemma import modeling_gemma
 from transformers.models.glm import modeling_glm
 from transformers.models.qwen3 import modeling_qwen3
 
-from tests.models import assert_close_in_fp32, prompts, rms
-from tests.twins import (
+from tests.helpers.models import assert_close_in_fp32, prompts, rms
+from tests.helpers.twins import (
     FAMILIES,
     WINDOW,
     caches,

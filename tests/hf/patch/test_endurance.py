@@ -9,7 +9,7 @@ import psutil
 import pytest
 import torch
 
-from tests.models import CACHE, assert_close_in_fp32, prompts, tiny
+from tests.helpers.models import CACHE, assert_close_in_fp32, prompts, tiny
 from torch_pypto import PagedCache, patch
 from torch_pypto._runtime import dispatch
 

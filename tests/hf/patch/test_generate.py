@@ -6,7 +6,15 @@ import pytest
 import torch
 import transformers
 
-from tests.models import CACHE, VARIANTS, assert_close_in_fp32, prompts, step, tiny, tokenizer
+from tests.helpers.models import (
+    CACHE,
+    VARIANTS,
+    assert_close_in_fp32,
+    prompts,
+    step,
+    tiny,
+    tokenizer,
+)
 from torch_pypto import PagedCache, patch
 
 IDS, MASK = prompts(11, 4, 7)

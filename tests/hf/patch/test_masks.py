@@ -6,8 +6,8 @@ import pytest
 import torch
 import transformers
 
-from tests.models import assert_close_in_fp32, prompts
-from tests.twins import (
+from tests.helpers.models import assert_close_in_fp32, prompts
+from tests.helpers.twins import (
     COUNTING,
     FAMILIES,
     WINDOW,

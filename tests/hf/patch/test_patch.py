@@ -9,7 +9,7 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM
 
-from tests.models import (
+from tests.helpers.models import (
     CACHE,
     VARIANTS,
     assert_close_in_fp32,

@@ -19,8 +19,8 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
-from tests.models import VOCAB, assert_close_in_fp32
-from tests.twins import (
+from tests.helpers.models import VOCAB, assert_close_in_fp32
+from tests.helpers.twins import (
     COUNTING,
     FAMILIES,
     WINDOW,

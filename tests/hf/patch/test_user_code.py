@@ -7,8 +7,8 @@ import pytest
 import torch
 import transformers
 
-from tests.models import assert_close_in_fp32, prompts
-from tests.twins import COUNTING, caches, fused_layers, generated_logits, twins, watched
+from tests.helpers.models import assert_close_in_fp32, prompts
+from tests.helpers.twins import COUNTING, caches, fused_layers, generated_logits, twins, watched
 
 IDS, MASK = prompts(13, 9)
 each_kind = pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", *COUNTING])

@@ -12,8 +12,14 @@ from safetensors.torch import load_file, save_file
 from torch import nn
 from transformers import AutoModelForCausalLM
 
-from tests.int8 import assert_right_in_int8, dequantized, int8_names, is_same_state, tiny_int8
-from tests.models import prompts, rms, step, tiny
+from tests.helpers.int8 import (
+    assert_right_in_int8,
+    dequantized,
+    int8_names,
+    is_same_state,
+    tiny_int8,
+)
+from tests.helpers.models import prompts, rms, step, tiny
 from torch_pypto import FusionWarning, from_pretrained, patch, quantize
 from torch_pypto._hf import compat
 

@@ -9,8 +9,8 @@ import pytest
 import torch
 import transformers
 
-from tests.int8 import assert_right_in_int8, int8_names, is_same_state, tiny_int8
-from tests.models import forced_logits, prompts, step, tiny
+from tests.helpers.int8 import assert_right_in_int8, int8_names, is_same_state, tiny_int8
+from tests.helpers.models import forced_logits, prompts, step, tiny
 from torch_pypto import FusionError, FusionWarning, from_pretrained, patch, quantize, unpatch
 
 MODELS = {

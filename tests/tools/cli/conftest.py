@@ -4,7 +4,7 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests.models import tiny, tokenizer
+from tests.helpers.models import tiny, tokenizer
 from torch_pypto._tools.cli.main import main
 
 TEMPLATE = (

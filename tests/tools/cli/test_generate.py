@@ -6,7 +6,7 @@ import sys
 import pytest
 import torch
 
-from tests.models import tiny, tokenizer
+from tests.helpers.models import tiny, tokenizer
 
 
 def eager(words):

@@ -4,7 +4,7 @@ import signal
 import pytest
 import transformers
 
-from tests.int8 import int8_names
+from tests.helpers.int8 import int8_names
 from torch_pypto import from_pretrained
 
 

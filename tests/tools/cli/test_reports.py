@@ -1,6 +1,6 @@
 import pytest
 
-from tests.models import tiny
+from tests.helpers.models import tiny
 
 
 @pytest.mark.parametrize("options", [[], ["--patch"]])

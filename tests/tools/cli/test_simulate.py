@@ -12,7 +12,7 @@ from transformers import (
     Qwen3MoeConfig,
 )
 
-from tests import deepseek
+from tests.helpers import deepseek
 from torch_pypto._executors.ascend.pypto import package
 from torch_pypto._tools.simulate.families import PRESETS, shape_of
 from torch_pypto._tools.simulate.workload import Step

@@ -1,7 +1,7 @@
 import pytest
 from transformers import DeepseekV4Config
 
-from tests import deepseek
+from tests.helpers import deepseek
 from torch_pypto._executors.ascend.pypto import package
 from torch_pypto._tools.simulate.families import PRESETS, shape_of
 from torch_pypto._tools.simulate.workload import Step

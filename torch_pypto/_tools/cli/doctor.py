@@ -14,7 +14,7 @@ from ..._executors.ascend.npu import card, toolkit
 from ..._executors.ascend.pypto import calculator, package
 from ..._executors.triton import machine
 from ..._ops.families.gqa import DECODE_LAYER
-from ..._ops.samples import Sample
+from ..._ops.samples.gqa import Sample
 from ..._ops.tolerance import TOLERANCE, error
 from ..._runtime.choice import AUTO
 from ..explain import table

@@ -16,7 +16,7 @@ from tests.executors.ascend.stand_in.inputs import (
 from tests.executors.ascend.stand_in.plugin import CARD
 from torch_pypto import FusionWarning, PagedCache
 from torch_pypto._ops.families.gqa import DECODE_LAYER, PAGED_ATTENTION, PREFILL_LAYER
-from torch_pypto._ops.samples import Sample, Widths
+from torch_pypto._ops.samples.gqa import Sample, Widths
 
 pytestmark = pytest.mark.uncompiled
 

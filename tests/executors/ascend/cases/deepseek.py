@@ -5,11 +5,11 @@ import copy
 import pytest
 import torch
 
-from tests.deepseek import HEAVY, SPARSE, assert_right, tiny
 from tests.executors.ascend.stand_in import device
 from tests.executors.ascend.stand_in.inputs import prefilled
 from tests.executors.ascend.stand_in.plugin import CARD, no_waiting
-from tests.models import forced_logits, prompts
+from tests.helpers.deepseek import HEAVY, SPARSE, assert_right, tiny
+from tests.helpers.models import forced_logits, prompts
 from torch_pypto import PagedCache, patch
 
 pytestmark = pytest.mark.uncompiled

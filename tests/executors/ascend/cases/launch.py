@@ -26,7 +26,7 @@ from tests.executors.ascend.stand_in.plugin import CARD, no_waiting
 from torch_pypto import FusionError, FusionWarning, from_pretrained
 from torch_pypto._executors.ascend.npu import workspace
 from torch_pypto._ops.families.gqa import CONTRACTS, DECODE_LAYER, LM_HEAD
-from torch_pypto._ops.samples import Sample, Widths
+from torch_pypto._ops.samples.gqa import Sample, Widths
 from torch_pypto._ops.tolerance import TOLERANCE, error
 from torch_pypto._tools.cli import doctor
 

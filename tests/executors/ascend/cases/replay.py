@@ -9,7 +9,6 @@ from types import SimpleNamespace
 import pytest
 import torch
 
-from tests import models
 from tests.executors.ascend.stand_in import device, kernels
 from tests.executors.ascend.stand_in.inputs import (
     assert_decodes_right,
@@ -19,9 +18,10 @@ from tests.executors.ascend.stand_in.inputs import (
     twins,
 )
 from tests.executors.ascend.stand_in.plugin import CARD, no_waiting
+from tests.helpers import models
 from torch_pypto import FusionError, FusionWarning, PagedCache, patch, unpatch
 from torch_pypto._ops.families.gqa import DECODE_LAYER
-from torch_pypto._ops.samples import Sample
+from torch_pypto._ops.samples.gqa import Sample
 from torch_pypto._runtime import events, replay
 
 pytestmark = pytest.mark.uncompiled

@@ -6,10 +6,9 @@ from contextlib import contextmanager
 import pytest
 import torch
 
-from tests.calls import bits, changed, launch
 from tests.executors.ascend.stand_in import device, kernels
 from tests.executors.ascend.stand_in.inputs import on_card
-from tests.ops.deepseek_cases import assert_conforms
+from tests.helpers.calls import assert_conforms, bits, changed, launch
 
 SEEDS = (0, 1, 2)
 

@@ -10,7 +10,7 @@ from tests.executors.ascend.stand_in import compiler, kernels
 from tests.executors.ascend.stand_in.inputs import on_card
 from torch_pypto._executors.ascend.pypto import package
 from torch_pypto._ops.families.gqa import MLP_BLOCK, QKV_ROPE_CACHE
-from torch_pypto._ops.samples import Sample
+from torch_pypto._ops.samples.gqa import Sample
 
 pypto = package.load()
 from torch_pypto_kernels.ascend import entry  # noqa: E402

@@ -7,9 +7,9 @@ import pytest
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from tests import deepseek, models
 from tests.executors.ascend.emitted.checks import SEEDS, in_orders
 from tests.executors.ascend.stand_in import device, kernels
+from tests.helpers import deepseek, models
 from torch_pypto import PagedCache, patch
 
 STEPS = 8

@@ -12,9 +12,11 @@ import torch
 from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, cases
 from tests.executors.ascend.kernels import test_hyper, test_int8, test_latent, test_tiles
 from tests.executors.ascend.stand_in import kernels
-from tests.ops.deepseek_cases import COMPRESSED, HEAVY, MIXTURES, sample
+from tests.helpers.calls import sample
+from tests.ops.cases.deepseek_v4 import COMPRESSED, HEAVY
+from tests.ops.cases.moe import MIXTURES
 from torch_pypto._ops.families import CONTRACTS, deepseek_v4, gqa, mla, moe
-from torch_pypto._ops.samples import PROJECTIONS, Sample, Widths
+from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 
 SMALL = Widths(hidden=64, heads=4, kv_heads=2, head_dim=64, inner=96, vocab=100)
 NARROW = {"hidden": 64, "heads": 2, "q_rank": 32, "kv_rank": 64, "index_heads": 32}

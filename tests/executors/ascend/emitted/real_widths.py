@@ -6,10 +6,10 @@ import pytest
 
 from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, cases
 from tests.executors.ascend.emitted.ops import batch, prompt
-from tests.ops.deepseek_cases import sample
+from tests.helpers.calls import sample
 from torch_pypto._executors.ascend.npu import workspace
 from torch_pypto._ops.families import deepseek_v4, gqa, mla, moe
-from torch_pypto._ops.samples import PROJECTIONS, Sample
+from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample
 from torch_pypto._tools.simulate.families.gqa import PRESETS
 
 QWEN3 = {size: PRESETS[f"qwen3-{size}"].widths for size in ("0.6b", "8b", "14b", "32b")}

@@ -18,7 +18,7 @@ from torch_pypto._ops.families.gqa import (
     PAGED_ATTENTION,
     PREFILL_LAYER,
 )
-from torch_pypto._ops.samples import PROJECTIONS, Sample, Widths
+from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 
 pytestmark = pytest.mark.skipif(package.problem() is not None, reason="needs PyPTO")
 

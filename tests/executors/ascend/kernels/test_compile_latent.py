@@ -6,9 +6,9 @@ import pytest
 
 from tests.executors.ascend.kernels.test_compile import SMALL, assert_compile_unchanged, lowered
 from torch_pypto._executors.ascend.pypto import package
-from torch_pypto._ops.deepseek_samples import DeepseekSample, DeepseekWidths
 from torch_pypto._ops.families import gqa, mla, moe
-from torch_pypto._ops.samples import Sample
+from torch_pypto._ops.samples.deepseek import DeepseekSample, DeepseekWidths
+from torch_pypto._ops.samples.gqa import Sample
 
 pytestmark = pytest.mark.skipif(package.problem() is not None, reason="needs PyPTO")
 

@@ -6,9 +6,10 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.calls import bits, changed
 from tests.executors.ascend.kernels.test_compile import assert_compile_unchanged, lowered
-from tests.ops.deepseek_cases import COMPRESSED, HEAVY, MIXTURES, assert_conforms, sample
+from tests.helpers.calls import assert_conforms, bits, changed, sample
+from tests.ops.cases.deepseek_v4 import COMPRESSED, HEAVY
+from tests.ops.cases.moe import MIXTURES
 from torch_pypto._executors.ascend import families, sim
 from torch_pypto._executors.ascend.families import deepseek_v4
 from torch_pypto._executors.ascend.pypto import package

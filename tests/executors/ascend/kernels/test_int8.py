@@ -5,7 +5,7 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.calls import bits, launch
+from tests.helpers.calls import bits, launch
 from torch_pypto._executors.ascend.pypto import package
 from torch_pypto._ops.families.gqa import (
     CONTRACTS,
@@ -14,7 +14,7 @@ from torch_pypto._ops.families.gqa import (
     OUTPUT_MLP,
     PREFILL_LAYER,
 )
-from torch_pypto._ops.samples import PROJECTIONS, Sample, Widths
+from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 from torch_pypto._ops.tolerance import error, tolerance
 
 pytestmark = [

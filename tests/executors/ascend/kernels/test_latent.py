@@ -5,8 +5,7 @@ import copy
 import pytest
 import torch
 
-from tests.calls import bits, launch
-from tests.ops.deepseek_cases import assert_conforms, sample
+from tests.helpers.calls import assert_conforms, bits, launch, sample
 from torch_pypto._executors.ascend import families, sim
 from torch_pypto._executors.ascend.families import mla
 from torch_pypto._executors.ascend.pypto import package

@@ -7,7 +7,7 @@ import torch
 
 from torch_pypto._executors.ascend.pypto import package
 from torch_pypto._ops.families.gqa import DECODE_LAYER, LM_HEAD, OUTPUT_MLP, PAGED_ATTENTION
-from torch_pypto._ops.samples import Sample, Widths
+from torch_pypto._ops.samples.gqa import Sample, Widths
 from torch_pypto._ops.tolerance import TOLERANCE, error
 from torch_pypto._runtime import events
 

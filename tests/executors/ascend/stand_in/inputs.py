@@ -4,7 +4,7 @@ import copy
 
 import torch
 
-from tests import models
+from tests.helpers import models
 from torch_pypto import PagedCache, patch
 from torch_pypto._hf.compat import CACHE
 from torch_pypto._ops.operands import Operands

@@ -15,7 +15,7 @@ from ...._ops.families.gqa import (
     QKV_ROPE_CACHE,
 )
 from ...._ops.operands import Operands
-from ...._ops.samples import Widths
+from ...._ops.samples.gqa import Widths
 from ..workload import Step, Workload, bytes_of
 
 MODEL_TYPES = ("llama", "qwen2", "qwen3")

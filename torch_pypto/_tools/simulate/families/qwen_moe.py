@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...._ops.families.gqa import ATTENTION_BLOCK, PAGED_ATTENTION, QKV_ROPE_CACHE
-from ...._ops.samples import Widths
+from ...._ops.samples.gqa import Widths
 from ..workload import Step, Workload
 from . import gqa
 from .moe import Mixture

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import torch
 import transformers
 
-from tests import deepseek, models
+from tests.helpers import deepseek, models
 from torch_pypto import FusionWarning, PagedCache, patch
 from torch_pypto._ops.families import LAYER_ENDS
 from torch_pypto._runtime import events

@@ -5,7 +5,7 @@ import copy
 import torch
 from torch import nn
 
-from tests.models import rms, tiny
+from tests.helpers.models import rms, tiny
 from torch_pypto import quantize
 from torch_pypto._hf.quantization.modules import BiasedRMSNorm, Int8Module
 

@@ -8,10 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .contract import Contract
-from .families.deepseek_v4 import attention
-from .operands import SPECS, Kind, Operands
-from .reference import quantize_rows
+from ..contract import Contract
+from ..families.deepseek_v4 import attention
+from ..operands import SPECS, Kind, Operands
+from ..reference import quantize_rows
 
 Named = dict[str, Any]
 

@@ -6,7 +6,7 @@ import torch
 import transformers
 from torch.overrides import TorchFunctionMode
 
-from tests.models import VOCAB, assert_close_in_fp32, rms
+from tests.helpers.models import VOCAB, assert_close_in_fp32, rms
 
 _COMMON = {
     "vocab_size": VOCAB,
@@ -114,7 +114,7 @@ class _Margins(TorchFunctionMode):
 
 
 def assert_right(actual, plain, run):
-    """Like `tests.models.assert_right`, for the [calls, batch, vocab] of `forced_logits`.
+    """Like `models.assert_right`, for the [calls, batch, vocab] of `forced_logits`.
 
     In 16 bits, tokens at a near tie in the fp32 model are left out, on both sides. A tie that goes
     the other way reaches later tokens through the next layer's cache, so such a model should have

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .contract import Contract
-from .operands import SPECS, Kind, Operands
-from .reference import quantize_rows
+from ..contract import Contract
+from ..operands import SPECS, Kind, Operands
+from ..reference import quantize_rows
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down", "head")
 

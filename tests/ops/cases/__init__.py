@@ -1,0 +1,30 @@
+"""The calls on which every executor runs each op. A family's module here defines:
+
+- `SAMPLES`: for each of its contracts, samples by name. A case is named `op-sample`.
+- `DECLINED`: for an executor, patterns of the cases that it declines, with a part of its reason.
+- `THOROUGH`: patterns of the cases that `make test` leaves out on `sim`, where each takes seconds.
+"""
+
+from fnmatch import fnmatch
+from importlib import import_module
+
+FAMILIES = ("gqa", "moe", "mla", "deepseek_v4")
+
+_MODULES = [import_module(f"{__name__}.{family}") for family in FAMILIES]
+_MODULE_OF = {contract: module for module in _MODULES for contract in module.SAMPLES}
+
+SAMPLES = {contract: module.SAMPLES[contract] for contract, module in _MODULE_OF.items()}
+CASES = {
+    f"{contract.name}-{name}": (contract, sample)
+    for contract, samples in SAMPLES.items()
+    for name, sample in samples.items()
+}
+
+
+def reason_to_decline(case, executor):
+    reasons = _MODULE_OF[CASES[case][0]].DECLINED.get(executor, {})
+    return next((reason for pattern, reason in reasons.items() if fnmatch(case, pattern)), None)
+
+
+def is_thorough(case):
+    return any(fnmatch(case, pattern) for pattern in _MODULE_OF[CASES[case][0]].THOROUGH)

@@ -1,0 +1,38 @@
+from dataclasses import replace
+
+import torch
+
+from tests.helpers.calls import sample
+from torch_pypto._ops.families import mla
+
+PACKED = {"new_tokens": (20, 1, 5)}
+SPARSE = {
+    "ragged": sample(),
+    "fp32": sample(dtype=torch.float32),
+    "packed_fp16": sample(dtype=torch.float16, deinterleave=False, biases=True, **PACKED),
+    "shifted": sample(index_shift=3, masked=True, page_size=304, wide=False, residual=False),
+    "int8": sample(int8=True, biases=True, seed=1),
+}
+EVERY = SPARSE | {
+    "no_indexer": sample({"top_k": 0}, page_size=48),
+    "no_q_rank": sample({"top_k": 0, "q_rank": 0}, masked=True, **PACKED),
+}
+
+
+def _named(*names):
+    return {name: EVERY[name] for name in names}
+
+
+SAMPLES = {
+    mla.MLA_PROLOG: _named("ragged", "fp32", "int8", "no_q_rank"),
+    mla.LIGHTNING_INDEXER: SPARSE,
+    mla.LATENT_ATTENTION: _named("ragged", "fp32", "no_indexer"),
+    mla.MLA_FRONT: EVERY,
+    mla.MLA_BLOCK: {
+        "shifted": SPARSE["shifted"],
+        "fp32": replace(SPARSE["shifted"], dtype=torch.float32),
+        **_named("int8", "no_indexer"),
+    },
+}
+DECLINED = {"triton": {"*": "no kernel for this op"}}
+THOROUGH = ["mla_prolog-int8", "mla_block-int8"]

@@ -1,0 +1,21 @@
+import torch
+
+from tests.helpers.calls import sample
+from torch_pypto._ops.families import moe
+
+MIXTURES = {
+    "grouped": sample(),
+    "fp32": sample(dtype=torch.float32),
+    "softmax": sample({"inner": 0}, scoring="softmax", groups=(1, 1), wide=False),
+    "many_fp16": sample(dtype=torch.float16, contexts=(1,) * 19, biases=True),
+    "hashed": sample(scoring="sqrt_softplus", groups=(1, 1), hashed=True, swiglu_limit=0.8),
+    "some_held": sample(held=range(4, 12), residual=False),
+    "int8": sample(int8=True),
+}
+
+SAMPLES = {
+    moe.OUTPUT_MOE: MIXTURES,
+    moe.MOE_BLOCK: {name: MIXTURES[name] for name in ("grouped", "fp32", "int8", "some_held")},
+}
+DECLINED = {"triton": {"*": "no kernel for this op"}}
+THOROUGH = ["moe_block-int8"]

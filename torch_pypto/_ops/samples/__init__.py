@@ -1,0 +1,1 @@
+"""Seeded inputs for any op, laid out to expose indexing mistakes."""
