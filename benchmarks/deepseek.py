@@ -103,7 +103,7 @@ def indexer_of(step: Contender) -> Contender:
 
     with events.intercept(keep):
         step.run()
-    args = LIGHTNING_INDEXER.positional(vars(calls[MLA_FRONT]))
+    args = LIGHTNING_INDEXER.positional(calls[MLA_FRONT])
     return Contender(lambda: LIGHTNING_INDEXER.op(*args))
 
 

@@ -5,12 +5,14 @@ import torch
 
 from torch_pypto import _host
 from torch_pypto._executors.triton import machine
+from torch_pypto._ops.families import gqa
 from torch_pypto._ops.operands import Operands
 from torch_pypto._ops.samples.deepseek import DeepseekSample, DeepseekWidths
 from torch_pypto._ops.selection import margins
 from torch_pypto._ops.tolerance import error, least_margin, tolerance
 from torch_pypto._runtime import dispatch, events
 
+UNSPLIT = {each.name: each for each in gqa.CONTRACTS if not each.name.endswith("_block")}
 INSTRUCTION_SETS = [found.name for found in _host.instruction_sets()]
 TRITON_DEVICE = machine.default_device()
 # The same tests run in Triton's interpreter and on a card.
@@ -53,7 +55,7 @@ def placed(call, executor):
 
 def launch(contract, call, executor="cpu"):
     with events.record() as record:
-        out = contract.op(*contract.positional(vars(call) | {"executor": executor}))
+        out = contract.op(*contract.positional(call | Operands(executor=executor)))
     assert record.launches == [(contract.name, executor)]
     return out
 
@@ -73,14 +75,14 @@ def assert_conforms(contract, make, executor):
     out = launch(contract, actual, executor).cpu()
     with margins(len(out)) as margin:
         wanted = contract.reference(expected)
-    settled, cutting = margin > least_margin(expected), margin.isfinite()
+    settled, cutting = margin > least_margin(contract, expected), margin.isfinite()
     assert 2 * (settled & cutting).sum() >= cutting.sum()
     assert (out.shape, out.dtype) == (wanted.shape, wanted.dtype)
     assert not wanted.isnan().any()
-    assert error(out[settled], wanted[settled]) <= tolerance(expected)
+    assert error(out[settled], wanted[settled]) <= tolerance(contract, expected)
     for name, old in before.items():
         got, want = (getattr(call, name).cpu().flatten(0, 1) for call in (actual, expected))
         written = (bits(want) != bits(old.flatten(0, 1))).flatten(1).any(1)
         assert written.any()
-        assert error(got[written], want[written]) <= tolerance(expected)
+        assert error(got[written], want[written]) <= tolerance(contract, expected)
         assert torch.equal(bits(got[~written]), bits(want[~written]))

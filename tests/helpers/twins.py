@@ -9,7 +9,7 @@ import transformers
 
 from tests.helpers import deepseek, models
 from torch_pypto import FusionWarning, PagedCache, patch
-from torch_pypto._ops.families import LAYER_ENDS
+from torch_pypto._ops.families import CONTRACTS
 from torch_pypto._runtime import events
 
 FAMILIES = ["qwen3", "qwen2", "llama", *deepseek.SHAPES]
@@ -45,7 +45,7 @@ def watched():
 
 def fused_layers(record):
     assert {executor for _, executor in record.launches} <= {"cpu"}
-    return sum(op in LAYER_ENDS for op, _ in record.launches)
+    return sum(CONTRACTS[op].ends_layer for op, _ in record.launches)
 
 
 def generated(model, ids, mask=None, **options):

@@ -14,6 +14,7 @@ from tests.helpers.calls import (
 )
 from tests.ops.cases import CASES, SAMPLES, is_thorough, reason_to_decline
 from torch_pypto._ops.families import CONTRACTS
+from torch_pypto._ops.operands import Operands
 from torch_pypto._runtime import choice
 from torch_pypto._runtime.errors import ExecutorError
 
@@ -62,5 +63,5 @@ def test_the_schema_and_the_fake_kernel_tell_what_the_op_does(contract, which, n
     call = [*SAMPLES[contract].values()][which].operands(contract)
     for cache in set(contract.written) & set(call.tensors()):
         getattr(call, cache).nan_to_num_()  # opcheck takes NaN != NaN for a write
-    args = contract.positional(vars(call) | {"executor": name})
+    args = contract.positional(call | Operands(executor=name))
     assert set(torch.library.opcheck(contract.op, args).values()) == {"SUCCESS"}

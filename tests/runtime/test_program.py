@@ -10,6 +10,7 @@ from tests.helpers.calls import bits, changed, launch
 from tests.ops.cases import SAMPLES
 from torch_pypto import _host
 from torch_pypto._ops.families import gqa
+from torch_pypto._ops.operands import Operands
 from torch_pypto._ops.samples.gqa import Sample
 from torch_pypto._runtime import program
 from torch_pypto._runtime.dispatch import OPS
@@ -18,7 +19,7 @@ LAYER = gqa.DECODE_LAYER
 
 
 def call_of(contract, call, links=()):
-    args = list(contract.positional(vars(call) | {"executor": "cpu"}))
+    args = list(contract.positional(call | Operands(executor="cpu")))
     return program.Call(contract.name, args, links)
 
 

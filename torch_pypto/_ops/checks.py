@@ -7,17 +7,17 @@ from torch import Tensor
 from torch.autograd import forward_ad
 
 from .contract import Contract, Sizes
-from .operands import SPECS, Kind, Operands
+from .operands import PROJECTION_OF, SPECS, Kind, Operands
+from .weights import FORMATS, Weight
 
 MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_MOST_INT8_COLUMNS = 2**17  # more could overflow int32
 
 
 class _Axes:
     """Sizes by axis name, each with the argument that fixed it."""
 
     def __init__(self) -> None:
-        self.sizes: dict[str, int] = {"1": 1}
+        self.sizes: dict[str, int] = {}
         self.origins: dict[str, str] = {}
 
     def define(self, axis: str, size: int, origin: str) -> None:
@@ -33,7 +33,6 @@ class _Axes:
             self.define(axis, size, name)
             if size != self.sizes[axis]:
                 problem = f"{axis} is {self.sizes[axis]} in {self.origins[axis]}"
-                problem = "it must be a column" if axis == "1" else problem
             elif axis not in ("tokens", "sequences") and size < 1:
                 problem = f"{axis} is empty"
         if problem:
@@ -41,7 +40,27 @@ class _Axes:
             raise ValueError(f"{name} must be [{expected}] and is {list(tensor.shape)}: {problem}")
 
 
-def _check_types(tensors: dict[str, Tensor]) -> None:
+def _check_format(name: str, weight: Weight) -> None:
+    form, values, scale, _ = weight
+    wanted = form.scale_shape(values.shape)
+    if wanted is None and scale is not None:
+        dtypes = " or ".join(str(x.dtype) for x in FORMATS if x.scale_shape(values.shape))
+        raise ValueError(
+            f"{name}_weight must be {dtypes}, since there is a {name}_weight_scale, "
+            f"and is {values.dtype}"
+        )
+    if wanted is not None and scale is None:
+        raise ValueError(f"{name}_weight is {values.dtype}, and so needs {name}_weight_scale")
+    if scale is not None and [*scale.shape] != wanted:
+        raise ValueError(
+            f"{name}_weight_scale must be {wanted}, for {name}_weight, and is {[*scale.shape]}"
+        )
+    if form.most_inputs and values.shape[-1] > form.most_inputs:
+        raise ValueError(f"{name}_weight is {form} and has more than {form.most_inputs} columns")
+
+
+def _check_types(tensors: dict[str, Tensor], coded: set[str]) -> None:
+    """`coded` are the weights whose formats have their own dtype."""
     first_name, first = next(iter(tensors.items()))
     if first.dtype not in MODEL_DTYPES:
         raise ValueError(f"{first_name} must be bfloat16, float16 or float32 and is {first.dtype}")
@@ -53,11 +72,7 @@ def _check_types(tensors: dict[str, Tensor]) -> None:
     }
     for name, tensor in tensors.items():
         dtypes, wanted = allowed[SPECS[name].kind]
-        if f"{name}_scale" in tensors:
-            dtypes, wanted = (torch.int8,), f"torch.int8, since there is a {name}_scale,"
-        elif tensor.dtype == torch.int8 and f"{name}_scale" in SPECS:
-            raise ValueError(f"{name} is torch.int8, and so needs {name}_scale")
-        if tensor.dtype not in dtypes:
+        if tensor.dtype not in dtypes and name not in coded:
             raise ValueError(f"{name} must be {wanted} and is {tensor.dtype}")
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device} and {first_name} on {first.device}")
@@ -76,7 +91,7 @@ def _check_scalars(call: Operands) -> None:
 def _check_heads(call: Operands, axes: _Axes) -> None:
     sizes = axes.sizes
     kv_heads, head_dim = sizes["kv_heads"], sizes["head_dim"]
-    if "query" in vars(call):
+    if call.query is not None:
         axes.define("q_width", sizes["heads"] * head_dim, "query")
     elif head_dim % 2:
         raise ValueError(f"key_cache has head_dim {head_dim}, and RoPE needs an even one")
@@ -110,9 +125,12 @@ def check(contract: Contract, call: Operands) -> Sizes:
     for name in contract.required.split():
         if name in SPECS and name not in tensors:
             raise ValueError(f"{name} must be a tensor and is None")
-    _check_types(tensors)
+    for name in tensors:
+        if name in PROJECTION_OF and (weight := f"{PROJECTION_OF[name]}_weight") not in tensors:
+            raise ValueError(f"{name} is given, and so {weight} must be too")
+    weights = call.weights()
+    _check_types(tensors, {f"{name}_weight" for name, each in weights.items() if each.format.dtype})
     _check_scalars(call)
-    _check_dependents(tensors)
     if call.final_norm_bias is not None and call.final_norm is None:
         raise ValueError("final_norm_bias needs final_norm")
     axes.match(contract.names[0], tensors[contract.names[0]])
@@ -123,11 +141,12 @@ def check(contract: Contract, call: Operands) -> Sizes:
     if call.query_starts is None:
         axes.define("sequences", axes.sizes["tokens"], f"{contract.names[0]}, one token each")
     for name, tensor in tensors.items():
-        axes.match(name, tensor)
-        if tensor.dtype == torch.int8 and tensor.shape[-1] > _MOST_INT8_COLUMNS:
-            raise ValueError(f"{name} is int8 and has more than {_MOST_INT8_COLUMNS} columns")
+        if SPECS[name].axes:
+            axes.match(name, tensor)
         if name == "block_table":
             axes.define("sequences+1", axes.sizes["sequences"] + 1, name)
+    for name, each in weights.items():
+        _check_format(name, each)
     if "key_cache" in tensors:
         _check_heads(call, axes)
     for relate in contract.relations:
@@ -142,16 +161,8 @@ def require(holds: bool, problem: str) -> None:
 
 def given_together(call: Operands, names: str) -> bool:
     """Whether these tensors are all given. Raises if only some are."""
-    missing = [name for name in names.split() if getattr(call, name, None) is None]
+    missing = [name for name in names.split() if getattr(call, name) is None]
     given = [name for name in names.split() if name not in missing]
     if given and missing:
         raise ValueError(f"{given[0]} is given, and so {missing[0]} must be too")
     return not missing
-
-
-def _check_dependents(tensors: dict[str, Tensor]) -> None:
-    """A bias or a scale of an optional weight means nothing without that weight."""
-    for name in tensors:
-        weight = name.removesuffix("_scale").replace("_bias", "_weight")
-        if weight.endswith("_weight") and weight in SPECS and weight not in tensors:
-            raise ValueError(f"{name} is given, and so {weight} must be too")

@@ -3,16 +3,17 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, get_type_hints
 
 import torch
 from torch import Tensor
 
-from .operands import SPECS, TYPES, Kind, Operands, Spec
+from .operands import PROJECTION_OF, SPECS, Kind, Operands, Spec
 
 Arguments = tuple[Any, ...]
 Sizes = Mapping[str, int]
 
+_TYPES = get_type_hints(Operands)
 _SCALARS = {float: "float", float | None: "float?", int: "int", bool: "bool", str: "str"}
 
 
@@ -27,14 +28,22 @@ class Contract:
     reference: Callable[[Operands], Tensor]
     # Raise where sizes and scalars do not fit together, and add the sizes that follow from them.
     relations: tuple[Callable[[Operands, dict[str, int]], None], ...] = ()
+    # Whether it holds the start of a decoder layer, and its end.
+    starts_layer: bool = False
+    ends_layer: bool = False
+    # How many of its projections in a row take an input that it has computed, up to two.
+    chained: int = 2
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        return (*self.required.split(), *self.optional.split())
+        """A weight that may have a scale may be in any format, whose other tensors come last."""
+        listed = (*self.required.split(), *self.optional.split())
+        weights = tuple(x.removesuffix("scale") for x in listed if x.endswith("_weight_scale"))
+        return *listed, *(x for x in PROJECTION_OF if x.startswith(weights) and x not in listed)
 
     @cached_property
     def defaults(self) -> Arguments:
-        return tuple(getattr(Operands, name, None) for name in self.names)
+        return tuple(getattr(Operands, name) for name in self.names)
 
     @cached_property
     def written(self) -> tuple[str, ...]:
@@ -52,16 +61,19 @@ class Contract:
 
     def bind(self, args: Arguments) -> Operands:
         """Names positional arguments, of which trailing defaults may be left out."""
-        return Operands(**dict(zip(self.names, args, strict=False)))
+        return Operands.of(zip(self.names, args, strict=False))
 
-    def positional(self, named: Mapping[str, Any]) -> Arguments:
-        """The opposite of `bind`. Names that the op does not take are ignored."""
-        return tuple(map(named.get, self.names, self.defaults))
+    def positional(self, call: Operands[Any]) -> Arguments:
+        """The opposite of `bind`. What the op does not take is left out."""
+        return tuple(map(vars(call).get, self.names, self.defaults))
+
+    def take(self, call: Operands) -> Operands:
+        """This op's arguments among these, in its order."""
+        return self.bind(self.positional(call))
 
     def result_type(self, call: Operands, sizes: Sizes) -> tuple[list[int], torch.dtype]:
-        like: Tensor = getattr(call, self.names[0])
         dtypes = {Kind.FLOAT32: torch.float32, Kind.INDEX: torch.int32}
-        dtype = dtypes.get(self.result.kind, like.dtype)
+        dtype = dtypes.get(self.result.kind, call.dtype())
         return [sizes[axis] for axis in self.result.axes.split()], dtype
 
     def _declare(self, name: str) -> str:
@@ -69,5 +81,5 @@ class Contract:
         if name in SPECS:
             kind = f"Tensor({SPECS[name].alias}!)" if name in self.written else "Tensor"
             return f"{kind} {name}" if is_required else f"{kind}? {name}=None"
-        declared = f"{_SCALARS[TYPES[name]]} {name}"
+        declared = f"{_SCALARS[_TYPES[name]]} {name}"
         return declared if is_required else f"{declared}={getattr(Operands, name)!r}"

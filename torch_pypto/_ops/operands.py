@@ -1,12 +1,14 @@
 """Every argument of every op. A name has the same type, shape and meaning wherever it appears."""
 
 import enum
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from types import SimpleNamespace
-from typing import Annotated, get_args, get_type_hints
+from typing import Any, Generic, NamedTuple, Self, dataclass_transform
 
 import torch
 from torch import Tensor
+
+from .weights import T, Weight, format_of
 
 
 class Kind(enum.Enum):
@@ -27,116 +29,168 @@ class Spec:
     alias: str = ""
 
 
-class Operands(SimpleNamespace):
-    """The arguments of one call, by name. Those that the op does not take are absent or default."""
+# Of each tensor in a schema. A weight's is that of the float format, and its scale has no axes:
+# its format gives their sizes.
+SPECS: dict[str, Spec] = {}
+# The projection that a schema's tensor is a part of.
+PROJECTION_OF: dict[str, str] = {}
 
-    hidden: Annotated[Tensor, Spec("tokens hidden")]
-    query: Annotated[Tensor, Spec("tokens heads head_dim")]
-    attended: Annotated[Tensor, Spec("tokens q_width")]
 
-    attn_norm: Annotated[Tensor, Spec("hidden")]
-    q_weight: Annotated[Tensor, Spec("q_width hidden")]
-    k_weight: Annotated[Tensor, Spec("kv_width hidden")]
-    v_weight: Annotated[Tensor, Spec("kv_width hidden")]
-    o_weight: Annotated[Tensor, Spec("hidden q_width")]
-    mlp_norm: Annotated[Tensor, Spec("hidden")]
-    gate_weight: Annotated[Tensor, Spec("inner hidden")]
-    up_weight: Annotated[Tensor, Spec("inner hidden")]
-    down_weight: Annotated[Tensor, Spec("hidden inner")]
-    head_weight: Annotated[Tensor, Spec("vocab hidden")]
-    linear_weight: Annotated[Tensor, Spec("outputs hidden")]
+class _Tensor:
+    def __init__(self, spec: Spec) -> None:
+        self.spec = spec
 
-    cos: Annotated[Tensor, Spec("tokens rope_dim", Kind.FLOAT32)]
-    sin: Annotated[Tensor, Spec("tokens rope_dim", Kind.FLOAT32)]
-    key_cache: Annotated[Tensor, Spec("pages page_size kv_heads head_dim", alias="a")]
-    value_cache: Annotated[Tensor, Spec("pages page_size kv_heads head_dim", alias="b")]
-    slots: Annotated[Tensor, Spec("tokens", Kind.INDEX)]
-    block_table: Annotated[Tensor, Spec("sequences table_width", Kind.INDEX)]
-    lengths: Annotated[Tensor, Spec("tokens", Kind.INDEX)]
+    def __set_name__(self, owner: type, name: str) -> None:
+        SPECS[name] = self.spec
+        setattr(owner, name, None)
 
-    query_starts: Annotated[Tensor | None, Spec("sequences+1", Kind.INDEX)] = None
-    mask: Annotated[Tensor | None, Spec("tokens context", Kind.FLOAT32)] = None
-    q_norm: Annotated[Tensor | None, Spec("head_dim")] = None
-    k_norm: Annotated[Tensor | None, Spec("head_dim")] = None
-    final_norm: Annotated[Tensor | None, Spec("hidden")] = None
-    q_bias: Annotated[Tensor | None, Spec("q_width")] = None
-    k_bias: Annotated[Tensor | None, Spec("kv_width")] = None
-    v_bias: Annotated[Tensor | None, Spec("kv_width")] = None
-    o_bias: Annotated[Tensor | None, Spec("hidden")] = None
-    gate_bias: Annotated[Tensor | None, Spec("inner")] = None
-    up_bias: Annotated[Tensor | None, Spec("inner")] = None
-    down_bias: Annotated[Tensor | None, Spec("hidden")] = None
-    head_bias: Annotated[Tensor | None, Spec("vocab")] = None
-    linear_bias: Annotated[Tensor | None, Spec("outputs")] = None
-    attn_norm_bias: Annotated[Tensor | None, Spec("hidden")] = None
-    mlp_norm_bias: Annotated[Tensor | None, Spec("hidden")] = None
-    final_norm_bias: Annotated[Tensor | None, Spec("hidden")] = None
 
-    # A weight that has a scale is int8. Scales are columns, as in checkpoints.
-    q_weight_scale: Annotated[Tensor | None, Spec("q_width 1", Kind.FLOAT32)] = None
-    k_weight_scale: Annotated[Tensor | None, Spec("kv_width 1", Kind.FLOAT32)] = None
-    v_weight_scale: Annotated[Tensor | None, Spec("kv_width 1", Kind.FLOAT32)] = None
-    o_weight_scale: Annotated[Tensor | None, Spec("hidden 1", Kind.FLOAT32)] = None
-    gate_weight_scale: Annotated[Tensor | None, Spec("inner 1", Kind.FLOAT32)] = None
-    up_weight_scale: Annotated[Tensor | None, Spec("inner 1", Kind.FLOAT32)] = None
-    down_weight_scale: Annotated[Tensor | None, Spec("hidden 1", Kind.FLOAT32)] = None
-    head_weight_scale: Annotated[Tensor | None, Spec("vocab 1", Kind.FLOAT32)] = None
-    linear_weight_scale: Annotated[Tensor | None, Spec("outputs 1", Kind.FLOAT32)] = None
+class _Projection(_Tensor):
+    """The one place where a schema's `x_weight`, `x_weight_scale` and `x_bias` become a Weight."""
 
+    def __set_name__(self, owner: type, name: str) -> None:
+        scale, bias = Spec("", Kind.FLOAT32), Spec(self.spec.axes.split()[-2])
+        parts = Weight(format_of(torch.float32), self.spec, scale, bias).tensors()
+        self.names = [name + suffix for suffix in parts]
+        for own, spec in zip(self.names, parts.values(), strict=True):
+            _Tensor(spec).__set_name__(owner, own)
+            PROJECTION_OF[own] = name
+
+    def __get__(self, call: Any, owner: type) -> Any:
+        if call is None:
+            return self
+        values, *rest = map(call.__dict__.get, self.names)
+        return None if values is None else Weight(format_of(values.dtype), values, *rest)
+
+
+def _tensor(axes: str, kind: Kind = Kind.MODEL, alias: str = "") -> Any:
+    return _Tensor(Spec(axes, kind, alias))
+
+
+def _indices(axes: str) -> Any:
+    return _tensor(axes, Kind.INDEX)
+
+
+def _weight(axes: str, kind: Kind = Kind.MODEL) -> Any:
+    return _Projection(Spec(axes, kind))
+
+
+class Compressor(NamedTuple):
+    """One of DeepSeek V4's two. `offsets` is [rate, width]."""
+
+    kv: Weight
+    gate: Weight
+    offsets: Tensor
+    norm: Tensor
+    state_cache: Tensor
+    entry_cache: Tensor
+
+
+@dataclass_transform(kw_only_default=True)
+class _Keywords:
+    """Type checkers hold the keywords to a subclass's fields. `vars` has them as a schema does."""
+
+    def __init__(self, **given: Any) -> None:
+        for name, value in given.items():
+            if isinstance(value, Weight):
+                vars(self).update({name + suffix: x for suffix, x in value.tensors().items()})
+            elif not isinstance(getattr(type(self), name), _Projection):
+                vars(self)[name] = value
+
+    @classmethod
+    def of(cls, arguments: Iterable[tuple[str, Any]]) -> Self:
+        """From a schema's names, and their values."""
+        call = object.__new__(cls)
+        vars(call).update(arguments)
+        return call
+
+    def __or__(self, other: Self) -> Self:
+        return self.of((vars(self) | vars(other)).items())
+
+
+class Operands(_Keywords, Generic[T]):
+    """The arguments of a call, or some of them. A tensor or weight that is not given is None."""
+
+    hidden: T = _tensor("tokens hidden")
+    query: T = _tensor("tokens heads head_dim")
+    attended: T = _tensor("tokens q_width")
     eps: float = 1e-6
+    residual: bool = True
+    executor: str = "auto"
+
+    # Where a step's tokens are, and what each one sees.
+    cos: T = _tensor("tokens rope_dim", Kind.FLOAT32)
+    sin: T = _tensor("tokens rope_dim", Kind.FLOAT32)
+    slots: T = _indices("tokens")
+    block_table: T = _indices("sequences table_width")
+    lengths: T = _indices("tokens")
+    query_starts: T | None = _indices("sequences+1")
+    mask: T | None = _tensor("tokens context", Kind.FLOAT32)
+    window: int = 0
+
+    # Grouped-query attention.
+    attn_norm: T = _tensor("hidden")
+    attn_norm_bias: T | None = _tensor("hidden")
+    q: Weight[T] = _weight("q_width hidden")
+    k: Weight[T] = _weight("kv_width hidden")
+    v: Weight[T] = _weight("kv_width hidden")
+    o: Weight[T] = _weight("hidden q_width")
+    q_norm: T | None = _tensor("head_dim")
+    k_norm: T | None = _tensor("head_dim")
+    key_cache: T = _tensor("pages page_size kv_heads head_dim", alias="a")
+    value_cache: T = _tensor("pages page_size kv_heads head_dim", alias="b")
     qk_eps: float | None = None
     scale: float | None = None
-    window: int = 0
     interleaved: bool = False
-    executor: str = "auto"
-    residual: bool = True
 
-    # Latent attention. `q_input` is `q_rank`, or `hidden` where there is no `q_down_weight`.
-    q_down_weight: Annotated[Tensor | None, Spec("q_rank hidden")] = None
-    q_down_weight_scale: Annotated[Tensor | None, Spec("q_rank 1", Kind.FLOAT32)] = None
-    q_down_bias: Annotated[Tensor | None, Spec("q_rank")] = None
-    q_down_norm: Annotated[Tensor | None, Spec("q_rank", Kind.EITHER)] = None
-    q_up_weight: Annotated[Tensor, Spec("q_up_width q_input")]
-    q_up_weight_scale: Annotated[Tensor | None, Spec("q_up_width 1", Kind.FLOAT32)] = None
-    kv_down_weight: Annotated[Tensor, Spec("kv_down_width hidden")]
-    kv_down_weight_scale: Annotated[Tensor | None, Spec("kv_down_width 1", Kind.FLOAT32)] = None
-    kv_down_bias: Annotated[Tensor | None, Spec("kv_down_width")] = None
-    kv_norm: Annotated[Tensor, Spec("kv_rank", Kind.EITHER)]
-    kv_up_weight: Annotated[Tensor, Spec("kv_up_width kv_rank")]
-    latent_cache: Annotated[Tensor, Spec("pages page_size kv_rank", alias="a")]
-    rope_cache: Annotated[Tensor, Spec("pages page_size rope_dim", alias="b")]
-    selected: Annotated[Tensor | None, Spec("tokens top_k", Kind.INDEX)] = None
-    heads: int
+    # The MLP, or a mixture's shared expert.
+    mlp_norm: T = _tensor("hidden")
+    mlp_norm_bias: T | None = _tensor("hidden")
+    gate: Weight[T] = _weight("inner hidden")
+    up: Weight[T] = _weight("inner hidden")
+    down: Weight[T] = _weight("hidden inner")
+
+    # The LM head, and a projection on its own.
+    final_norm: T | None = _tensor("hidden")
+    final_norm_bias: T | None = _tensor("hidden")
+    head: Weight[T] = _weight("vocab hidden")
+    linear: Weight[T] = _weight("outputs hidden")
+
+    # Latent attention. `q_input` is `q_rank`, or `hidden` where there is no `q_down`.
+    q_down: Weight[T] | None = _weight("q_rank hidden")
+    q_down_norm: T | None = _tensor("q_rank", Kind.EITHER)
+    q_up: Weight[T] = _weight("q_up_width q_input")
+    kv_down: Weight[T] = _weight("kv_down_width hidden")
+    kv_norm: T = _tensor("kv_rank", Kind.EITHER)
+    kv_up: Weight[T] = _weight("kv_up_width kv_rank")
+    latent_cache: T = _tensor("pages page_size kv_rank", alias="a")
+    rope_cache: T = _tensor("pages page_size rope_dim", alias="b")
+    selected: T | None = _indices("tokens top_k")
+    heads: int = 0
     deinterleave: bool = False
 
     # The lightning indexer.
-    index_q_weight: Annotated[Tensor | None, Spec("index_width q_input")] = None
-    index_q_weight_scale: Annotated[Tensor | None, Spec("index_width 1", Kind.FLOAT32)] = None
-    index_k_weight: Annotated[Tensor | None, Spec("index_dim hidden")] = None
-    index_k_weight_scale: Annotated[Tensor | None, Spec("index_dim 1", Kind.FLOAT32)] = None
-    index_norm: Annotated[Tensor | None, Spec("index_dim")] = None
-    index_norm_bias: Annotated[Tensor | None, Spec("index_dim")] = None
-    index_head_weight: Annotated[Tensor | None, Spec("index_heads hidden", Kind.EITHER)] = None
-    index_cache: Annotated[Tensor | None, Spec("pages page_size index_dim", alias="c")] = None
-    # For an index cache whose positions are not the latent cache's.
-    index_slots: Annotated[Tensor | None, Spec("tokens", Kind.INDEX)] = None
-    index_lengths: Annotated[Tensor | None, Spec("tokens", Kind.INDEX)] = None
-    index_mask: Annotated[Tensor | None, Spec("tokens index_context", Kind.FLOAT32)] = None
-    index_positions: Annotated[Tensor | None, Spec("sequences index_context", Kind.INDEX)] = None
+    index_q: Weight[T] = _weight("index_width q_input")
+    index_k: Weight[T] = _weight("index_dim hidden")
+    index_head: Weight[T] = _weight("index_heads hidden", Kind.EITHER)
+    index_norm: T = _tensor("index_dim")
+    index_norm_bias: T = _tensor("index_dim")
+    index_cache: T | None = _tensor("pages page_size index_dim", alias="c")
     top_k: int = 0
     index_eps: float = 1e-6
+    # For an index cache whose positions are not the latent cache's.
+    index_slots: T | None = _indices("tokens")
+    index_lengths: T | None = _indices("tokens")
+    index_mask: T | None = _tensor("tokens index_context", Kind.FLOAT32)
+    index_positions: T | None = _indices("sequences index_context")
 
     # Experts. Of the router's `experts`, the call holds `held`, from `first_expert` on.
-    router_weight: Annotated[Tensor, Spec("experts hidden", Kind.EITHER)]
-    choice_bias: Annotated[Tensor | None, Spec("experts", Kind.EITHER)] = None
-    chosen: Annotated[Tensor | None, Spec("tokens top_experts", Kind.INDEX)] = None
-    experts_in_weight: Annotated[Tensor, Spec("held 2*expert_inner hidden")]
-    experts_out_weight: Annotated[Tensor, Spec("held hidden expert_inner")]
-    experts_in_weight_scale: Annotated[
-        Tensor | None, Spec("held 2*expert_inner 1", Kind.FLOAT32)
-    ] = None
-    experts_out_weight_scale: Annotated[Tensor | None, Spec("held hidden 1", Kind.FLOAT32)] = None
-    top_experts: int
+    router: Weight[T] = _weight("experts hidden", Kind.EITHER)
+    choice_bias: T | None = _tensor("experts", Kind.EITHER)
+    chosen: T | None = _indices("tokens top_experts")
+    experts_in: Weight[T] = _weight("held 2*expert_inner hidden")
+    experts_out: Weight[T] = _weight("held hidden expert_inner")
+    top_experts: int = 0
     scoring: str = "softmax"
     normalize: bool = False
     routed_scale: float = 1.0
@@ -146,68 +200,66 @@ class Operands(SimpleNamespace):
     swiglu_limit: float | None = None
 
     # Hyper-connections.
-    streams: Annotated[Tensor, Spec("tokens streams hidden")]
-    mix_weight: Annotated[Tensor, Spec("mixes streams*hidden", Kind.EITHER)]
-    mix_base: Annotated[Tensor, Spec("mixes", Kind.EITHER)]
-    mix_scale: Annotated[Tensor, Spec("mix_parts", Kind.EITHER)]
-    block_norm: Annotated[Tensor | None, Spec("hidden", Kind.EITHER)] = None
+    streams: T = _tensor("tokens streams hidden")
+    mix: Weight[T] = _weight("mixes streams*hidden", Kind.EITHER)
+    mix_base: T = _tensor("mixes", Kind.EITHER)
+    mix_scale: T = _tensor("mix_parts", Kind.EITHER)
+    block_norm: T | None = _tensor("hidden", Kind.EITHER)
     mix_eps: float = 1e-6
     sinkhorn_steps: int = 20
 
     # Attention over a window and compressed entries.
-    sinks: Annotated[Tensor, Spec("heads", Kind.EITHER)]
-    o_down_weight: Annotated[Tensor, Spec("o_rank group_width")]
-    o_up_weight: Annotated[Tensor, Spec("hidden o_rank")]
-    counts: Annotated[Tensor | None, Spec("tokens", Kind.INDEX)] = None
-    entry_cos: Annotated[Tensor | None, Spec("tokens rope_dim", Kind.FLOAT32)] = None
-    entry_sin: Annotated[Tensor | None, Spec("tokens rope_dim", Kind.FLOAT32)] = None
-    entry_table: Annotated[Tensor | None, Spec("sequences entry_table_width", Kind.INDEX)] = None
-    state_table: Annotated[Tensor | None, Spec("sequences state_table_width", Kind.INDEX)] = None
-    state_lengths: Annotated[Tensor | None, Spec("tokens", Kind.INDEX)] = None
-    pool_kv_weight: Annotated[Tensor | None, Spec("pool_width hidden")] = None
-    pool_gate_weight: Annotated[Tensor | None, Spec("pool_width hidden")] = None
-    pool_offsets: Annotated[Tensor | None, Spec("rate pool_width", Kind.EITHER)] = None
-    pool_norm: Annotated[Tensor | None, Spec("kv_rank", Kind.EITHER)] = None
-    state_cache: Annotated[
-        Tensor | None, Spec("state_pages state_page_size 2*pool_width", alias="d")
-    ] = None
-    entry_cache: Annotated[
-        Tensor | None, Spec("entry_pages entry_page_size kv_rank", alias="e")
-    ] = None
-    index_pool_kv_weight: Annotated[Tensor | None, Spec("index_pool_width hidden")] = None
-    index_pool_gate_weight: Annotated[Tensor | None, Spec("index_pool_width hidden")] = None
-    index_pool_offsets: Annotated[Tensor | None, Spec("rate index_pool_width", Kind.EITHER)] = None
-    index_pool_norm: Annotated[Tensor | None, Spec("index_dim", Kind.EITHER)] = None
-    index_state_cache: Annotated[
-        Tensor | None, Spec("state_pages state_page_size 2*index_pool_width", alias="f")
-    ] = None
-    index_entry_cache: Annotated[
-        Tensor | None, Spec("entry_pages entry_page_size index_dim", alias="g")
-    ] = None
+    sinks: T = _tensor("heads", Kind.EITHER)
+    o_down: Weight[T] = _weight("o_rank group_width")
+    o_up: Weight[T] = _weight("hidden o_rank")
+    counts: T = _indices("tokens")
+    entry_cos: T = _tensor("tokens rope_dim", Kind.FLOAT32)
+    entry_sin: T = _tensor("tokens rope_dim", Kind.FLOAT32)
+    entry_table: T = _indices("sequences entry_table_width")
+    state_table: T = _indices("sequences state_table_width")
+    state_lengths: T = _indices("tokens")
+    pool_kv: Weight[T] = _weight("pool_width hidden")
+    pool_gate: Weight[T] = _weight("pool_width hidden")
+    pool_offsets: T = _tensor("rate pool_width", Kind.EITHER)
+    pool_norm: T = _tensor("kv_rank", Kind.EITHER)
+    state_cache: T = _tensor("state_pages state_page_size 2*pool_width", alias="d")
+    entry_cache: T | None = _tensor("entry_pages entry_page_size kv_rank", alias="e")
+    index_pool_kv: Weight[T] = _weight("index_pool_width hidden")
+    index_pool_gate: Weight[T] = _weight("index_pool_width hidden")
+    index_pool_offsets: T = _tensor("rate index_pool_width", Kind.EITHER)
+    index_pool_norm: T = _tensor("index_dim", Kind.EITHER)
+    index_state_cache: T = _tensor("state_pages state_page_size 2*index_pool_width", alias="f")
+    index_entry_cache: T | None = _tensor("entry_pages entry_page_size index_dim", alias="g")
 
     def tensors(self) -> dict[str, Tensor]:
-        """The tensor arguments that are present, in the schema's order."""
+        """The tensors that are given, by the schema's names and in its order."""
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
 
-    def dtype(self) -> torch.dtype:
-        """The model's, which is that of the op's first argument."""
-        return next(iter(self.tensors().values())).dtype
+    def map(self, change: Callable[[Tensor], Tensor]) -> Self:
+        """With each tensor changed."""
+        return self | self.of((name, change(tensor)) for name, tensor in self.tensors().items())
 
-    def has_int8(self) -> bool:
-        return any(name.endswith("_weight_scale") for name in self.tensors())
+    def weights(self) -> dict[str, Weight[T]]:
+        """The weights that are given, by their names here."""
+        names = dict.fromkeys(filter(None, map(PROJECTION_OF.get, vars(self))))
+        return {name: weight for name in names if (weight := getattr(self, name)) is not None}
+
+    def compressor(self, of_indexer: bool = False) -> Compressor | None:
+        names = "pool_kv", "pool_gate", "pool_offsets", "pool_norm", "state_cache", "entry_cache"
+        found = Compressor(*(getattr(self, "index_" * of_indexer + name) for name in names))
+        return None if found.kv is None else found
+
+    def first(self) -> Tensor:
+        """The op's first argument, whose dtype and device are the model's."""
+        return next(iter(vars(self).values()))
+
+    def dtype(self) -> torch.dtype:
+        return self.first().dtype
 
     def head_eps(self) -> float:
         """The eps of the norms inside attention."""
         return self.eps if self.qk_eps is None else self.qk_eps
 
-    def score_scale(self) -> float:
+    def score_scale(self, head_dim: int) -> float:
         """What attention multiplies its scores by."""
-        return self.key_cache.shape[-1] ** -0.5 if self.scale is None else self.scale
-
-
-TYPES = get_type_hints(Operands)
-SPECS: dict[str, Spec] = {
-    name: get_args(hint)[1]
-    for name, hint in get_type_hints(Operands, include_extras=True).items()
-    if hasattr(hint, "__metadata__")
-}
+        return head_dim**-0.5 if self.scale is None else self.scale

@@ -3,6 +3,7 @@
 import torch
 from torch import Tensor
 
+from .contract import Contract
 from .operands import Operands
 
 # Both sides round intermediates to the dtype, and a last-place difference there reaches every
@@ -17,12 +18,10 @@ _ONE_CODE = 2**-5
 INT8_TOLERANCE = 2**-3
 
 
-def tolerance(call: Operands) -> float:
-    tensors = call.tensors()
-    if call.has_int8() and "linear_weight" not in tensors:
-        once = "head_weight" in tensors or ("k_weight" in tensors and "o_weight" not in tensors)
-        return _ONE_CODE if once else INT8_TOLERANCE
-    return TOLERANCE[next(iter(tensors.values())).dtype]
+def tolerance(contract: Contract, call: Operands) -> float:
+    if contract.chained and any(each.format.quantizes_inputs for each in call.weights().values()):
+        return _ONE_CODE if contract.chained == 1 else INT8_TOLERANCE
+    return TOLERANCE[call.dtype()]
 
 
 def error(actual: Tensor, expected: Tensor) -> float:
@@ -41,6 +40,6 @@ def error(actual: Tensor, expected: Tensor) -> float:
     return relative.masked_fill(equal, 0).nan_to_num(torch.inf, torch.inf).max().item()
 
 
-def least_margin(call: Operands) -> float:
+def least_margin(contract: Contract, call: Operands) -> float:
     """Below this gap between two scores, relative to their spread, rounding may swap them."""
-    return tolerance(call) / 8
+    return tolerance(contract, call) / 8

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from .._ops.families import CONTRACTS
-from .._ops.operands import SPECS
+from .._ops.operands import SPECS, Operands
 from . import unpaged
 
 MOST_ELEMENTS = 1 << 21  # of a mask, unless that leaves a block fewer than the least tokens
@@ -86,7 +86,7 @@ def in_blocks(op: str, args: list[Any], launch: Callable[[str, list[Any]], Tenso
                         lengths = lengths.clamp(max=written)
                         starts += [start] * (start not in starts[first_pass:])
                 block[f"{prefix}lengths"] = lengths
-            result = launch(op, list(contract.positional(block)))
+            result = launch(op, list(contract.positional(Operands.of((block).items()))))
             if out is None:
                 out = result.new_empty(batch * each, *result.shape[1:])
             out[sequence * each + start : sequence * each + stop] = result

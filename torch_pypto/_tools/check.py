@@ -18,18 +18,18 @@ from .._ops.selection import margins
 from .._ops.tolerance import error, least_margin, tolerance
 
 _FORMAT = "torch_pypto.check/1"
-_DENSE = (
+_GQA = (
     (gqa.QKV_ROPE_CACHE, "query"),
     (gqa.PAGED_ATTENTION, "attended"),
     (gqa.OUTPUT_MLP, "out"),
 )
-_LATENT = (
+_MLA = (
     (mla.MLA_PROLOG, "query"),
     (mla.LIGHTNING_INDEXER, "selected"),
     (mla.LATENT_ATTENTION, "out"),
 )
 # The stages of an op, each with the argument that its result is to the later ones.
-_STAGES = {gqa.DECODE_LAYER: _DENSE, gqa.PREFILL_LAYER: _DENSE, mla.MLA_FRONT: _LATENT}
+_STAGES = {gqa.DECODE_LAYER: _GQA, gqa.PREFILL_LAYER: _GQA, mla.MLA_FRONT: _MLA}
 
 
 @dataclass(frozen=True)
@@ -52,12 +52,11 @@ class Comparison:
 
     @property
     def tolerance(self) -> float:
-        return tolerance(self.inputs)
+        return tolerance(self.contract, self.inputs)
 
 
 def _copy_to(call: Operands, device: torch.device | str) -> Operands:
-    moved = {name: tensor.detach().to(device, copy=True) for name, tensor in call.tensors().items()}
-    return Operands(**vars(call) | moved)
+    return call.map(lambda tensor: tensor.detach().to(device, copy=True))
 
 
 def _results(contract: Contract, call: Operands, out: Tensor) -> dict[str, Tensor]:
@@ -73,13 +72,15 @@ def compare(
     actual = _results(contract, call, run())
     with margins(len(actual["out"])) as margin:
         expected = _results(contract, scratch, contract.reference(scratch))
-    return Comparison(contract, executor, inputs, expected, actual, margin <= least_margin(inputs))
+    return Comparison(
+        contract, executor, inputs, expected, actual, margin <= least_margin(contract, inputs)
+    )
 
 
 def rerun(
     contract: Contract, inputs: Operands, executor: str, device: torch.device | str
 ) -> Comparison:
-    own = contract.bind(contract.positional(vars(inputs) | {"executor": executor}))
+    own = contract.take(inputs | Operands(executor=executor))
     call = _copy_to(own, device)
     return compare(contract, executor, call, lambda: contract.op(*vars(call).values()))
 
@@ -93,7 +94,7 @@ def first_stage_off(layer: Comparison, device: torch.device | str) -> Comparison
         stage = rerun(contract, inputs, layer.executor, device)
         if stage.error > stage.tolerance:
             return stage
-        inputs = Operands(**vars(inputs) | stage.expected | {result: stage.expected["out"]})
+        inputs = inputs | Operands.of((stage.expected | {result: stage.expected["out"]}).items())
     return layer
 
 
@@ -124,4 +125,6 @@ def load(path: Path) -> tuple[Contract, Operands]:
         raise ValueError(
             f"{path} holds a call of {metadata['op']}, which this version does not have"
         )
-    return CONTRACTS[metadata["op"]], Operands(**json.loads(metadata["scalars"]), **inputs)
+    return CONTRACTS[metadata["op"]], Operands.of(
+        (json.loads(metadata["scalars"]) | inputs).items()
+    )

@@ -10,6 +10,7 @@ from tests.helpers import models
 from tests.helpers.calls import changed, launch
 from torch_pypto import PagedCache, patch
 from torch_pypto._ops.families.gqa import DECODE_LAYER, PAGED_ATTENTION, PREFILL_LAYER
+from torch_pypto._ops.operands import Operands
 from torch_pypto._ops.samples.gqa import Sample
 from torch_pypto._ops.tolerance import TOLERANCE, error
 
@@ -55,7 +56,7 @@ def test_a_kernel_waits_for_lengths_that_its_own_graph_works_out():
     def attend(lengths):
         late = lengths + (busy @ busy)[0, 0].int()
         return torch.ops.pypto.paged_attention(
-            *PAGED_ATTENTION.positional(named | {"lengths": late})
+            *PAGED_ATTENTION.positional(Operands(**named | {"lengths": late}))
         )
 
     replayed = torch.compile(attend, backend="pypto", mode="reduce-overhead")

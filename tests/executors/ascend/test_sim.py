@@ -18,7 +18,9 @@ SCRIPT = """
 from torch_pypto._ops.families.gqa import LM_HEAD
 from torch_pypto._ops.samples.gqa import Sample
 import torch_pypto
-out = LM_HEAD.op(*LM_HEAD.positional(vars(Sample().operands(LM_HEAD)) | {"executor": "sim"}))
+call = Sample().operands(LM_HEAD)
+call.executor = "sim"
+out = LM_HEAD.op(*LM_HEAD.positional(call))
 assert out.isfinite().all()
 """
 

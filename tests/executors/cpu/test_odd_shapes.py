@@ -11,8 +11,6 @@ from tests.helpers.calls import INSTRUCTION_SETS, assert_conforms, launch, use_i
 from torch_pypto._ops.families import gqa
 from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 
-CONTRACTS = (*gqa.CONTRACTS.values(), gqa.ATTENTION_BLOCK, gqa.MLP_BLOCK)
-
 
 def odd_sample(seed):
     rng = random.Random(seed)
@@ -46,7 +44,7 @@ def test_odd_shapes(seed, name, monkeypatch, threads):
     use_instruction_set(monkeypatch, name)
     threads(1 + seed % 4)
     sample = odd_sample(seed)
-    for contract in CONTRACTS:
+    for contract in gqa.CONTRACTS:
         assert_conforms(contract, lambda contract=contract: sample.operands(contract), "cpu")
 
 
@@ -57,7 +55,7 @@ def test_odd_shapes_in_int8(seed, name, monkeypatch, threads):
     threads(1 + seed % 4)
     int8 = tuple(random.Random(seed).sample(PROJECTIONS, len(PROJECTIONS) - seed // 2))
     sample = replace(odd_sample(seed), int8=int8, norm_biases=seed % 3 == 0)
-    for contract in CONTRACTS:
+    for contract in gqa.CONTRACTS:
         assert_conforms(contract, lambda contract=contract: sample.operands(contract), "cpu")
 
 

@@ -27,7 +27,7 @@ def test_at_qwen3_8bs_shape(contract, sample):
     assert_conforms(contract, lambda: sample.operands(contract), "triton")
 
 
-@pytest.mark.parametrize("contract", gqa.CONTRACTS.values(), ids=gqa.CONTRACTS)
+@pytest.mark.parametrize("contract", gqa.CONTRACTS, ids=lambda contract: contract.name)
 def test_never_waits_for_the_device_and_repeats_exactly(contract):
     call = placed(Sample(new_tokens=(70, 1, 5), masked=True).operands(contract), "triton")
     first = launch(contract, call, "triton")

@@ -13,7 +13,7 @@ from tests.helpers.models import forced_logits, prompts
 from tests.hf.families.test_deepseek import EXECUTOR, launches
 from tests.hf.quantization.test_checkpoints import edit_tensors
 from torch_pypto import from_pretrained, patch, quantize
-from torch_pypto._ops.reference import quantize_rows
+from torch_pypto._ops.weights import quantize_rows
 
 IDS, MASK = prompts(21, 9)
 # Every expert is chosen, since int8's own error is enough to tip a choice.

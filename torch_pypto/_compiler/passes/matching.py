@@ -8,10 +8,9 @@ from torch.fx import Node
 
 from ..._ops.checks import MODEL_DTYPES
 from ..._runtime.errors import DeclinedError, Reason, Refusal
-from ..families.gqa.fusions import Fusion
 from ..graph import nodes
 from ..graph.elements import Tracer
-from .region import Region, enclose
+from .region import Fusion, Region, enclose
 
 _HEAVY = ("linear", "int8_linear", "int8_experts", "addmm", "_grouped_mm")
 

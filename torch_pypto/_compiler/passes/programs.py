@@ -14,13 +14,13 @@ from torch.fx import GraphModule, Node
 
 from ..._ops.contract import Contract
 from ..._ops.families import CONTRACTS
-from ..._ops.families.deepseek_v4.attention import POOL_PAGING
+from ..._ops.families.deepseek_v4.attention import COMPRESSOR_PAGING
 from ..._runtime import masks, program, unpaged
 from ..._runtime.shared import STEP_TENSORS, Shared
 from ..graph import nodes
 
 _BY_OP: dict[Any, Contract] = {contract.op: contract for contract in CONTRACTS.values()}
-_STEP_TENSORS = (*STEP_TENSORS, *POOL_PAGING.split())
+_STEP_TENSORS = (*STEP_TENSORS, *COMPRESSOR_PAGING.split())
 
 
 def run_ops(ops: Sequence[Any], arguments: Sequence[Any], shared: Sequence[Shared]) -> list[Tensor]:

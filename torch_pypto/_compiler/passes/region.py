@@ -1,17 +1,39 @@
 """The nodes that a fusion replaces, and whether one op at their end can stand for them."""
 
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable
+from dataclasses import dataclass, field
 
 from torch.fx import Node
 
+from ..._ops.contract import Contract
+from ..._ops.operands import Operands
 from ..._runtime.errors import DeclinedError, Reason
-from ..families.gqa.fusions import Fusion
 from ..graph import nodes
+from ..graph.builder import Builder
 from ..graph.elements import MOVES
+from ..patterns.cache import CacheWrite
 
 _PASSING_ON = (*MOVES, "index", "index_copy_", "index_put_", "copy_")
 _CHANGED = "a tensor is changed while the layer uses it"
+
+
+@dataclass(frozen=True)
+class Fusion:
+    """`out` and the cache writes are computed from `activations`, with `operands` alongside."""
+
+    contract: Contract
+    out: Node
+    activations: list[Node]
+    operands: list[Node]
+    arguments: Callable[[Builder], Operands[Node]]
+    finish: Callable[[Builder, Node], Node]  # from the op's result to a stand-in for `out`
+    writes: list[CacheWrite] = field(default_factory=list)
+    # For a writer that also stores rows which nothing reads: a mask of the rows that count.
+    valid: dict[Node, Callable[[Builder], Node]] = field(default_factory=dict)
+
+    @property
+    def writers(self) -> list[Node]:
+        return [write.writer for write in self.writes if write.writer is not None]
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import torch
 from torch.fx import GraphModule, Node
 
+from ..._ops.operands import Operands
 from ..._runtime.choice import choose
 from ..._runtime.errors import Refusal
 from ..graph import nodes
@@ -37,10 +38,12 @@ def _refresh_views(module: GraphModule, views: set[Node], changed: set[Node]) ->
 def _launch(builder: Builder, region: Region, executor: str, refusals: list[Refusal]) -> Node:
     contract = region.fusion.contract
     named = region.fusion.arguments(builder) | {"executor": executor}
-    fakes = torch.fx.map_arg(contract.positional(named), lambda node: node.meta["val"])
+    fakes = torch.fx.map_arg(
+        contract.positional(Operands.of((named).items())), lambda node: node.meta["val"]
+    )
     named["executor"], refusal = choose(contract, contract.bind(fakes))
     refusals.extend([refusal] if refusal else [])
-    args = list(contract.positional(named))
+    args = list(contract.positional(Operands.of((named).items())))
     while args[-1] is None:  # each argument costs time at every call
         args.pop()
     return builder.call(contract.op, *args)

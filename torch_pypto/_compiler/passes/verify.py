@@ -38,7 +38,7 @@ def _settled(contract: Contract, args: Arguments) -> Tensor:
     vars(call).update({n: t.clone() for n, t in call.tensors().items() if n in contract.written})
     with margins(len(args[0])) as margin:
         contract.reference(call)
-    settled = (margin > 2 * _ALLOWANCE * least_margin(call)).to(args[0].device)
+    settled = (margin > 2 * _ALLOWANCE * least_margin(contract, call)).to(args[0].device)
     return settled if call.index_mask is None else settled & call.index_mask.isfinite().any(1)
 
 

@@ -21,7 +21,7 @@ def _stage(contract: Contract) -> Callable[[dict[str, Any], Shared], Tensor]:
 
     def run(named: dict[str, Any], shared: Shared) -> Tensor:
         nonlocal runner
-        args = SharingArguments(contract.positional(named))
+        args = SharingArguments(contract.positional(Operands.of((named).items())))
         args.shared = shared
         if runner is None:
             call = contract.bind(args)

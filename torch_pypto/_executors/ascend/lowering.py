@@ -20,7 +20,7 @@ from ..._ops.families import gqa
 from ..._ops.operands import Operands
 from .pypto import package
 
-OPS = (*gqa.CONTRACTS, gqa.ATTENTION_BLOCK.name, gqa.MLP_BLOCK.name)
+OPS = tuple(contract.name for contract in gqa.CONTRACTS)
 
 _ROW_BUCKETS = (1, 16, 32, 64, 128)
 _HEAD_DIMS = (64, 128)
@@ -185,7 +185,7 @@ def kernel_spec(
         whole_tiles=paged and not head_major and sizes["page_size"] % CONTEXT_TILE == 0,
         eps=call.eps,
         qk_eps=call.head_eps(),
-        scale=call.score_scale() if paged else 0.0,
+        scale=call.score_scale(call.key_cache.shape[3]) if paged else 0.0,
         window=call.window,
         interleaved=call.interleaved,
         residual=call.residual,

@@ -59,7 +59,7 @@ def paged_attention(call: Operands, tiles: Tiles, query: Tensor) -> Tensor:
         results = [query.new_empty(shape, dtype=torch.float32) for shape in shapes]
     attention.attend[grid](
         query, *_caches(call), call.block_table, call.lengths, call.query_starts, call.mask,
-        *results, tokens, sequences, pages, page_size, width, context, call.score_scale(),
+        *results, tokens, sequences, pages, page_size, width, context, call.score_scale(head_dim),
         min(call.window, 2**30), heads, heads // kv_heads, head_dim, rows, block, lanes,
     )  # fmt: skip
     if splits > 1:

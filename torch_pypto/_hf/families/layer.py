@@ -13,7 +13,7 @@ from ... import _host
 from ..._ops.checks import check
 from ..._ops.contract import Contract
 from ..._ops.families.gqa import DECODE_LAYER, PREFILL_LAYER
-from ..._ops.operands import Kind
+from ..._ops.operands import Kind, Operands
 from ..._runtime.errors import DeclinedError, Reason
 from ..._runtime.masks import Rows
 from ..._runtime.program import Call
@@ -86,7 +86,7 @@ class _Template:
         self.chosen, self.executor = at.get("chosen"), at["executor"]
         is_partial = contract.result.kind is Kind.FLOAT32
         self.then = partial(_summed, stage.group, layout.dtype) if is_partial else None
-        self.args = list(contract.positional(stage.named))
+        self.args = list(contract.positional(Operands.of((stage.named).items())))
         last = max([self.executor, self.chosen or 0, *(i for i, _ in self.paging + self.caches)])
         while self.args[-1] is None and len(self.args) > last + 1:
             self.args.pop()  # each argument costs time at every call
@@ -181,7 +181,7 @@ class Layer:
             values["chosen"] = self.expert_table[:1].to("meta")
         for contract, named, result, _ in self.stages:
             own = {n: x.to("meta") if isinstance(x, Tensor) else x for n, x in named.items()}
-            call = contract.bind(contract.positional(values | own))
+            call = contract.bind(contract.positional(Operands.of((values | own).items())))
             try:
                 shape, _ = contract.result_type(call, check(contract, call))
             except (ValueError, TypeError) as error:

@@ -10,6 +10,7 @@ from transformers import Cache
 
 from ..._host import Watch
 from ..._ops.families.deepseek_v4 import HYPER_HEAD
+from ..._ops.operands import Operands
 from ..._runtime.errors import Reason, Refusal
 from .. import compat, handles, parallel, provenance
 from ..cache import PagedCache
@@ -204,7 +205,7 @@ class HyperHeadForward(Override):
     def read(self, dtype: torch.dtype) -> _Head:
         r = Reading(self.kind, dtype)
         named, refusal = plan.attempt(lambda: deepseek_v4.head(r, self.module()))
-        args = None if named is None else list(HYPER_HEAD.positional(named))
+        args = None if named is None else list(HYPER_HEAD.positional(Operands.of((named).items())))
         return _Head(args, refusal, plan.watching([r.watch], r.codes))
 
     def __call__(self, x: Tensor) -> Tensor:

@@ -11,7 +11,7 @@ from transformers.activations import ACT2CLS
 from transformers.utils.logging import tqdm
 
 from ..._ops.checks import MODEL_DTYPES
-from ..._ops.reference import quantize_rows
+from ..._ops.weights import quantize_rows
 from ..families import FAMILIES, is_known_decoder
 from ..patch.overrides import HeadForward
 from .modules import Int8Experts, Int8Module, check_no_codes_as_floats, int8_twin, stays_float

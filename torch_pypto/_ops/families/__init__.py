@@ -1,23 +1,21 @@
-"""Every op, by name."""
+"""The model families. Each has a module of its name here, and in every folder that serves it."""
 
-from . import deepseek_v4, gqa, mla, moe
+from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
-CONTRACTS = {
-    contract.name: contract
-    for contract in (
-        *gqa.CONTRACTS.values(),
-        gqa.ATTENTION_BLOCK,
-        gqa.MLP_BLOCK,
-        *mla.CONTRACTS,
-        *moe.CONTRACTS,
-        *deepseek_v4.CONTRACTS,
-    )
-}
+from ..contract import Contract
 
-# By name, the ops that hold the start of a decoder layer, and those that hold its end.
-_LAYERS = ("decode_layer", "prefill_layer")
-LAYER_STARTS = (
-    *_LAYERS,
-    *("qkv_rope_cache", "attention_block", "mla_front", "mla_block", "hyper_attention"),
-)
-LAYER_ENDS = (*_LAYERS, "output_mlp", "mlp_block", "output_moe", "moe_block", "hyper_moe")
+# A family may use the ops and the pieces of those before it.
+FAMILIES = ("gqa", "moe", "mla", "deepseek_v4")
+
+
+def modules_in(package: str) -> dict[str, Any]:
+    """By family and in their order, the modules that a package has for them."""
+    names = {family: f"{package}.{family}" for family in FAMILIES}
+    return {family: import_module(name) for family, name in names.items() if find_spec(name)}
+
+
+_OPS = [(name, op) for name, module in modules_in(__name__).items() for op in module.CONTRACTS]
+CONTRACTS: dict[str, Contract] = {op.name: op for _, op in _OPS}
+FAMILY_OF: dict[str, str] = {op.name: family for family, op in _OPS}

@@ -20,9 +20,9 @@ MOST_SELECTED = 1 << 20
 def _inputs(call: Operands) -> tuple[Tensor, Tensor]:
     """The normalised hidden state, and what queries are projected from."""
     normed = rms_norm(call.hidden, call.attn_norm, call.eps, call.attn_norm_bias)
-    if call.q_down_weight is None:
+    if call.q_down is None:
         return normed, normed
-    return normed, rms_norm(project(call, "q_down", normed), call.q_down_norm, call.head_eps())
+    return normed, rms_norm(project(call, call.q_down, normed), call.q_down_norm, call.head_eps())
 
 
 def _rotated(call: Operands, x: Tensor) -> Tensor:
@@ -31,32 +31,31 @@ def _rotated(call: Operands, x: Tensor) -> Tensor:
 
 def _prolog(call: Operands, normed: Tensor, low: Tensor) -> Tensor:
     rope_dim = call.cos.shape[1]
-    latent, key = project(call, "kv_down", normed).tensor_split([-rope_dim], 1)
+    latent, key = project(call, call.kv_down, normed).tensor_split([-rope_dim], 1)
     write_cache(call.latent_cache, call.slots, rms_norm(latent, call.kv_norm, call.head_eps()))
     write_cache(call.rope_cache, call.slots, _rotated(call, key[:, None])[:, 0])
-    query = project(call, "q_up", low).unflatten(1, (call.heads, -1))
+    query = project(call, call.q_up, low).unflatten(1, (call.heads, -1))
     plain, turning = query.tensor_split([-rope_dim], 2)
     return torch.cat([plain, _rotated(call, turning)], 2).to(call.dtype())
 
 
 def _indexer(call: Operands, normed: Tensor, low: Tensor) -> Tensor:
-    assert call.index_cache is not None and call.index_norm is not None
-    assert call.index_norm_bias is not None
+    assert call.index_cache is not None
 
     def rotated(x: Tensor) -> Tensor:
         turning, plain = x.tensor_split([call.cos.shape[1]], 2)
         return torch.cat([rotate(turning, call), plain], 2)
 
     gain, bias = call.index_norm.float(), call.index_norm_bias.float()
-    key = F.layer_norm(project(call, "index_k", normed), gain.shape, gain, bias, call.index_eps)
+    key = F.layer_norm(project(call, call.index_k, normed), gain.shape, gain, bias, call.index_eps)
     slots = call.slots if call.index_slots is None else call.index_slots
     write_cache(call.index_cache, slots, rotated(key[:, None])[:, 0])
-    query = rotated(project(call, "index_q", low).unflatten(1, (-1, len(gain))))
+    query = rotated(project(call, call.index_q, low).unflatten(1, (-1, len(gain))))
     sequences = paged_rows.sequence_of_tokens(call)
     selected = paged_rows.select(
         call,
         query,
-        project(call, "index_head", normed),
+        project(call, call.index_head, normed),
         call.index_cache,
         call.block_table[sequences],
         call.lengths if call.index_lengths is None else call.index_lengths,
@@ -70,7 +69,7 @@ def _indexer(call: Operands, normed: Tensor, low: Tensor) -> Tensor:
 def _attention(call: Operands, query: Tensor, selected: Tensor | None) -> Tensor:
     dtype, heads, head_dim = query.dtype, *query.shape[1:]
     plain, turned = query.float().tensor_split([-call.rope_cache.shape[2]], 2)
-    up = call.kv_up_weight.float().unflatten(0, (heads, -1))
+    up = call.kv_up.values.float().unflatten(0, (heads, -1))
     key_up, value_up = up.tensor_split([plain.shape[2]], 1)
     absorbed = torch.einsum("thd,hdr->thr", plain, key_up).to(dtype).float()
     table = call.block_table[paged_rows.sequence_of_tokens(call)]
@@ -86,7 +85,7 @@ def _attention(call: Operands, query: Tensor, selected: Tensor | None) -> Tensor
             for cache in (call.latent_cache, call.rope_cache)
         )
         scores = absorbed[rows] @ latents.mT + turned[rows] @ keys.mT
-        scores = scores * (head_dim**-0.5 if call.scale is None else call.scale)
+        scores = scores * call.score_scale(head_dim)
         if call.mask is not None:
             scores += call.mask[rows].gather(1, positions.clamp(0, call.mask.shape[1] - 1))[:, None]
         mixed.append(paged_rows.softmax(scores.masked_fill(~seen[:, None], -torch.inf)) @ latents)
@@ -167,19 +166,19 @@ _WRITE = "cos sin latent_cache rope_cache slots"
 _Q_DOWN = "q_down_weight q_down_norm q_down_bias"
 _INDEXER = "index_q_weight index_k_weight index_norm index_norm_bias index_head_weight index_cache"
 _INDEX_PAGING = "index_slots index_lengths index_mask index_positions"
-_PROLOG_INT8 = "attn_norm_bias q_down_weight_scale q_up_weight_scale kv_down_weight_scale"
-_INDEX_INT8 = "index_q_weight_scale index_k_weight_scale"
+_PROLOG_QUANTIZED = "attn_norm_bias q_down_weight_scale q_up_weight_scale kv_down_weight_scale"
+_INDEX_QUANTIZED = "index_q_weight_scale index_k_weight_scale"
 _FRONT = f"{_WRITE} block_table lengths heads"
 _FRONT_OPTIONS = (
     f"query_starts mask {_Q_DOWN} kv_down_bias eps qk_eps scale deinterleave executor "
-    f"{_INDEXER} top_k index_eps {_INDEX_PAGING} {_PROLOG_INT8} {_INDEX_INT8}"
+    f"{_INDEXER} top_k index_eps {_INDEX_PAGING} {_PROLOG_QUANTIZED} {_INDEX_QUANTIZED}"
 )
 _FRONT_RELATIONS = (relate_query_input, _relate_prolog, _relate_indexer, _relate_attention)
 
 MLA_PROLOG = Contract(
     "mla_prolog",
     f"{_PROLOG} {_WRITE} heads",
-    f"{_Q_DOWN} kv_down_bias eps qk_eps deinterleave executor {_PROLOG_INT8}",
+    f"{_Q_DOWN} kv_down_bias eps qk_eps deinterleave executor {_PROLOG_QUANTIZED}",
     Spec("tokens heads head_dim"),
     lambda call: _prolog(call, *_inputs(call)),
     (relate_query_input, _relate_prolog),
@@ -188,7 +187,7 @@ LIGHTNING_INDEXER = Contract(
     "lightning_indexer",
     f"hidden attn_norm {_INDEXER} cos sin slots block_table lengths top_k",
     f"query_starts {_Q_DOWN} eps qk_eps index_eps executor index_mask index_positions "
-    f"attn_norm_bias q_down_weight_scale {_INDEX_INT8}",
+    f"attn_norm_bias q_down_weight_scale {_INDEX_QUANTIZED}",
     Spec("tokens top_k", Kind.INDEX),
     lambda call: _indexer(call, *_inputs(call)),
     (relate_query_input, _relate_indexer),
@@ -208,14 +207,16 @@ MLA_FRONT = Contract(
     Spec("tokens q_width"),
     _front,
     _FRONT_RELATIONS,
+    starts_layer=True,
 )
 MLA_BLOCK = Contract(
     "mla_block",
     f"{_PROLOG} kv_up_weight o_weight {_FRONT}",
     f"{_FRONT_OPTIONS} o_bias o_weight_scale residual",
     Spec("tokens hidden", Kind.FLOAT32),
-    lambda call: with_residual(call, project(call, "o", _front(call))),
+    lambda call: with_residual(call, project(call, call.o, _front(call))),
     _FRONT_RELATIONS,
+    starts_layer=True,
 )
 
 CONTRACTS = (MLA_PROLOG, LIGHTNING_INDEXER, LATENT_ATTENTION, MLA_FRONT, MLA_BLOCK)

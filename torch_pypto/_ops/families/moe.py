@@ -11,8 +11,9 @@ from torch import Tensor
 from ..checks import given_together, require
 from ..contract import Contract
 from ..operands import Kind, Operands, Spec
-from ..reference import mlp, multiply, project, rms_norm, swiglu, with_residual
+from ..reference import mlp, project, rms_norm, swiglu, with_residual
 from ..selection import top
+from ..weights import expert
 
 SCORINGS = {
     "softmax": lambda logits: logits.softmax(-1),
@@ -33,7 +34,7 @@ def _choose(call: Operands, scores: Tensor) -> Tensor:
 
 def _route(call: Operands, normed: Tensor) -> tuple[Tensor, Tensor]:
     """Each token's experts and their weights."""
-    scores = SCORINGS[call.scoring](project(call, "router", normed))
+    scores = SCORINGS[call.scoring](project(call, call.router, normed))
     chosen = _choose(call, scores) if call.chosen is None else call.chosen.long()
     chosen = chosen.clamp(0, scores.shape[1] - 1)
     weights = scores.gather(1, chosen)
@@ -43,19 +44,15 @@ def _route(call: Operands, normed: Tensor) -> tuple[Tensor, Tensor]:
 
 
 def mixture(call: Operands, normed: Tensor) -> Tensor:
-    def through(name: str, expert: int, x: Tensor) -> Tensor:
-        weight, scale = getattr(call, name), getattr(call, f"{name}_scale")
-        return multiply(x, weight[expert], None if scale is None else scale[expert], call.dtype())
-
     chosen, weights = _route(call, normed)
-    has_shared = getattr(call, "gate_weight", None) is not None
-    out = mlp(call, normed) if has_shared else torch.zeros_like(normed)
+    out = torch.zeros_like(normed) if call.gate is None else mlp(call, normed)
     local = chosen - call.first_expert
-    for expert in local.unique().tolist():
-        if 0 <= expert < len(call.experts_in_weight):
-            tokens, places = (local == expert).nonzero(as_tuple=True)
-            gate, up = through("experts_in_weight", expert, normed[tokens]).chunk(2, 1)
-            result = through("experts_out_weight", expert, swiglu(gate, up, call.swiglu_limit))
+    for index in local.unique().tolist():
+        if 0 <= index < len(call.experts_in.values):
+            tokens, places = (local == index).nonzero(as_tuple=True)
+            gate, up = project(call, expert(call.experts_in, index), normed[tokens]).chunk(2, 1)
+            inner = swiglu(gate, up, call.swiglu_limit)
+            result = project(call, expert(call.experts_out, index), inner)
             out.index_add_(0, tokens, result * weights[tokens, places, None])
     return out
 
@@ -65,7 +62,7 @@ def _normed_mixture(call: Operands, x: Tensor) -> Tensor:
 
 
 def _output_moe(call: Operands) -> Tensor:
-    residual = call.hidden + project(call, "o", call.attended)
+    residual = call.hidden + project(call, call.o, call.attended)
     return (residual + _normed_mixture(call, residual)).to(call.dtype())
 
 
@@ -118,6 +115,7 @@ OUTPUT_MOE = Contract(
     Spec("tokens hidden"),
     _output_moe,
     (relate,),
+    ends_layer=True,
 )
 MOE_BLOCK = Contract(
     "moe_block",
@@ -126,6 +124,7 @@ MOE_BLOCK = Contract(
     Spec("tokens hidden", Kind.FLOAT32),
     lambda call: with_residual(call, _normed_mixture(call, call.hidden)),
     (relate,),
+    ends_layer=True,
 )
 
 CONTRACTS = (OUTPUT_MOE, MOE_BLOCK)

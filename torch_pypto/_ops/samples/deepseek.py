@@ -11,7 +11,7 @@ from torch import Tensor
 from ..contract import Contract
 from ..families.deepseek_v4 import attention
 from ..operands import SPECS, Kind, Operands
-from ..reference import quantize_rows
+from ..weights import quantize_rows
 
 Named = dict[str, Any]
 
@@ -95,7 +95,7 @@ class DeepseekSample:
                     named[f"{name}_scale"] = scale.view(*shape[:-1], 1)
         if contract.name == "lightning_indexer" and self.index_shift:
             named |= {"slots": named["index_slots"], "lengths": named["index_lengths"]}
-        return contract.bind(contract.positional(named))
+        return contract.take(Operands.of(named.items()))
 
     def _scalars(self) -> Named:
         w = self.widths

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..contract import Contract
 from ..operands import SPECS, Kind, Operands
-from ..reference import quantize_rows
+from ..weights import quantize_rows
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down", "head")
 
@@ -63,7 +63,7 @@ class Sample:
             if name in named:
                 codes, named[f"{name}_scale"] = quantize_rows(named[name])
                 named[name] = codes.to(torch.int8)
-        return contract.bind(contract.positional(named))
+        return contract.take(Operands.of(named.items()))
 
     def _values(self, name: str, shape: list[int], generator: torch.Generator) -> Tensor | None:
         if name in ("q_norm", "k_norm", "final_norm", "final_norm_bias") and not self.norms:

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 
 import torch
 
-from ..._ops.families import LAYER_ENDS
+from ..._ops.families import CONTRACTS
 from ..._runtime import events
 from ..._runtime.choice import preferred
 from . import loading
@@ -51,7 +51,7 @@ class _Findings:
     def add(self, comparison: "Comparison") -> None:
         op, error, tolerance = comparison.contract.name, comparison.error, comparison.tolerance
         layer = None if op.endswith("_head") else self.layer
-        self.layer += op in LAYER_ENDS
+        self.layer += CONTRACTS[op].ends_layer
         row = {"op": op, "layer": layer, "executor": comparison.executor, "error": error}
         row |= {"tolerance": tolerance, "ok": error <= tolerance}
         row["near_ties"] = ties = int(comparison.tied.sum())

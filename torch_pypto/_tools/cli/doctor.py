@@ -50,8 +50,8 @@ def _version(name: str) -> str | None:
 def _try_a_layer(executor: str, device: torch.device, kernels: str) -> Status:
     sample = Sample()
     call = sample.operands(DECODE_LAYER)
-    moved = {name: tensor.to(device) for name, tensor in call.tensors().items()}
-    actual = DECODE_LAYER.op(*DECODE_LAYER.positional(vars(call) | moved | {"executor": executor}))
+    call.executor = executor
+    actual = DECODE_LAYER.op(*DECODE_LAYER.positional(call.map(lambda x: x.to(device))))
     right = (
         error(actual, DECODE_LAYER.reference(sample.operands(DECODE_LAYER)))
         <= TOLERANCE[sample.dtype]

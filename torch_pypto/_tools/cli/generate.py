@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 
-from ..._ops.families import LAYER_ENDS, LAYER_STARTS
+from ..._ops.families import CONTRACTS
 from ..._runtime import events
 from . import loading, ranks
 
@@ -90,10 +90,9 @@ class _Clock:
 
     def put(self, tokens: torch.Tensor) -> None:
         self.times.append(time.perf_counter())
-        starts, ends = (
-            Counter(executor for op, executor in self.record.launches if op in ops)
-            for ops in (LAYER_STARTS, LAYER_ENDS)
-        )
+        ran = [(CONTRACTS[op], executor) for op, executor in self.record.launches]
+        starts = Counter(executor for op, executor in ran if op.starts_layer)
+        ends = Counter(executor for op, executor in ran if op.ends_layer)
         self.layers = min(starts, ends, key=Counter.total)
         self.record.launches.clear()
         if self.printer is not None:

@@ -71,7 +71,7 @@ class Step:
             dtype = torch.float32 if SPECS[name].kind is Kind.FLOAT32 else torch.bfloat16
             dtype = torch.int8 if f"{name}_scale" in names else dtype
             named[name] = torch.empty([sizes[a] for a in SPECS[name].axes.split()], dtype=dtype)
-        return contract.bind(contract.positional(named))
+        return contract.take(Operands.of(named.items()))
 
 
 def bytes_of(call: Operands, *projections: str) -> int:

@@ -23,9 +23,10 @@ from tests.executors.ascend.stand_in.inputs import (
     twins,
 )
 from tests.executors.ascend.stand_in.plugin import CARD, no_waiting
+from tests.helpers.calls import UNSPLIT
 from torch_pypto import FusionError, FusionWarning, from_pretrained
 from torch_pypto._executors.ascend.npu import workspace
-from torch_pypto._ops.families.gqa import CONTRACTS, DECODE_LAYER, LM_HEAD
+from torch_pypto._ops.families.gqa import DECODE_LAYER, LM_HEAD
 from torch_pypto._ops.samples.gqa import Sample, Widths
 from torch_pypto._ops.tolerance import TOLERANCE, error
 from torch_pypto._tools.cli import doctor
@@ -48,7 +49,7 @@ def test_the_stand_in_sees_a_read_and_a_pageable_upload():
         torch.ones(2).to(CARD, non_blocking=True)
 
 
-@pytest.mark.parametrize("contract", CONTRACTS.values(), ids=CONTRACTS)
+@pytest.mark.parametrize("contract", UNSPLIT.values(), ids=UNSPLIT)
 def test_auto_launches_one_kernel_on_the_tensors_own_memory(contract, ran):
     call = on_card(SAMPLE.operands(contract))
     with no_waiting():

@@ -254,7 +254,7 @@ def test_torch_compile_says_why_a_paged_cache_is_not_replayed():
 )
 def test_torch_compile_says_what_a_graph_cannot_hold(after, message):
     call = on_card(Sample().operands(DECODE_LAYER))
-    args = DECODE_LAYER.positional(vars(call))
+    args = DECODE_LAYER.positional(call)
     step = compiled(lambda: after(torch.ops.pypto.decode_layer(*args), call))
     with pytest.warns(FusionWarning, match=message), counting() as count:
         step(), step(), step()
@@ -266,5 +266,5 @@ def test_warns_when_nothing_ever_comes_again(monkeypatch):
     calls = [on_card(Sample().operands(DECODE_LAYER)) for _ in range(2)]
     step = compiled(lambda *args: torch.ops.pypto.decode_layer(*args))
     with pytest.warns(FusionWarning, match="addresses keep changing"):
-        outs = [step(*DECODE_LAYER.positional(vars(call))) for call in calls]
+        outs = [step(*DECODE_LAYER.positional(call)) for call in calls]
     assert torch.equal(outs[1], run(DECODE_LAYER, calls[0]))

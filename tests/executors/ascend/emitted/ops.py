@@ -12,7 +12,7 @@ import torch
 from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, cases
 from tests.executors.ascend.kernels import test_hyper, test_int8, test_latent, test_tiles
 from tests.executors.ascend.stand_in import kernels
-from tests.helpers.calls import sample
+from tests.helpers.calls import UNSPLIT, sample
 from tests.ops.cases.deepseek_v4 import COMPRESSED, HEAVY
 from tests.ops.cases.moe import MIXTURES
 from torch_pypto._ops.families import CONTRACTS, deepseek_v4, gqa, mla, moe
@@ -39,7 +39,7 @@ def dense_sample(contract, tokens, **values):
 
 
 def any_sample(contract, tokens, int8=False):
-    if contract.name in (*gqa.CONTRACTS, "attention_block", "mlp_block"):
+    if contract.name in (*UNSPLIT, "attention_block", "mlp_block"):
         return dense_sample(contract, tokens, int8=PROJECTIONS if int8 else ())
     widths = FEW_EXPERTS | {"top_k": 16}
     if "query_starts" in contract.names:

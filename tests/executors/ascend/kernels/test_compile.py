@@ -7,12 +7,12 @@ from dataclasses import replace
 import pytest
 import torch
 
+from tests.helpers.calls import UNSPLIT
 from torch_pypto._executors.ascend import families, lowering
 from torch_pypto._executors.ascend.pypto import calculator, interpreter, package
 from torch_pypto._executors.ascend.pypto.worker import Worker
 from torch_pypto._ops.checks import check
 from torch_pypto._ops.families.gqa import (
-    CONTRACTS,
     DECODE_LAYER,
     LM_HEAD,
     PAGED_ATTENTION,
@@ -90,7 +90,7 @@ def test_every_kernel(sizes):
     """The loop over the longest context has a first, a middle and a last turn."""
     assert_compile_unchanged(
         case
-        for contract in CONTRACTS.values()
+        for contract in UNSPLIT.values()
         for case in batches(contract, FLOAT, LONGEST.get(contract.name, 5), sizes)
     )
 
@@ -126,7 +126,7 @@ def test_real_models_heads_and_the_options():
     )
 
 
-@pytest.mark.parametrize("contract", CONTRACTS.values(), ids=CONTRACTS)
+@pytest.mark.parametrize("contract", UNSPLIT.values(), ids=UNSPLIT)
 def test_context_and_batch_within_a_bucket_share_a_kernel(contract):
     batches = [(5, 9, 2), (5000, 129, 1), tuple(range(100, 116))]
     assert len({lowered(contract, one_token_each(contract, each))[0] for each in batches}) == 1

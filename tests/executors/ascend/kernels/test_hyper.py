@@ -77,7 +77,9 @@ def test_wrong_indices_stay_within_the_caches(case):
         before = tensors[name]
         assert 1 <= (bits(results[name][: len(before)]) != bits(before)).any(1).sum() <= 2
     assert wanted[0].isfinite().all()
-    assert error(results["out"][0].view_as(wanted[0]), wanted[0]) <= tolerance(call)
+    assert error(results["out"][0].view_as(wanted[0]), wanted[0]) <= tolerance(
+        HYPER_ATTENTION, call
+    )
 
 
 @pytest.mark.parametrize("case", ["sliding", "heavy", "sparse"])

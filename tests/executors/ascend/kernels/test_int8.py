@@ -5,10 +5,9 @@ from dataclasses import replace
 import pytest
 import torch
 
-from tests.helpers.calls import bits, launch
+from tests.helpers.calls import UNSPLIT, bits, launch
 from torch_pypto._executors.ascend.pypto import package
 from torch_pypto._ops.families.gqa import (
-    CONTRACTS,
     DECODE_LAYER,
     LM_HEAD,
     OUTPUT_MLP,
@@ -26,7 +25,7 @@ pytestmark = [
 INT8 = Sample(new_tokens=(70, 1, 5), int8=PROJECTIONS, biases=True, norm_biases=True)
 DEEP = Widths(hidden=2080, heads=4, inner=8800)
 CASES = {
-    **{name: (contract, INT8) for name, contract in CONTRACTS.items() if name != "paged_attention"},
+    **{name: (contract, INT8) for name, contract in UNSPLIT.items() if name != "paged_attention"},
     "one token": (DECODE_LAYER, replace(INT8, contexts=(130,), dtype=torch.float16)),
     "some projections in float": (DECODE_LAYER, replace(INT8, int8=("k", "o", "gate"))),
     "norm biases alone": (DECODE_LAYER, replace(INT8, int8=())),
@@ -40,11 +39,13 @@ CASES = {
 def test_as_the_reference_and_no_other_slot_is_written(case):
     contract, sample = CASES[case]
     ours, theirs = sample.operands(contract), sample.operands(contract)
-    assert error(launch(contract, ours, "sim"), contract.reference(theirs)) <= tolerance(theirs)
+    assert error(launch(contract, ours, "sim"), contract.reference(theirs)) <= tolerance(
+        contract, theirs
+    )
     for name in contract.written:
         got, want = (getattr(call, name).flatten(0, 1) for call in (ours, theirs))
         written = torch.isin(torch.arange(len(want)), theirs.slots)
-        assert error(got[written], want[written]) <= tolerance(theirs)
+        assert error(got[written], want[written]) <= tolerance(contract, theirs)
         assert torch.equal(bits(got[~written]), bits(want[~written]))
 
 

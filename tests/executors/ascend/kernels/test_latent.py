@@ -46,7 +46,7 @@ def test_experts_that_were_not_chosen_do_not_count():
     wanted = MOE_BLOCK.reference(call)
     others = ~torch.isin(torch.arange(16), call.chosen.flatten())
     call.experts_in_weight[others] = call.experts_out_weight[others] = torch.nan
-    assert error(launch(MOE_BLOCK, call, "sim"), wanted) <= tolerance(call)
+    assert error(launch(MOE_BLOCK, call, "sim"), wanted) <= tolerance(MOE_BLOCK, call)
 
 
 @pytest.mark.slow
@@ -67,7 +67,7 @@ def test_wrong_indices_stay_within_the_caches(top_k):
     results = sim._interpret(spec, tensors, ["out", *caches])
     for name in caches:
         assert (bits(results[name]) != bits(tensors[name])).any(1).sum() == 1
-    assert error(results["out"][:1], wanted[:1]) <= tolerance(call)
+    assert error(results["out"][:1], wanted[:1]) <= tolerance(MLA_FRONT, call)
     assert not results["out"][3].any()
 
 

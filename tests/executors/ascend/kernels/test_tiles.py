@@ -7,6 +7,7 @@ import torch
 
 from torch_pypto._executors.ascend.pypto import package
 from torch_pypto._ops.families.gqa import DECODE_LAYER, LM_HEAD, OUTPUT_MLP, PAGED_ATTENTION
+from torch_pypto._ops.operands import Operands
 from torch_pypto._ops.samples.gqa import Sample, Widths
 from torch_pypto._ops.tolerance import TOLERANCE, error
 from torch_pypto._runtime import events
@@ -38,7 +39,7 @@ ATTENTION = {
 def assert_as_reference(contract, sample):
     ours, theirs = sample.operands(contract), sample.operands(contract)
     with events.record() as record:
-        actual = contract.op(*contract.positional(vars(ours) | {"executor": "sim"}))
+        actual = contract.op(*contract.positional(ours | Operands(executor="sim")))
     assert record.launches == [(contract.name, "sim")]
     assert error(actual, contract.reference(theirs)) <= TOLERANCE[sample.dtype]
     for name in contract.written:

@@ -25,7 +25,7 @@ def on_card(call, card=CARD, **changes):
 
 
 def run(contract, call):
-    return contract.op(*contract.positional(vars(call)))
+    return contract.op(*contract.positional(call))
 
 
 def assert_matches(contract, out, call, on_host):

@@ -2,8 +2,10 @@
 
 import torch
 
+from tests.helpers.calls import UNSPLIT
 from torch_pypto._executors.ascend import sim
-from torch_pypto._ops.families import CONTRACTS, gqa
+from torch_pypto._ops.families import CONTRACTS
+from torch_pypto._ops.operands import Operands
 
 
 def by_reference(spec, tensors):
@@ -39,9 +41,9 @@ def by_reference(spec, tensors):
         sequence, _, live, *_ = named["query_tiles"].T
         counts = torch.zeros(len(named["block_table"]) + 1, dtype=live.dtype)
         named["query_starts"] = counts.index_add(0, sequence + 1, live).cumsum(0)
-    result = contract.reference(contract.bind(contract.positional(vars(spec) | named)))
+    result = contract.reference(contract.take(Operands.of((vars(spec) | named).items())))
     out.view(-1)[: result.numel()] = result.flatten()
 
 
 def compute(spec, tensors):
-    (by_reference if spec.op in gqa.CONTRACTS else sim.interpret)(spec, tensors)
+    (by_reference if spec.op in UNSPLIT else sim.interpret)(spec, tensors)

@@ -1,20 +1,18 @@
 """Each way to replace a part of the graph with one op: what it covers, and its arguments."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 from torch.fx import Node
 
-from ...._ops.contract import Contract
 from ...._ops.families import gqa
 from ...._runtime.errors import DeclinedError, Reason
 from ...graph import nodes
 from ...graph.builder import Builder, aten
 from ...graph.elements import Element
+from ...passes.region import Fusion
 from ...patterns.attention import Attention, Axes, Mask
-from ...patterns.cache import CacheWrite
 from ...patterns.feed_forward import Mlp
 from ...patterns.primitives import Linear
 from ...patterns.stages import Back, Block, Front, Head
@@ -32,25 +30,6 @@ from ..arguments import (
     token_count,
     token_matrix,
 )
-
-
-@dataclass(frozen=True)
-class Fusion:
-    """`out` and the cache writes are computed from `activations`, with `operands` alongside."""
-
-    contract: Contract
-    out: Node
-    activations: list[Node]
-    operands: list[Node]
-    arguments: Callable[[Builder], Named]
-    finish: Callable[[Builder, Node], Node]  # from the op's result to a stand-in for `out`
-    writes: list[CacheWrite] = field(default_factory=list)
-    # For a writer that also stores rows which nothing reads: a mask of the rows that count.
-    valid: dict[Node, Callable[[Builder], Node]] = field(default_factory=dict)
-
-    @property
-    def writers(self) -> list[Node]:
-        return [write.writer for write in self.writes if write.writer is not None]
 
 
 def _front_arguments(b: Builder, front: Front, axes: Axes, like: Tensor) -> Named:

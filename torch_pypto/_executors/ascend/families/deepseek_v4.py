@@ -18,7 +18,7 @@ from . import moe
 
 OPS = tuple(contract.name for contract in deepseek_v4.CONTRACTS)
 
-_STEP = (*STEP_TENSORS, *attention.POOL_PAGING.split())
+_STEP = (*STEP_TENSORS, *attention.COMPRESSOR_PAGING.split())
 _CACHES = deepseek_v4.HYPER_ATTENTION.written
 _BY_TOKEN = ("streams", "state_slots", *moe.BY_TOKEN)
 _BY_REAL_TOKEN = "window_rows window_bias sequences counts closed state_rows entry_cos entry_sin"
@@ -94,9 +94,11 @@ def _window_tensors(call: Operands, sequences: Tensor, tokens: int) -> dict[str,
 
 def _pool_tensors(call: Operands, sequences: Tensor, tokens: int) -> dict[str, Tensor]:
     counts, cos, sin, entry_table, table, lengths = (
-        getattr(call, name) for name in attention.POOL_PAGING.split()
+        getattr(call, name) for name in attention.COMPRESSOR_PAGING.split()
     )
-    _, _, offsets, _, states, entries = (getattr(call, name) for name in attention.POOL.split())
+    _, _, offsets, _, states, entries = (
+        getattr(call, name) for name in attention.COMPRESSOR.split()
+    )
     rate = len(offsets)
     at = lengths[:, None] + torch.arange(-2 * rate, 0, device=sequences.device)
     rows = slots_of(states, table[sequences], at).int()

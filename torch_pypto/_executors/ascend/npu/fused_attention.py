@@ -175,7 +175,7 @@ def attend(call: Operands, query: Tensor, paging: Plan) -> Tensor:
         num_heads=heads,
         num_key_value_heads=call.key_cache.shape[2],
         block_size=call.key_cache.shape[1],
-        scale=call.score_scale(),
+        scale=call.score_scale(call.key_cache.shape[3]),
         **paging.arguments,
     )
     if (capture := replay.capturing()) is None:

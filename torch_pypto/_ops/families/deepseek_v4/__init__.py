@@ -19,7 +19,7 @@ _MOST_SINKHORN_STEPS = 1000
 def _mixes(call: Operands) -> list[Tensor]:
     """The logits of how the streams are read and, for a block, written and carried over."""
     count, flat = call.streams.shape[1], call.streams.flatten(1).float()
-    raw = F.linear(F.rms_norm(flat, flat.shape[1:], eps=call.eps), call.mix_weight.float())
+    raw = F.linear(F.rms_norm(flat, flat.shape[1:], eps=call.eps), call.mix.values.float())
     parts = [count, count, count * count][: len(call.mix_scale)]
     logits = zip(raw.split(parts, 1), call.mix_scale, call.mix_base.split(parts), strict=True)
     return [x * scale.float() + base for x, scale, base in logits]
@@ -49,7 +49,7 @@ def _relate(parts: int) -> Callable[[Operands, dict[str, int]], None]:
         shape = [count if parts == 1 else (2 + count) * count, count * sizes["hidden"]]
         require(
             [sizes["mixes"], sizes["streams*hidden"]] == shape,
-            f"mix_weight must be {shape} for {count} streams and is {list(call.mix_weight.shape)}",
+            f"mix_weight must be {shape} for {count} streams and is {list(call.mix.values.shape)}",
         )
         require(sizes["mix_parts"] == parts, f"mix_scale must have {parts} elements")
         require(
@@ -66,11 +66,12 @@ HYPER_ATTENTION = Contract(
     "hyper_attention",
     f"{_MIX} q_down_weight q_down_norm q_up_weight kv_down_weight kv_norm sinks o_down_weight "
     "o_up_weight cos sin latent_cache slots block_table lengths window",
-    f"query_starts mask eps scale mix_eps sinkhorn_steps executor {attention.POOL} "
-    f"{attention.POOL_PAGING} {attention.INDEXER} top_k",
+    f"query_starts mask eps scale mix_eps sinkhorn_steps executor {attention.COMPRESSOR} "
+    f"{attention.COMPRESSOR_PAGING} {attention.INDEXER} top_k",
     Spec("tokens streams hidden"),
     _around(attention.attention),
     (_relate(3), attention.relate),
+    starts_layer=True,
 )
 HYPER_MOE = Contract(
     "hyper_moe",
@@ -79,6 +80,7 @@ HYPER_MOE = Contract(
     Spec("tokens streams hidden"),
     _around(moe.mixture),
     (_relate(3), moe.relate),
+    ends_layer=True,
 )
 HYPER_HEAD = Contract(
     "hyper_head",

@@ -15,13 +15,16 @@ from torch import Tensor
 
 from ... import paged_rows
 from ...checks import given_together, require
-from ...operands import Operands
-from ...reference import multiply, project, rms_norm, turn, write_cache
+from ...operands import Compressor, Operands
+from ...reference import project, rms_norm, turn, write_cache
+from ...weights import expert
 from .. import mla
 
-POOL = "pool_kv_weight pool_gate_weight pool_offsets pool_norm state_cache entry_cache"
-POOL_PAGING = "counts entry_cos entry_sin entry_table state_table state_lengths"
-INDEXER = " ".join(["index_q_weight index_head_weight", *(f"index_{n}" for n in POOL.split())])
+COMPRESSOR = "pool_kv_weight pool_gate_weight pool_offsets pool_norm state_cache entry_cache"
+COMPRESSOR_PAGING = "counts entry_cos entry_sin entry_table state_table state_lengths"
+INDEXER = " ".join(
+    ["index_q_weight index_head_weight", *(f"index_{n}" for n in COMPRESSOR.split())]
+)
 
 
 def _turn_tail(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
@@ -30,11 +33,10 @@ def _turn_tail(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     return torch.cat([plain, turn(turning, cos, sin, interleaved=True)], 2)
 
 
-def _compress(call: Operands, prefix: str, normed: Tensor, sequences: Tensor) -> None:
-    _, _, offsets, norm, states, entries = (getattr(call, prefix + n) for n in POOL.split())
-    counts, cos, sin, entry_table, table, lengths = (getattr(call, n) for n in POOL_PAGING.split())
-    table, (rate, width) = table[sequences], offsets.shape
-    inputs = [project(call, f"{prefix}pool_{name}", normed) for name in ("kv", "gate")]
+def _compress(call: Operands, compressor: Compressor, normed: Tensor, sequences: Tensor) -> None:
+    kv, gate, offsets, norm, states, entries = compressor
+    counts, lengths, (rate, width) = call.counts, call.state_lengths, offsets.shape
+    table, inputs = call.state_table[sequences], [project(call, x, normed) for x in (kv, gate)]
     slots = paged_rows.slots_of(states, table, lengths[:, None] - 1)[:, 0]
     write_cache(states, slots.where(counts > 0, -1), torch.cat(inputs, 1))
 
@@ -51,42 +53,44 @@ def _compress(call: Operands, prefix: str, normed: Tensor, sequences: Tensor) ->
                 for x in (values, gates)
             )
         pooled.append((paged_rows.softmax(gates.mT) * values.mT).sum(2))
-    entry = _turn_tail(rms_norm(torch.cat(pooled), norm, call.eps)[:, None], cos, sin)[:, 0]
-    slots = paged_rows.slots_of(entries, entry_table[sequences], counts[:, None] // rate - 1)[:, 0]
+    entry = rms_norm(torch.cat(pooled), norm, call.eps)[:, None]
+    entry = _turn_tail(entry, call.entry_cos, call.entry_sin)[:, 0]
+    table = call.entry_table[sequences]
+    slots = paged_rows.slots_of(entries, table, counts[:, None] // rate - 1)[:, 0]
     write_cache(entries, slots.where(closes, -1), entry)
 
 
 def _visible_entries(
-    call: Operands, normed: Tensor, low: Tensor, sequences: Tensor
+    call: Operands, own: Compressor, normed: Tensor, low: Tensor, sequences: Tensor
 ) -> tuple[Tensor, Tensor]:
     """Each token's row of `entry_table`, and the entries that it sees, with -1 for none."""
-    assert call.entry_table is not None and call.entry_cache is not None
-    assert call.counts is not None and call.pool_offsets is not None
-    _compress(call, "", normed, sequences)
-    table, closed = call.entry_table[sequences], call.counts // len(call.pool_offsets)
-    if (keys := call.index_entry_cache) is None:
-        every = torch.arange(paged_rows.capacity(call.entry_cache, table), device=table.device)
+    table, closed = call.entry_table[sequences], call.counts // len(own.offsets)
+    _compress(call, own, normed, sequences)
+    if (indexers := call.compressor(of_indexer=True)) is None:
+        every = torch.arange(paged_rows.capacity(own.entry_cache, table), device=table.device)
         return table, every.where(every < closed[:, None], -1)
-    _compress(call, "index_", normed, sequences)
-    query = project(call, "index_q", low).unflatten(1, (-1, keys.shape[2]))
-    query, weights = _turn_tail(query, call.cos, call.sin), project(call, "index_head", normed)
+    _compress(call, indexers, normed, sequences)
+    keys = indexers.entry_cache
+    query = project(call, call.index_q, low).unflatten(1, (-1, keys.shape[2]))
+    query, weights = _turn_tail(query, call.cos, call.sin), project(call, call.index_head, normed)
     return table, paged_rows.select(call, query, weights, keys, table, closed)
 
 
 def attention(call: Operands, normed: Tensor) -> Tensor:
     """[tokens, hidden] -> fp32 [tokens, hidden]"""
     dtype, width, sequences = call.dtype(), len(call.kv_norm), paged_rows.sequence_of_tokens(call)
-    low = rms_norm(project(call, "q_down", normed), call.q_down_norm, call.eps)
-    query = project(call, "q_up", low).unflatten(1, (-1, width))
+    assert call.q_down is not None
+    low = rms_norm(project(call, call.q_down, normed), call.q_down_norm, call.eps)
+    query = project(call, call.q_up, low).unflatten(1, (-1, width))
     query = rms_norm(query, query.new_ones(width), call.eps)
     query = _turn_tail(query, call.cos, call.sin).to(dtype).float()
-    row = rms_norm(project(call, "kv_down", normed), call.kv_norm, call.eps)
+    row = rms_norm(project(call, call.kv_down, normed), call.kv_norm, call.eps)
     write_cache(call.latent_cache, call.slots, _turn_tail(row[:, None], call.cos, call.sin)[:, 0])
 
     window = call.lengths[:, None] + torch.arange(-call.window, 0, device=query.device)
     sources = [(call.latent_cache, call.block_table[sequences], window)]
-    if call.entry_cache is not None:
-        sources.append((call.entry_cache, *_visible_entries(call, normed, low, sequences)))
+    if own := call.compressor():
+        sources.append((own.entry_cache, *_visible_entries(call, own, normed, low, sequences)))
     mixed = []
     for rows in paged_rows.chunks(len(query), sum(at.shape[1] for _, _, at in sources)):
         seen = torch.cat([at[rows] >= 0 for _, _, at in sources], 1)
@@ -97,7 +101,7 @@ def attention(call: Operands, normed: Tensor) -> Tensor:
             ],
             1,
         )
-        scores = query[rows] @ held.mT * (width**-0.5 if call.scale is None else call.scale)
+        scores = query[rows] @ held.mT * call.score_scale(width)
         if call.mask is not None:
             columns = window[rows].clamp(0, call.mask.shape[1] - 1)
             scores[..., : call.window] += call.mask[rows].gather(1, columns)[:, None]
@@ -106,13 +110,13 @@ def attention(call: Operands, normed: Tensor) -> Tensor:
         mixed.append(paged_rows.softmax(torch.cat([scores, sinks], 2))[..., :-1] @ held)
 
     attended = _turn_tail(torch.cat(mixed), call.cos, -call.sin).flatten(1)
-    groups = attended.split(call.o_down_weight.shape[1], 1)
-    weights = call.o_down_weight.chunk(len(groups))
-    low_out = [multiply(x, weight, None, dtype) for x, weight in zip(groups, weights, strict=True)]
-    return project(call, "o_up", torch.cat(low_out, 1))
+    groups = attended.split(call.o_down.values.shape[1], 1)
+    by_group = call.o_down._replace(values=call.o_down.values.unflatten(0, (len(groups), -1)))
+    low_out = [project(call, expert(by_group, i), x) for i, x in enumerate(groups)]
+    return project(call, call.o_up, torch.cat(low_out, 1))
 
 
-def _relate_pool(sizes: dict[str, int], prefix: str, entry: int) -> None:
+def _relate_compressor(sizes: dict[str, int], prefix: str, entry: int) -> None:
     width = sizes[f"{prefix}pool_width"]
     require(
         width in (entry, 2 * entry),
@@ -142,9 +146,9 @@ def relate(call: Operands, sizes: dict[str, int]) -> None:
         f"o_down_weight is [{sizes['o_rank']}, {group}], which does not divide into groups of the "
         f"{heads * width} attended features",
     )
-    if given_together(call, f"{POOL} {POOL_PAGING}"):
-        _relate_pool(sizes, "", width)
+    if given_together(call, f"{COMPRESSOR} {COMPRESSOR_PAGING}"):
+        _relate_compressor(sizes, "", width)
     if given_together(call, INDEXER):
         given_together(call, "index_entry_cache entry_cache")
-        _relate_pool(sizes, "index_", sizes["index_dim"])
+        _relate_compressor(sizes, "index_", sizes["index_dim"])
         mla.relate_index_heads(call, sizes)

@@ -80,7 +80,7 @@ class Hyper:
             sizes[f"2*{prefix}pool_width"] = 2 * groups * entry
         optional, named, indices = "", {}, step.indices()
         if kind.rate:
-            optional = f"{attention.POOL} entry_cos entry_sin "
+            optional = f"{attention.COMPRESSOR} entry_cos entry_sin "
             named = dict.fromkeys(("counts", "state_lengths"), indices["lengths"])
             named |= dict.fromkeys(("entry_table", "state_table"), indices["block_table"])
         optional += attention.INDEXER if kind.top_k else ""
