@@ -1,42 +1,24 @@
 """What transformers' tensor and expert parallelism leave on a model's modules."""
 
-import inspect
-import sys
 from typing import Any
 
 import torch
 import torch.distributed as dist
-from torch import Tensor, nn
+from torch import Tensor
 
 from ..._runtime.errors import DeclinedError, Reason
+from .wrappers import COLUMNS as COLUMNS
+from .wrappers import EXPERTS as EXPERTS
+from .wrappers import LATENT as LATENT
+from .wrappers import ROWS as ROWS
+from .wrappers import is_for_training as is_for_training
+from .wrappers import style_of as style_of
 
-COLUMNS, ROWS, EXPERTS, LATENT = "colwise", "rowwise", "ep_dispatch_experts", "mla_kv_a_proj"
 SHARDING_STYLES = (COLUMNS, ROWS)
-_PACKAGE = "transformers.distributed."
 
 
 def is_split(tensor: Tensor) -> bool:
     return type(tensor).__name__ == "DTensor"
-
-
-def is_for_training(hook: Any) -> bool:
-    """transformers hooks replicated norms, only to sum their gradients."""
-    return getattr(hook, "__module__", "").startswith(_PACKAGE)
-
-
-def style_of(module: nn.Module, forward: Any = None) -> str | None:
-    """The name, in a parallel plan, of what has wrapped the module's own forward."""
-    forward = forward or module.__dict__.get("forward")
-    if not inspect.isfunction(forward) or not forward.__module__.startswith(_PACKAGE):
-        return None
-    wrapped = inspect.getclosurevars(forward).nonlocals
-    if (experts := wrapped.get("implementation")) is not None:
-        # Experts are summed over the ranks that share their tokens, and over no others.
-        return EXPERTS if experts.shares_batch else "experts over ranks with different tokens"
-    styles = sys.modules[f"{_PACKAGE}tensor_parallel"].ALL_PARALLEL_STYLES
-    if getattr(wrapped.get("original_forward"), "__func__", None) is not type(module).forward:
-        return None
-    return next((name for name in styles if styles[name] is wrapped.get("self")), None)
 
 
 def is_gathered(head: Any, forward: Any) -> bool:
