@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.helpers.calls import TRITON_DEVICE
+from tests.helpers.skips import VARIABLE, NotHere
 from torch_pypto._executors.triton import machine
 from torch_pypto._runtime import events
 
@@ -20,12 +21,33 @@ def pytest_collection_finish():
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("npu") and not (hasattr(torch, "npu") and torch.npu.is_available()):
-        pytest.skip("needs an Ascend card")
+        raise NotHere("needs an Ascend card")
     if item.get_closest_marker("triton"):
         if problem := machine.problem(TRITON_DEVICE):
-            pytest.skip(f"needs Triton on a card, or its interpreter: {problem}")
+            skip = pytest.skip.Exception if machine.is_interpreting() else NotHere
+            raise skip(f"needs Triton on a card, or its interpreter: {problem}")
     elif item.get_closest_marker("cuda") and TRITON_DEVICE.type != "cuda":
-        pytest.skip("needs a GPU")
+        raise NotHere("needs a GPU")
+
+
+def _fail_a_skip(report):
+    if report.skipped and not hasattr(report, "wasxfail") and os.environ.get(VARIABLE):
+        report.outcome, report.longrepr = "failed", f"{report.longrepr[2]} ({VARIABLE} is set)"
+    return report
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_runtest_makereport(item, call):
+    report = yield
+    # What `make compat` skips on an older version, `make test` runs on the pinned one.
+    is_older = item.config.getoption("markexpr") == "compat"
+    is_allowed = is_older or (call.excinfo and call.excinfo.errisinstance(NotHere))
+    return report if is_allowed else _fail_a_skip(report)
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)
+def pytest_make_collect_report():
+    return _fail_a_skip((yield))
 
 
 @pytest.fixture(autouse=True)

@@ -8,6 +8,8 @@ from pathlib import Path
 
 import pytest
 
+from tests.helpers.skips import NotHere
+
 pytestmark = pytest.mark.slow
 
 KERNELS = {"prepare_rows", "qkv", "rope_cache", "attend", "merge", "linear", "swiglu"}
@@ -15,7 +17,7 @@ KERNELS = {"prepare_rows", "qkv", "rope_cache", "attend", "merge", "linear", "sw
 
 def compiled(device, variable, cache):
     if not (folder := os.environ.get(variable)):
-        pytest.skip(f"{variable} names no folder: run `make triton`")
+        raise NotHere(f"{variable} names no folder: run `make triton`")
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join([folder, *sys.path]),
         "PATH": os.pathsep.join([f"{folder}/ascendnpuir/bin", os.environ["PATH"]]),

@@ -9,6 +9,7 @@ import torch
 from tests.helpers import models
 from tests.helpers.calls import ON_TRITON, TRITON_DEVICE, placed
 from tests.helpers.int8 import assert_right_in_int8, tiny_int8
+from tests.helpers.skips import NotHere
 from torch_pypto import FusionWarning, PagedCache, explain, patch
 from torch_pypto._ops.families.gqa import LM_HEAD
 from torch_pypto._ops.samples.gqa import Sample
@@ -81,7 +82,7 @@ def with_options(module, inputs):
 def as_on_an_npu(monkeypatch):
     """`auto` tries what it does on a card without PyPTO."""
     if TRITON_DEVICE.type == "npu":
-        pytest.skip("`ascend` may take the call")
+        raise NotHere("`ascend` may take the call")
     monkeypatch.setitem(choice.AUTO, TRITON_DEVICE.type, choice.AUTO["npu"])
     for op in dispatch.OPS.values():
         monkeypatch.setattr(op, "plans", {})
