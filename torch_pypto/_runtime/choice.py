@@ -2,15 +2,16 @@
 
 from collections.abc import Callable
 from importlib import import_module
-from typing import NamedTuple, Protocol
+from typing import Protocol, TypeVar
 
 import torch
 from torch import Tensor
 
 from .._ops.contract import Arguments, Contract, Sizes
 from .._ops.operands import Operands
-from .errors import Reason, Refusal
+from .errors import ExecutorError, Reason, Refusal
 
+T = TypeVar("T")
 Runner = Callable[[Arguments], Tensor]
 
 # Each executor's module in `_executors`, which is imported when it is first tried.
@@ -37,13 +38,6 @@ class Executor(Protocol):
         """A function that runs every call with this one's signature, and holds no tensor of it."""
 
 
-class Choice(NamedTuple):
-    """`refusal` says why the executor is not the one that was asked for."""
-
-    name: str
-    refusal: Refusal | None = None
-
-
 def check_name(name: str) -> None:
     if name not in NAMES:
         raise ValueError(f"executor must be one of {', '.join(NAMES)} and is {name!r}")
@@ -53,28 +47,45 @@ def load(name: str) -> Executor:
     return import_module(f"torch_pypto._executors.{_MODULES[name]}")
 
 
-def candidates(executor: str, device: torch.device) -> tuple[str, ...]:
+def _candidates(executor: str, device: torch.device) -> tuple[str, ...]:
     """What is tried in turn, with no warning. Where `auto` has nothing, `cpu` will say why."""
     return AUTO.get(device.type, ("cpu",)) if executor == "auto" else (executor,)
 
 
 def preferred(executor: str, device: torch.device) -> str:
-    return candidates(executor, device)[0]
+    return _candidates(executor, device)[0]
 
 
-def fallback(name: str) -> str:
-    """What is tried where an executor declines."""
-    return _FALLBACKS.get(name, "reference")
+def fall_back(
+    executor: str,
+    device: torch.device,
+    attempt: Callable[[str], T],
+    refuse: Callable[[list[Refusal]], None],
+) -> T:
+    """`attempt(name)` of the first executor for which it raises no ExecutorError.
 
-
-def choose(contract: Contract, call: Operands) -> Choice:
-    """Resolves `call.executor`, dropping to its `fallback` where that executor declines."""
-    check_name(call.executor)
-    names, refusal = candidates(call.executor, getattr(call, contract.names[0]).device), None
-    while True:
+    That error comes before anything is written. `refuse` hears of each drop, and may raise.
+    """
+    names = _candidates(executor, device)
+    while names != ("reference",):
         causes = []
         for name in names:
-            if (why := load(name).declines(contract, call)) is None:
-                return Choice(name, refusal)
-            causes.append(f"the {name} executor cannot run {contract.name}: {why}")
-        names, refusal = (fallback(name),), Refusal(Reason.EXECUTOR, "; ".join(causes))
+            try:
+                return attempt(name)
+            except ExecutorError as error:
+                causes.append(str(error))
+        refuse([Refusal(Reason.EXECUTOR, "; ".join(causes))])
+        names = (_FALLBACKS.get(name, "reference"),)
+    return attempt("reference")
+
+
+def choose(contract: Contract, call: Operands, refuse: Callable[[list[Refusal]], None]) -> str:
+    """The executor that takes the call: `call.executor`, or else what that drops to."""
+
+    def ask(name: str) -> str:
+        if (why := load(name).declines(contract, call)) is not None:
+            raise ExecutorError(f"the {name} executor cannot run {contract.name}: {why}")
+        return name
+
+    check_name(call.executor)
+    return fall_back(call.executor, getattr(call, contract.names[0]).device, ask, refuse)

@@ -14,7 +14,7 @@ from .._ops.contract import Arguments, Contract
 from .._ops.families import CONTRACTS
 from . import events
 from .choice import Runner, check_name, choose, load
-from .errors import ExecutorError, announce
+from .errors import ExecutorError, Refusal, announce
 
 _MOST_PLANS = 256  # a growing cache has a new signature at every step
 
@@ -32,10 +32,13 @@ class Op:
     def plan(self, args: Arguments) -> tuple[str, Runner]:
         call = self.contract.bind(args)
         sizes = check(self.contract, call)
-        name, refusal = choose(self.contract, call)
-        if refusal is not None and call.executor != "auto":
-            raise ExecutorError(refusal.detail)
-        announce([refusal] if refusal else [], strict=False)
+
+        def refuse(refusals: list[Refusal]) -> None:
+            if call.executor != "auto":
+                raise ExecutorError(refusals[0].detail)
+            announce(refusals, strict=False)
+
+        name = choose(self.contract, call, refuse)
         if sizes["tokens"] == 0:
             return name, lambda args: self.fake(*args)
         return name, load(name).prepare(self.contract, call, sizes)

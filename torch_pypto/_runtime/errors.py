@@ -55,10 +55,6 @@ class DeclinedError(Exception):
 class ExecutorError(ValueError):
     """The executor that an op was given cannot run the call."""
 
-    def __init__(self, detail: str) -> None:
-        super().__init__(detail)
-        self.refusal = Refusal(Reason.EXECUTOR, detail)
-
 
 def announce(refusals: Iterable[Refusal], strict: bool) -> None:
     """Raises or warns once for all of `refusals`, if there are any."""

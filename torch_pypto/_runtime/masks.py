@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._ops.families import CONTRACTS
+from .._ops.contract import Contract
 from .._ops.operands import SPECS, Operands
 from . import unpaged
 
@@ -44,51 +44,55 @@ def of_tensor(mask: Tensor, if_true: float = 0.0, if_false: float = -torch.inf) 
     return Rows(mask.shape[0], mask.shape[1], mask.shape[2], make)
 
 
-def _block(named: dict[str, Any], sequence: int, tokens: slice, each: int) -> dict[str, Any]:
-    one = slice(sequence, sequence + 1)
-    rows = slice(sequence * each + tokens.start, sequence * each + tokens.stop)
-    parts, block = {"tokens": rows, "sequences": one}, dict(named)
-    for name, value in named.items():
-        if isinstance(value, Rows):
-            block[name] = value.make(one, tokens)
-        elif isinstance(value, Tensor) and (axis := SPECS[name].axes.split()[0]) in parts:
-            block[name] = value[parts[axis]]
-    device = named["block_table"].device
-    return block | {"query_starts": unpaged.query_starts(1, rows.stop - rows.start, device)}
+def _block(
+    contract: Contract, args: list[Any], mask: Rows, sequence: int, tokens: slice
+) -> Operands:
+    """The call for those tokens of one sequence."""
+    first, one = sequence * mask.tokens, slice(sequence, sequence + 1)
+    parts = {"tokens": slice(first + tokens.start, first + tokens.stop), "sequences": one}
+
+    def part(name: str, value: Any) -> Any:
+        if isinstance(value, Tensor) and (axis := SPECS[name].axes.split()[0]) in parts:
+            return value[parts[axis]]
+        return value.make(one, tokens) if isinstance(value, Rows) else value
+
+    block = contract.bind(tuple(map(part, contract.names, args)))
+    block.query_starts = unpaged.query_starts(1, tokens.stop - tokens.start, args[0].device)
+    return block
 
 
-def in_blocks(op: str, args: list[Any], launch: Callable[[str, list[Any]], Tensor]) -> Tensor:
-    """Where a mask comes without its lengths, they follow from it, and the cache is dense.
+def in_blocks(contract: Contract, args: list[Any], launch: Callable[[list[Any]], Tensor]) -> Tensor:
+    """Where a mask comes without its lengths, they follow from it, and the cache is unpaged.
 
     Such a mask may show tokens of a later block. Then the block first only writes its keys, and
     runs again once all have.
     """
-    contract = CONTRACTS[op]
-    named = dict(zip(contract.names, args, strict=False))
-    masks = {name: value for name, value in named.items() if isinstance(value, Rows)}
-    first = next(iter(masks.values()))
-    batch, each, context = first.batch, first.tokens, first.context
+    call = contract.bind(tuple(args))
+    masks = {name: value for name, value in vars(call).items() if isinstance(value, Rows)}
+    prefixes = [name.removesuffix("mask") for name in masks]
+    unmeasured = [x for x in prefixes if getattr(call, f"{x}lengths") is None]
+    mask = next(iter(masks.values()))
+    count, context = mask.tokens, mask.context
     size, out = max(MOST_ELEMENTS // context, _LEAST_TOKENS), None
-    for sequence in range(batch):
-        starts = list(range(0, each, size))
+    for sequence in range(mask.batch):
+        first, starts = sequence * count, list(range(0, count, size))
         first_pass = len(starts)
         for turn, start in enumerate(starts):
-            stop = min(start + size, each)
-            block = _block(named, sequence, slice(start, stop), each)
-            for prefix in (name.removesuffix("mask") for name in masks):
-                if named.get(f"{prefix}lengths") is not None:
-                    continue
-                lengths = unpaged.masked_lengths(block[f"{prefix}mask"])
-                if turn < first_pass - 1 and (slots := named.get(f"{prefix}slots")) is not None:
-                    later = slots[sequence * each + stop : (sequence + 1) * each]
+            stop = min(start + size, count)
+            block = _block(contract, args, mask, sequence, slice(start, stop))
+            for prefix in unmeasured:
+                lengths = unpaged.masked_lengths(getattr(block, f"{prefix}mask"))
+                slots = getattr(call, f"{prefix}slots", None)
+                if turn < first_pass - 1 and slots is not None:
+                    later = slots[first + stop : first + count]
                     written = int((later % context).where(later >= 0, context).min())
                     if int(lengths.max()) > written:
                         lengths = lengths.clamp(max=written)
                         starts += [start] * (start not in starts[first_pass:])
-                block[f"{prefix}lengths"] = lengths
-            result = launch(op, list(contract.positional(Operands.of((block).items()))))
+                setattr(block, f"{prefix}lengths", lengths)
+            result = launch(list(contract.positional(block)))
             if out is None:
-                out = result.new_empty(batch * each, *result.shape[1:])
-            out[sequence * each + start : sequence * each + stop] = result
+                out = result.new_empty(mask.batch * count, *result.shape[1:])
+            out[first + start : first + stop] = result
     assert out is not None
     return out

@@ -51,6 +51,10 @@ def _alone(name: str, args: list[Any], shared: Shared | None, fallback: Fallback
     return launch(*args) if fallback is None else fallback(launch, name, args)
 
 
+def _in_blocks(name: str, args: list[Any], fallback: Fallback | None) -> Tensor:
+    return masks.in_blocks(OPS[name].contract, args, lambda x: _alone(name, x, Shared(), fallback))
+
+
 def _is_observed() -> bool:
     """Whether something needs to see each op finish."""
     return bool(
@@ -79,7 +83,7 @@ def run(calls: Sequence[Call], fallback: Fallback | None = None) -> list[Tensor]
         if out is None or then is not None:
             batch.run(threads)
         if in_blocks:
-            out = masks.in_blocks(name, args, lambda op, part: _alone(op, part, Shared(), fallback))
+            out = _in_blocks(name, args, fallback)
         elif out is None:
             out = _alone(name, args, shared, fallback)
         results.append(out if then is None else then(out))

@@ -1,4 +1,4 @@
-"""The ops' paging arguments for a dense cache, which is one page for each sequence.
+"""The ops' paging arguments for an unpaged cache, which is one page for each sequence.
 
 Compiled graphs and patched models call these at every step. None of them syncs.
 """
@@ -13,8 +13,8 @@ def block_table(sequences: int, device: torch.device) -> Tensor:
     return torch.arange(sequences, dtype=torch.int32, device=device)[:, None]
 
 
-def query_starts(sequences: int, each: int, device: torch.device) -> Tensor:
-    return torch.arange(sequences + 1, dtype=torch.int32, device=device) * each
+def query_starts(sequences: int, count: int, device: torch.device) -> Tensor:
+    return torch.arange(sequences + 1, dtype=torch.int32, device=device) * count
 
 
 def slots_at(positions: Tensor, sequences: int, page_size: int) -> Tensor:
@@ -26,18 +26,18 @@ def slots_at(positions: Tensor, sequences: int, page_size: int) -> Tensor:
 
 
 def slots_from(
-    start: int, each: int, sequences: int, page_size: int, device: torch.device
+    start: int, count: int, sequences: int, page_size: int, device: torch.device
 ) -> Tensor:
-    return slots_at(torch.arange(start, start + each, device=device), sequences, page_size)
+    return slots_at(torch.arange(start, start + count, device=device), sequences, page_size)
 
 
 def unmasked_lengths(
-    sequences: int, each: int, context: int, causal: bool, device: torch.device
+    sequences: int, count: int, context: int, causal: bool, device: torch.device
 ) -> Tensor:
     if causal:
-        first = context - each + 1
+        first = context - count + 1
         return torch.arange(first, context + 1, dtype=torch.int32, device=device).repeat(sequences)
-    return torch.full((sequences * each,), context, dtype=torch.int32, device=device)
+    return torch.full((sequences * count,), context, dtype=torch.int32, device=device)
 
 
 def additive_mask(mask: Tensor, if_true: float = 0.0, if_false: float = -torch.inf) -> Tensor:

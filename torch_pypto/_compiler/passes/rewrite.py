@@ -41,8 +41,7 @@ def _launch(builder: Builder, region: Region, executor: str, refusals: list[Refu
     fakes = torch.fx.map_arg(
         contract.positional(Operands.of((named).items())), lambda node: node.meta["val"]
     )
-    named["executor"], refusal = choose(contract, contract.bind(fakes))
-    refusals.extend([refusal] if refusal else [])
+    named["executor"] = choose(contract, contract.bind(fakes), refusals.extend)
     args = list(contract.positional(Operands.of((named).items())))
     while args[-1] is None:  # each argument costs time at every call
         args.pop()

@@ -12,9 +12,9 @@ from torch import Tensor
 
 from ..._runtime.errors import Refusal
 from .. import handles
-from . import planning
+from . import passes
+from .passes import DecoderCall, ForwardPass
 from .plan import Plan
-from .planning import Call, Pass
 from .settings import Settings
 
 
@@ -36,8 +36,8 @@ def _layers(
     held, forward = handles.find(cache), handles.find(decoder)
     if first == 0:
         plan = forward.current(held, hidden.dtype)
-        call = Call(held, hidden.shape[0], hidden.shape[1], False, mask, {})
-        made = planning.obstacle(plan, call) or planning.on_pages(
+        call = DecoderCall(held, hidden.shape[0], hidden.shape[1], False, mask, {})
+        made = passes.obstacle(plan, call) or passes.on_pages(
             forward.settings, plan, call, False, forward.module().rotary_emb, None
         )
         if isinstance(made, Refusal):
@@ -65,7 +65,7 @@ torch.library.register_fake(
 )
 
 
-class _Compiled(Pass):
+class _Compiled(ForwardPass):
     decoder: Tensor
 
     def layers(self, first: int, stop: int, hidden: Tensor, kwargs: Mapping[str, Any]) -> Tensor:
@@ -76,7 +76,9 @@ class _Compiled(Pass):
         )
 
 
-def on_pages(settings: Settings, plan: Plan, call: Call, is_closed: bool, decoder: Tensor) -> Pass:
+def on_pages(
+    settings: Settings, plan: Plan, call: DecoderCall, is_closed: bool, decoder: Tensor
+) -> ForwardPass:
     run = _Compiled(settings, plan, call, is_closed)
     run.decoder = decoder
     return run

@@ -19,17 +19,17 @@ from ..._runtime.errors import Refusal
 from .. import compat
 from ..cache import PagedCache
 from ..families import FAMILIES
-from . import compiled, masks, plan, planning, refusals
+from . import compiled, masks, passes, plan, refusals
 from .overrides import LayerForward, Override
+from .passes import DecoderCall, ForwardPass
 from .plan import Plan
-from .planning import Call, Pass
 from .settings import Settings
 
 _NO_MASK = torch.empty(0, 0, 0, 0, device="cpu")  # transformers hands on any 4-D mask unread
 
 
 class _AllLayers:
-    def __init__(self, run: Pass, first: nn.Module) -> None:
+    def __init__(self, run: ForwardPass, first: nn.Module) -> None:
         self.run = run
         self.attention_type = first.__dict__.get("attention_type")  # older transformers asks
 
@@ -100,7 +100,7 @@ class DecoderForward(Override):
         if refusal := refusals.of_arguments(decoder.config, kwargs, found.words):
             return self._by_layer([refusal], tokens, kwargs)
 
-        call = Call(
+        call = DecoderCall(
             own,
             tokens.shape[0],
             tokens.shape[1],
@@ -108,10 +108,10 @@ class DecoderForward(Override):
             kwargs.get("attention_mask"),
             kwargs,
         )
-        run = planning.obstacle(found, call) or self._pass(found, call)
+        run = passes.obstacle(found, call) or self._pass(found, call)
         if isinstance(run, Refusal):
             # The layers of the other families can do without a planned step.
-            more = [run] if self.counts_key else planning.cache_refusals(found, own)
+            more = [run] if self.counts_key else passes.cache_refusals(found, own)
             return self._by_layer([*found.refusals, *more], tokens, kwargs)
         if cache is None and use_cache:
             kwargs.pop(compat.OLD_CACHE, None)
@@ -154,7 +154,7 @@ class DecoderForward(Override):
             cache.unpaged(self.module().config if self.counts_key else None)
         return self.plain(**kwargs)
 
-    def _pass(self, found: Plan, call: Call) -> Pass | Refusal:
+    def _pass(self, found: Plan, call: DecoderCall) -> ForwardPass | Refusal:
         decoder, kwargs = self.module(), call.kwargs
         wants_states = kwargs.get("output_hidden_states", decoder.config.output_hidden_states)
         is_closed = not (found.is_hooked or wants_states or self.displaced is not None)
@@ -170,12 +170,10 @@ class DecoderForward(Override):
             else:
                 self._refuse_replay(call.cache)
         if not is_paged:
-            return planning.on_transformers_cache(self.settings, found, call, is_closed)
+            return passes.on_transformers_cache(self.settings, found, call, is_closed)
         if torch.compiler.is_compiling():
             return compiled.on_pages(self.settings, found, call, is_closed, self.handle)
-        return planning.on_pages(
-            self.settings, found, call, is_closed, decoder.rotary_emb, replayer
-        )
+        return passes.on_pages(self.settings, found, call, is_closed, decoder.rotary_emb, replayer)
 
     def _refuse_replay(self, cache: Any) -> None:
         if not isinstance(cache, PagedCache):
@@ -186,7 +184,7 @@ class DecoderForward(Override):
             why = "a layer is not fused, has a hook, is spread over devices or returns its result"
         self.settings.refuse([replay.refusal(why)] if why else [])
 
-    def _no_mask(self, found: Plan, call: Call, device: torch.device) -> Any:
+    def _no_mask(self, found: Plan, call: DecoderCall, device: torch.device) -> Any:
         """What keeps the model from building a mask that no layer would read."""
         if self.counts_key is None:
             return _NO_MASK
@@ -226,7 +224,7 @@ class PrepareCache(Override):
         if (
             not refusals.of_context(like)
             and not refusals.of_arguments(decoder.config, asked, found.words)
-            and planning.suits_pages(found, made, model_kwargs.get("attention_mask"))
+            and passes.suits_pages(found, made, model_kwargs.get("attention_mask"))
         ):
             if getattr(generation_config, "is_assistant", False):
                 cache.activate_past_recording()

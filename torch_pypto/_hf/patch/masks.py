@@ -164,7 +164,7 @@ def over_pages(
 def over_columns(
     mask: Columns, layer: Layer, batch: int, places: Tensor, size: int, first: int, window: int
 ) -> tuple[Tensor | None, Rows | None]:
-    """For a dense cache of `size` columns from `first`, in which the tokens are at `places`.
+    """For an unpaged cache of `size` columns from `first`, in which the tokens are at `places`.
 
     Without lengths, the rows say it all.
     """

@@ -10,7 +10,7 @@ from torch import Tensor
 from transformers.cache_utils import DynamicSlidingWindowLayer, StaticLayer
 
 from ..._runtime import masks as rows
-from ..._runtime import unpaged
+from ..._runtime import unpaged as indices
 from ..._runtime.shared import Shared, upload
 from .. import compat
 from ..cache import rings
@@ -63,21 +63,21 @@ def _whole(mask: rows.Rows | None) -> Tensor | rows.Rows | None:
 def paged(
     groups: Sequence[Group],
     tokens: Tokens,
-    room: Reservation,
+    reservation: Reservation,
     shown: Tensor | None,
     rope: Any,
     is_replayed: bool,
 ) -> Step:
     """On a PagedCache. `shown` is a mask of columns that may hide more than the padding."""
-    placed, size = room.placement, room.sequences.pool.page_size
-    table, context = placed.block_table, room.sequences.columns + tokens.count
+    placed, size = reservation.placement, reservation.sequences.pool.page_size
+    table, context = placed.block_table, reservation.sequences.columns + tokens.count
     if is_replayed:  # only values may differ between replays, so sizes go up in powers of two
         least = max(table.shape[1], _LEAST_REPLAYED_CONTEXT // size)
         table = F.pad(table, (0, (1 << (least - 1).bit_length()) - table.shape[1]))
         context = table.shape[1] * size
     starts = None
     if tokens.count > 1:
-        starts = unpaged.query_starts(tokens.batch, tokens.count, table.device)
+        starts = indices.query_starts(tokens.batch, tokens.count, table.device)
     pagings = []
     for layer, window, _ in groups:
         device, slots, own_table, lengths = layer.layout.device, placed.slots, table, placed.lengths
@@ -99,10 +99,10 @@ def paged(
             paging = Paging(*paging[:8], counts, *entries, own_table, lengths)
         pagings.append(paging)
     shared = [Shared(placed.lengths, starts, mask_only_hides=True) for _ in groups]
-    return Step(pagings, shared, room, tokens.ids, room.sequences.pool.lock)
+    return Step(pagings, shared, reservation, tokens.ids, reservation.sequences.pool.lock)
 
 
-class _DenseRoom:
+class _UnpagedWriter:
     """`update` appends zeros, and returns the memory that an op then writes to."""
 
     def __init__(self, cache: Any, tokens: Tokens) -> None:
@@ -112,14 +112,14 @@ class _DenseRoom:
     def open(self, index: int, layout: LayerLayout) -> list[Tensor]:
         zero = torch.zeros((), dtype=layout.dtype, device=layout.device)
         batch, count = self._tokens.batch, self._tokens.count
-        room = [zero.expand(batch, each.heads or 1, count, each.width) for each in layout.specs]
+        blanks = [zero.expand(batch, each.heads or 1, count, each.width) for each in layout.specs]
         if self._cache is None:
-            held = [each.clone(memory_format=torch.contiguous_format) for each in room]
+            held = [each.clone(memory_format=torch.contiguous_format) for each in blanks]
         else:
             layer = compat.cache_layer(self._cache, index)
             is_cut = type(layer) is DynamicSlidingWindowLayer and not torch.compiler.is_compiling()
             before = dict(vars(layer)) if is_cut else None
-            held = compat.update(self._cache, room, index, self._tokens.columns)
+            held = compat.update(self._cache, blanks, index, self._tokens.columns)
             self._before[index] = before
         pairs = zip(layout.specs, held, strict=True)
         return [x.transpose(1, 2) if spec.heads else x[:, 0] for spec, x in pairs]
@@ -136,7 +136,7 @@ class _DenseRoom:
                 layer.crop(-self._tokens.count)
 
 
-def dense(
+def unpaged(
     groups: Sequence[Group], tokens: Tokens, cache: Any, mask: masks.Columns | Sequence[Any]
 ) -> Step:
     """On transformers' dynamic or static cache, or on none. Each sequence is one page.
@@ -162,16 +162,16 @@ def dense(
         whole = _whole(seen)
         if lengths is None:  # the mask says it all
             window = 0
-            lengths = unpaged.masked_lengths(whole) if isinstance(whole, Tensor) else None
+            lengths = indices.masked_lengths(whole) if isinstance(whole, Tensor) else None
         cos, sin = tokens.rope(layer)
-        slots = unpaged.slots_at(places, batch, size)
-        table = unpaged.block_table(batch, device)
-        starts = None if count == 1 else unpaged.query_starts(batch, count, device)
+        slots = indices.slots_at(places, batch, size)
+        table = indices.block_table(batch, device)
+        starts = None if count == 1 else indices.query_starts(batch, count, device)
         pagings.append(Paging(cos, sin, slots, table, lengths, starts, whole, window))
-    return Step(pagings, [Shared() for _ in groups], _DenseRoom(cache, tokens))
+    return Step(pagings, [Shared() for _ in groups], _UnpagedWriter(cache, tokens))
 
 
-class _BatchingRoom:
+class _BatchingWriter:
     def __init__(self, cache: Any) -> None:
         self._cache = cache
 
@@ -210,4 +210,4 @@ def batching(
             starts = torch.cat([starts[:-1], starts.new_full((1,), tokens.count)])
         cos, sin = tokens.rope(layer)
         pagings.append(Paging(cos, sin, slots, table, lengths, starts))
-    return Step(pagings, [Shared() for _ in groups], _BatchingRoom(cache))
+    return Step(pagings, [Shared() for _ in groups], _BatchingWriter(cache))

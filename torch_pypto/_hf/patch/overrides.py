@@ -150,7 +150,7 @@ class LayerForward(Override):
         else:
             if isinstance(cache, PagedCache):
                 cache = cache.unpaged_for(layer.index, tokens.batch, tokens.count)
-            planned = metadata.dense(groups, tokens, cache, [mask])
+            planned = metadata.unpaged(groups, tokens, cache, [mask])
         return step.run(self.settings, planned, [plan.Member(layer, 0, watch)], hidden)
 
 

@@ -9,8 +9,8 @@ from torch import Tensor
 
 from ..._ops.families import CONTRACTS
 from ..._runtime import events
-from ..._runtime.choice import candidates, fallback
-from ..._runtime.errors import ExecutorError, Reason, Refusal, announce
+from ..._runtime.choice import fall_back, preferred
+from ..._runtime.errors import Reason, Refusal, announce
 
 _EXECUTOR_AT = {name: contract.names.index("executor") for name, contract in CONTRACTS.items()}
 
@@ -33,26 +33,16 @@ class Settings:
         self.told.update(new)
         announce(new, self.strict)
 
-    def preferred(self, device: torch.device) -> str:
-        return candidates(self.executor, device)[0]
-
     def launch(self, op: Callable[..., Tensor], name: str, args: list[Any]) -> Tensor:
-        """Calls an op with each executor in turn, until one takes it."""
-        at = _EXECUTOR_AT[name]
-        before, after = args[:at], args[at + 1 :]
-        if torch.compiler.is_compiling() and not self.strict:
-            return op(*before, self.executor, *after)
-        executors = candidates(self.executor, args[0].device)
-        while executors != ("reference",):
-            refusals = []
-            for executor in executors:
-                try:
-                    return op(*before, executor, *after)
-                except ExecutorError as error:  # raised before anything is written
-                    refusals.append(error.refusal)
-            self.refuse(refusals)
-            executors = (fallback(executor),)
-        return op(*before, "reference", *after)
+        """Calls an op on the first executor that takes it."""
+        at, device = _EXECUTOR_AT[name], args[0].device
+
+        def on(executor: str) -> Tensor:
+            return op(*args[:at], executor, *args[at + 1 :])
+
+        if torch.compiler.is_compiling():  # an op drops from "auto" by itself, and only from that
+            return on(preferred(self.executor, device) if self.strict else self.executor)
+        return fall_back(self.executor, device, on, self.refuse)
 
 
 @torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime import program
+from ..._runtime.choice import preferred
 from ..._runtime.replay import Replayer
 from ..._runtime.shared import Shared
 from ..cache.layout import LayerLayout
@@ -19,7 +20,7 @@ from .settings import Settings
 _MOST_TOKENS_AT_ONCE = 256  # a list of calls holds every layer's result until it has run
 
 
-class Room(Protocol):
+class CacheWriter(Protocol):
     """Where a step's tokens go, in one kind of cache."""
 
     def open(self, index: int, layout: LayerLayout) -> Sequence[Tensor]:
@@ -41,7 +42,7 @@ class Step:
 
     pagings: Sequence[Paging]
     shared: Sequence[Shared]
-    room: Room
+    writer: CacheWriter
     ids: Tensor | None = None
     lock: AbstractContextManager[object] = field(default_factory=nullcontext)
 
@@ -54,7 +55,7 @@ def _calls(
     rows: Tensor,
 ) -> Tensor:
     calls: list[program.Call] = []
-    executor = settings.preferred(rows.device)
+    executor = preferred(settings.executor, rows.device)
     ids = None if step.ids is None else step.ids.to(rows.device)
     for (layer, group, _), held in zip(members, caches, strict=True):
         layer.add_calls(calls, rows, executor, step.pagings[group], step.shared[group], held, ids)
@@ -82,7 +83,7 @@ def _replayed(
         width = len(Paging._fields)
         pagings = [Paging._make(own[at : at + width]) for at in range(0, len(own), width)]
         shared = [each.anew() for each in step.shared]
-        return [_calls(settings, Step(pagings, shared, step.room, ids), members, caches, rows)]
+        return [_calls(settings, Step(pagings, shared, step.writer, ids), members, caches, rows)]
 
     copied = [rows, *(each for each in values if isinstance(each, Tensor))]
     return replayer(run, copied, tuple(held), step.shared[0].lengths)[0]
@@ -101,13 +102,13 @@ def _run(
     parts = [members] if is_together or replayer is not None else [[each] for each in members]
     for part in parts:
         rows = rows.to(part[0].layer.layout.device)
-        caches = [step.room.open(layer.index, layer.layout) for layer, _, _ in part]
+        caches = [step.writer.open(layer.index, layer.layout) for layer, _, _ in part]
         if replayer is None:
             rows = _calls(settings, step, part, caches, rows)
         else:
             rows = _replayed(settings, step, part, caches, rows, replayer)
         for member in part:
-            step.room.close(member.layer.index)
+            step.writer.close(member.layer.index)
     return rows.view_as(hidden)
 
 
@@ -125,5 +126,5 @@ def run(
         try:
             return _run(settings, step, members, hidden, replayer)
         except BaseException:
-            step.room.abandon()
+            step.writer.abandon()
             raise

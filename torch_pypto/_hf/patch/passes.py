@@ -27,7 +27,7 @@ _LEFT_PAGES = Refusal(Reason.CACHE, "pages cannot hold what the PagedCache holds
 
 
 @dataclass(frozen=True)
-class Call:
+class DecoderCall:
     """`is_cacheless` says that the model has no cache, though the step may need `cache`."""
 
     cache: Any
@@ -48,10 +48,10 @@ class Call:
         return is_bare and masks.is_packed(self.kwargs.get("position_ids"))
 
 
-class Pass:
+class ForwardPass:
     """Makes the step when the first layer is called, since that is given RoPE's tables."""
 
-    def __init__(self, settings: Settings, plan: Plan, call: Call, is_closed: bool) -> None:
+    def __init__(self, settings: Settings, plan: Plan, call: DecoderCall, is_closed: bool) -> None:
         self.settings, self.plan, self.call, self.is_closed = settings, plan, call, is_closed
         self.replayer: Replayer | None = None
         self._step: step.Step | None = None
@@ -84,26 +84,26 @@ class Pass:
         return self.layers(index, index + 1, hidden, kwargs)
 
 
-class _OnPages(Pass):
-    room: Reservation
+class _Paged(ForwardPass):
+    reservation: Reservation
     shown: Tensor | None
     rope: Any
 
     def make(self, tokens: Tokens) -> step.Step:
         is_replayed = self.replayer is not None
         return metadata.paged(
-            self.plan.groups, tokens, self.room, self.shown, self.rope, is_replayed
+            self.plan.groups, tokens, self.reservation, self.shown, self.rope, is_replayed
         )
 
     def finish(self) -> None:
-        self.call.cache.commit(self.room)
+        self.call.cache.commit(self.reservation)
 
     def still_holds(self, index: int, hidden: Any) -> bool:
         call, members = self.call, self.plan.members
         return (
             index < len(members)
-            and call.cache.is_writing(self.room)
-            and len(self.room.written) == index
+            and call.cache.is_writing(self.reservation)
+            and len(self.reservation.written) == index
             and members[index].watch.is_unchanged
             and refusals.of_input(hidden) is None
             and hidden.shape == (call.batch, call.count, *members[index].layer.shape)
@@ -111,21 +111,21 @@ class _OnPages(Pass):
         )
 
 
-class _OnDense(Pass):
+class _Unpaged(ForwardPass):
     def make(self, tokens: Tokens) -> step.Step:
         call, groups = self.call, self.plan.groups
         if call.has_columns:
             packed = call.kwargs["position_ids"] if call.is_packed else None
-            return metadata.dense(groups, tokens, call.cache, masks.Columns(call.mask, packed))
-        return metadata.dense(groups, tokens, call.cache, _given_masks(self.plan, call))
+            return metadata.unpaged(groups, tokens, call.cache, masks.Columns(call.mask, packed))
+        return metadata.unpaged(groups, tokens, call.cache, _given_masks(self.plan, call))
 
 
-class _OnBatching(Pass):
+class _Batching(ForwardPass):
     def make(self, tokens: Tokens) -> step.Step:
         return metadata.batching(self.plan.groups, tokens, self.call.cache, self.call.kwargs)
 
 
-def _of_call(plan: Plan, call: Call) -> Refusal | None:
+def _of_call(plan: Plan, call: DecoderCall) -> Refusal | None:
     positions, mask = call.kwargs.get("position_ids"), call.mask
     if positions is not None and (positions.dim() != 2 or positions.shape[1] != call.count):
         return Refusal(Reason.PATTERN, "position_ids is not [batch, tokens]")
@@ -136,7 +136,7 @@ def _of_call(plan: Plan, call: Call) -> Refusal | None:
     return None
 
 
-def _of_pages(plan: Plan, call: Call) -> Refusal | None:
+def _of_pages(plan: Plan, call: DecoderCall) -> Refusal | None:
     cache, layer = call.cache, plan.members[0].layer
     if type(cache).update is not PagedCache.update or "update" in vars(cache):
         return Refusal(Reason.CACHE, f"a {type(cache).__name__} has its own update")
@@ -162,7 +162,7 @@ def cache_refusals(plan: Plan, cache: Any) -> list[Refusal]:
     return [refusal for refusal in found if refusal is not None]
 
 
-def _given_masks(plan: Plan, call: Call) -> list[Any]:
+def _given_masks(plan: Plan, call: DecoderCall) -> list[Any]:
     """What the decoder hands on to each group, of masks that it was given ready."""
     if not isinstance(call.mask, dict):
         return [call.mask for _ in plan.groups]
@@ -203,7 +203,7 @@ def _is_regular(plan: Plan, cache: Any) -> bool:
     return True
 
 
-def _of_transformers_cache(plan: Plan, call: Call) -> Refusal | None:
+def _of_transformers_cache(plan: Plan, call: DecoderCall) -> Refusal | None:
     for refusal in cache_refusals(plan, call.cache):
         return refusal
     if plan.is_hooked:
@@ -218,25 +218,27 @@ def _of_transformers_cache(plan: Plan, call: Call) -> Refusal | None:
     return None
 
 
-def obstacle(plan: Plan, call: Call) -> Refusal | None:
+def obstacle(plan: Plan, call: DecoderCall) -> Refusal | None:
     """Why the step cannot be planned as a whole."""
     of_cache = _of_pages if isinstance(call.cache, PagedCache) else _of_transformers_cache
     return plan.obstacle or _of_call(plan, call) or of_cache(plan, call)
 
 
-def on_transformers_cache(settings: Settings, plan: Plan, call: Call, is_closed: bool) -> Pass:
-    kind = _OnBatching if compat.is_batching_cache(call.cache) else _OnDense
+def on_transformers_cache(
+    settings: Settings, plan: Plan, call: DecoderCall, is_closed: bool
+) -> ForwardPass:
+    kind = _Batching if compat.is_batching_cache(call.cache) else _Unpaged
     return kind(settings, plan, call, is_closed)
 
 
 def on_pages(
     settings: Settings,
     plan: Plan,
-    call: Call,
+    call: DecoderCall,
     is_closed: bool,
     rope: Any,
     replayer: Replayer | None,
-) -> Pass | Refusal:
+) -> ForwardPass | Refusal:
     """Reserves the step's pages, unless they cannot follow its mask or hold what is cached."""
     cache = call.cache
     past, real = cache.get_seq_length(), cache.real
@@ -245,10 +247,10 @@ def on_pages(
         return padding
     if padding.shown is not None or call.mask is None:
         masks.check_padding_stays_hidden(call.mask, real, call.count)
-    if (room := cache.reserve(plan.layout, call.batch, call.count, padding.new)) is None:
+    if (reservation := cache.reserve(plan.layout, call.batch, call.count, padding.new)) is None:
         return _LEFT_PAGES
-    run = _OnPages(settings, plan, call, is_closed)
-    run.room, run.shown, run.rope, run.replayer = room, padding.shown, rope, replayer
+    run = _Paged(settings, plan, call, is_closed)
+    run.reservation, run.shown, run.rope, run.replayer = reservation, padding.shown, rope, replayer
     return run
 
 
