@@ -14,7 +14,8 @@ from tests.helpers.calls import (
 )
 from tests.ops.cases import CASES, SAMPLES, is_thorough, reason_to_decline
 from torch_pypto._ops.families import CONTRACTS
-from torch_pypto._ops.operands import Operands
+from torch_pypto._ops.operands import PROJECTION_OF, Operands
+from torch_pypto._ops.weights import FLOAT, FORMATS
 from torch_pypto._runtime import choice
 from torch_pypto._runtime.errors import ExecutorError
 
@@ -49,12 +50,14 @@ def test_every_executor_is_here():
 
 
 @each_op
-def test_the_cases_have_16_and_32_bits(contract):
-    dtypes = {sample.dtype for sample in SAMPLES[contract].values()}
-    assert dtypes >= {
-        torch.bfloat16,
-        torch.float32,
-    }
+def test_an_op_has_cases_in_16_and_32_bits_and_in_each_format_that_it_takes(contract):
+    samples = SAMPLES[contract].values()
+    assert {sample.dtype for sample in samples} >= {torch.bfloat16, torch.float32}
+    calls = [sample.operands(contract) for sample in samples]
+    for scale in (name for name in contract.names if name.endswith("_weight_scale")):
+        weights = filter(None, (getattr(call, PROJECTION_OF[scale]) for call in calls))
+        taken = set(FORMATS) - ({FLOAT} if scale in contract.required.split() else set())
+        assert {weight.format for weight in weights} == taken, scale
 
 
 @each_op

@@ -6,11 +6,10 @@
 """
 
 from fnmatch import fnmatch
-from importlib import import_module
 
-FAMILIES = ("gqa", "moe", "mla", "deepseek_v4")
+from torch_pypto._ops.families import modules_in
 
-_MODULES = [import_module(f"{__name__}.{family}") for family in FAMILIES]
+_MODULES = modules_in(__name__).values()
 _MODULE_OF = {contract: module for module in _MODULES for contract in module.SAMPLES}
 
 SAMPLES = {contract: module.SAMPLES[contract] for contract, module in _MODULE_OF.items()}

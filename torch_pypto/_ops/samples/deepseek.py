@@ -1,19 +1,16 @@
-"""Seeded inputs for the ops of DeepSeek and of mixtures of experts."""
+"""Samples for `moe`, `mla` and `deepseek_v4`, whose ops share most of their arguments."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import accumulate
-from typing import Any
 
 import torch
 from torch import Tensor
 
 from ..contract import Contract
+from ..families import FAMILY_OF, mla
 from ..families.deepseek_v4 import attention
-from ..operands import SPECS, Kind, Operands
-from ..weights import quantize_rows
-
-Named = dict[str, Any]
+from ..operands import PROJECTION_OF, Operands
+from ..weights import INT8
+from .making import Maker, Pages, rope_tables
 
 
 @dataclass(frozen=True)
@@ -70,54 +67,89 @@ class DeepseekSample:
     seed: int = 0
 
     def operands(self, contract: Contract) -> Operands:
-        generator = torch.Generator().manual_seed(self.seed)
-        is_hyper, is_packed = "streams" in contract.names, "query_starts" in contract.names
-        new = self.new_tokens if is_packed and self.new_tokens else (1,) * len(self.contexts)
-        pairs = list(zip(self.contexts, new, strict=True))
-        positions = [torch.arange(context - n, context) for context, n in pairs]
-        named = self._scalars() | self._choices(torch.cat(positions), generator)
-        named |= self._paging(positions, is_hyper, generator)
-        if is_packed and self.new_tokens:
-            named["query_starts"] = torch.tensor([0, *accumulate(new)]).int()
-        named |= dict.fromkeys(self._absent(contract))
-        sizes = self._sizes(contract) | {"tokens": sum(new)}
-        for name in contract.names:
-            if (
-                name in SPECS
-                and name not in named
-                and SPECS[name].kind in (Kind.MODEL, Kind.EITHER)
-            ):
-                shape = [sizes[axis] for axis in SPECS[name].axes.split()]
-                named[name] = values = self._values(name, shape, generator)
-                if self.int8 and f"{name}_scale" in contract.names:
-                    codes, scale = quantize_rows(values.flatten(0, -2))
-                    named[name] = codes.to(torch.int8).view(shape)
-                    named[f"{name}_scale"] = scale.view(*shape[:-1], 1)
-        if contract.name == "lightning_indexer" and self.index_shift:
-            named |= {"slots": named["index_slots"], "lengths": named["index_lengths"]}
-        return contract.take(Operands.of(named.items()))
+        w, is_v4 = self.widths, FAMILY_OF[contract.name] == "deepseek_v4"
+        maker = Maker(contract, self.contexts, self.new_tokens, self.dtype, self.seed)
+        given = Operands(selected=self._selected(maker)) | self._routing(maker)
+        # V4's window and states lie in rings.
+        ring = max(w.window, 2 * w.rate) + max(map(len, maker.by_sequence)) if is_v4 else 0
+        mask = maker.mask() if self.masked else None
+        pages = Pages(maker, self.contexts, self.page_size, ring)
+        given |= maker.step(pages, w.rope_dim, is_v4) | Operands(
+            mask=mask,
+            latent_cache=pages.cache(w.kv_rank),
+            rope_cache=pages.cache(w.rope_dim),
+            index_cache=pages.cache(w.index_dim),
+            heads=w.heads,
+            top_k=w.top_k,
+            window=w.window,
+            deinterleave=self.deinterleave,
+            residual=self.residual,
+        )
+        if self.index_shift:
+            given |= self._shifted(maker, pages)
+        if is_v4 and w.rate:
+            given |= self._compressors(maker, pages)
+        formats = dict.fromkeys(PROJECTION_OF.values() if self.int8 else (), INT8)
+        absent, sizes = self._absent(contract, is_v4), self._sizes(contract, is_v4)
+        return maker.complete(given, absent, sizes, formats, self.wide)
 
-    def _scalars(self) -> Named:
+    def _selected(self, maker: Maker) -> Tensor:
+        context = max(*self.contexts, self.widths.top_k)
+        unseen = torch.arange(context) > maker.positions[:, None]
+        best, selected = maker.uniform(context).masked_fill(unseen, -1).topk(self.widths.top_k)
+        return selected.masked_fill(best < 0, -1).int()
+
+    def _routing(self, maker: Maker) -> Operands:
         w = self.widths
-        return {
-            **{name: getattr(w, name) for name in ("heads", "top_k", "top_experts", "window")},
-            **{name: vars(self)[name] for name in ("deinterleave", "scoring", "swiglu_limit")},
-            **dict(zip(("top_groups", "groups"), self.groups, strict=True)),
-            "residual": self.residual,
-            "normalize": self.scoring != "softmax",
-            "routed_scale": 1.5,
-            "first_expert": self.held.start if self.held else 0,
-        }
+        return Operands(
+            chosen=maker.uniform(w.experts).argsort()[:, : w.top_experts] if self.hashed else None,
+            top_experts=w.top_experts,
+            scoring=self.scoring,
+            normalize=self.scoring != "softmax",
+            routed_scale=1.5,
+            top_groups=self.groups[0],
+            groups=self.groups[1],
+            first_expert=self.held.start if self.held else 0,
+            swiglu_limit=self.swiglu_limit,
+        )
 
-    def _sizes(self, contract: Contract) -> dict[str, int]:
-        w, is_hyper = self.widths, "streams" in contract.names
-        head_dim = w.kv_rank if is_hyper else w.plain_dim + w.rope_dim
-        is_head = contract.name == "hyper_head"
+    def _shifted(self, maker: Maker, pages: Pages) -> Operands:
+        shift, context = self.index_shift, max(self.contexts)
+        slots = pages.slots([at - shift for at in maker.by_sequence])
+        lengths = (maker.lengths - shift).clamp(min=0)
+        is_alone = maker.contract is mla.LIGHTNING_INDEXER  # and so has no latent positions
+        return (Operands(slots=slots, lengths=lengths) if is_alone else Operands()) | Operands(
+            index_slots=slots,
+            index_lengths=lengths,
+            index_mask=torch.where(maker.uniform(context) < 0.2, -torch.inf, 0.0),
+            index_positions=torch.arange(shift, context + shift).repeat(len(self.contexts), 1),
+        )
+
+    def _compressors(self, maker: Maker, pages: Pages) -> Operands:
+        w, lengths = self.widths, maker.lengths
+        entries = Pages(maker, [n // w.rate for n in self.contexts], self.entry_page_size)
+        cos, sin = rope_tables(lengths - w.rate, w.rope_dim, interleaved=True)
+        return Operands(
+            counts=lengths,
+            entry_cos=cos,
+            entry_sin=sin,
+            entry_table=entries.table,
+            state_table=pages.table,
+            state_lengths=lengths,
+            entry_cache=entries.cache(w.kv_rank),
+            state_cache=pages.cache(2 * (1 + w.overlap) * w.kv_rank),
+            index_entry_cache=entries.cache(w.index_dim),
+            index_state_cache=pages.cache(2 * (1 + w.overlap) * w.index_dim),
+        )
+
+    def _sizes(self, contract: Contract, is_v4: bool) -> dict[str, int]:
+        w, is_head = self.widths, contract.name == "hyper_head"
+        head_dim = w.kv_rank if is_v4 else w.plain_dim + w.rope_dim
         return vars(w) | {
             "head_dim": head_dim,
             "q_input": w.q_rank or w.hidden,
             "q_up_width": w.heads * head_dim,
-            "kv_down_width": w.kv_rank + (0 if is_hyper else w.rope_dim),
+            "kv_down_width": w.kv_rank + (0 if is_v4 else w.rope_dim),
             "kv_up_width": w.heads * (w.plain_dim + w.value_dim),
             "q_width": w.heads * w.value_dim,
             "index_width": w.index_heads * w.index_dim,
@@ -131,116 +163,15 @@ class DeepseekSample:
             "index_pool_width": (1 + w.overlap) * w.index_dim,
         }
 
-    def _absent(self, contract: Contract) -> list[str]:
-        w, is_hyper = self.widths, "streams" in contract.names
+    def _absent(self, contract: Contract, is_v4: bool) -> list[str]:
+        w = self.widths
         starts = {
             ("q_down",): not w.q_rank,
-            ("index_", "selected"): not w.top_k or (is_hyper and not w.rate),
+            ("index_", "selected"): not w.top_k or (is_v4 and not w.rate),
             ("gate_", "up_", "down_"): not w.inner,
-            (*attention.POOL.split(), *attention.POOL_PAGING.split()): not w.rate,
+            (*attention.COMPRESSOR.split(), *attention.COMPRESSOR_PAGING.split()): not w.rate,
             ("q_down_bias", "kv_down_bias", "o_bias", "attn_norm_", "mlp_norm_"): not self.biases,
             ("choice_bias",): self.scoring == "softmax",
         }
         gone = tuple(start for names, is_gone in starts.items() if is_gone for start in names)
-        return [name for name in contract.names if name in SPECS and name.startswith(gone)]
-
-    def _values(self, name: str, shape: list[int], generator: torch.Generator) -> Tensor:
-        values = torch.randn(shape, generator=generator)
-        if name.endswith("weight"):
-            values *= shape[-1] ** -0.5
-        elif name.endswith(("norm", "mix_scale", "choice_bias")):
-            values = 0.2 * values + (name != "choice_bias")
-        return values if self.wide and SPECS[name].kind is Kind.EITHER else values.to(self.dtype)
-
-    def _choices(self, positions: Tensor, generator: torch.Generator) -> Named:
-        w, context = self.widths, max(*self.contexts, self.widths.top_k)
-        noise = torch.rand(len(positions), context, generator=generator)
-        best, selected = noise.masked_fill(torch.arange(context) > positions[:, None], -1).topk(
-            w.top_k
-        )
-        named = {"selected": selected.masked_fill(best < 0, -1).int()}
-        if self.hashed:
-            order = torch.rand(len(positions), w.experts, generator=generator).argsort()
-            named["chosen"] = order[:, : w.top_experts]
-        if self.masked:
-            mask = torch.randn(len(positions), max(self.contexts), generator=generator)
-            named["mask"] = mask.masked_fill(mask < -0.5, -torch.inf)
-        return named
-
-    def _tables(self, positions: Tensor, interleaved: bool) -> tuple[Tensor, Tensor]:
-        half = self.widths.rope_dim // 2
-        angle = positions[:, None] * 1e4 ** (-torch.arange(half) / half)
-        angle = angle.repeat_interleave(2, 1) if interleaved else angle.repeat(1, 2)
-        return angle.cos(), angle.sin()
-
-    def _paging(self, positions: list[Tensor], is_hyper: bool, generator: torch.Generator) -> Named:
-        w, position = self.widths, torch.cat(positions)
-        # V4's window and states lie in rings: block tables that repeat their pages.
-        ring = max(w.window, 2 * w.rate) + max(map(len, positions)) if is_hyper else None
-        pages = _Pages(self.contexts, self.page_size, ring, self.dtype, generator)
-        cos, sin = self._tables(position, is_hyper)
-        named = {
-            "cos": cos,
-            "sin": sin,
-            "latent_cache": pages.cache(w.kv_rank),
-            "rope_cache": pages.cache(w.rope_dim),
-            "index_cache": pages.cache(w.index_dim),
-            "slots": pages.slots(positions),
-            "block_table": pages.table,
-            "lengths": (position + 1).int(),
-        }
-        if shift := self.index_shift:
-            context = max(self.contexts)
-            hidden = torch.rand(len(position), context, generator=generator) < 0.2
-            named |= {
-                "index_slots": pages.slots([at - shift for at in positions]),
-                "index_lengths": (position + 1 - shift).clamp(min=0).int(),
-                "index_mask": torch.zeros(hidden.shape).masked_fill(hidden, -torch.inf),
-                "index_positions": torch.arange(shift, context + shift).repeat(len(positions), 1),
-            }
-        if is_hyper and w.rate:
-            closed = [context // w.rate for context in self.contexts]
-            entries = _Pages(closed, self.entry_page_size, None, self.dtype, generator)
-            named["entry_cos"], named["entry_sin"] = self._tables(position + 1 - w.rate, True)
-            named |= {"entry_table": entries.table, "state_table": pages.table}
-            named |= dict.fromkeys(("counts", "state_lengths"), named["lengths"])
-            for prefix, width in (("", w.kv_rank), ("index_", w.index_dim)):
-                named[f"{prefix}entry_cache"] = entries.cache(width)
-                named[f"{prefix}state_cache"] = pages.cache(2 * (1 + w.overlap) * width)
-        return named
-
-
-class _Pages:
-    """Pages are shuffled, unused table entries are -1, and unused slots hold NaN."""
-
-    def __init__(
-        self,
-        contexts: Sequence[int],
-        size: int,
-        ring: int | None,
-        dtype: torch.dtype,
-        generator: torch.Generator,
-    ) -> None:
-        self.size, self.dtype, self.generator = size, dtype, generator
-        needed = [max(-(-context // size), 1) for context in contexts]
-        own = needed if ring is None else [min(n, -(-ring // size)) for n in needed]
-        self.count = sum(own) + 1
-        order = torch.randperm(self.count, generator=generator).int()[1:].split(own)
-        rows = [pages.repeat(n)[:n] for pages, n in zip(order, needed, strict=True)]
-        self.table = torch.nn.utils.rnn.pad_sequence(rows, True, -1)
-        self.used = self.slots([torch.arange(context) for context in contexts]).unique().long()
-
-    def slots(self, positions: list[Tensor]) -> Tensor:
-        """Of each sequence's positions, with -1 for a negative one."""
-        found = [
-            (pages[at.clamp(min=0) // self.size] * self.size + at % self.size).where(at >= 0, -1)
-            for pages, at in zip(self.table, positions, strict=True)
-        ]
-        return torch.cat(found).int()
-
-    def cache(self, width: int) -> Tensor:
-        flat = torch.full((self.count * self.size, width), torch.nan, dtype=self.dtype)
-        flat[self.used] = torch.randn(len(self.used), width, generator=self.generator).to(
-            self.dtype
-        )
-        return flat.unflatten(0, (-1, self.size))
+        return [name for name in contract.names if name.startswith(gone)]
