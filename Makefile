@@ -16,6 +16,7 @@ PYTEST := OMP_WAIT_POLICY=passive TORCH_PYPTO_TEST_TORCH_NPU=$(abspath $(TORCH_N
 # Both are imported as `triton`, so each has a folder of its own.
 TRITON := .venv/apart/triton-3.7.1
 TRITON_ASCEND := .venv/apart/triton-ascend-3.2.0
+INTERPRETED := PYTHONPATH=$(abspath $(TRITON)) TRITON_INTERPRET=1
 OLDER := transformers-4.57 transformers-5.17 torch-2.9 torch-2.10
 
 .PHONY: demo test quick thorough emitted lint sanitize compat triton apart
@@ -29,8 +30,9 @@ test: .venv/.dev $(TORCH_NPU)
 quick: .venv/.dev
 	$(PYTEST) -n $(JOBS) --dist worksteal -m "not slow and not thorough"
 
-thorough: .venv/.dev
-	$(PYTEST) -n $(JOBS) --dist worksteal -m thorough
+thorough: .venv/.dev $(TRITON)
+	$(PYTEST) -n $(JOBS) --dist worksteal -m "thorough and not triton"
+	$(INTERPRETED) $(PYTEST) -n $(JOBS) --dist worksteal -m "thorough and triton"
 
 emitted: .venv/.dev $(TORCH_NPU)
 	$(BIN)/python -m tests.executors.ascend.stand_in $(TORCH_NPU) -q -n $(JOBS) --dist worksteal \
@@ -56,7 +58,7 @@ sanitize: .venv/.dev
 	    $(patsubst %,$(CURDIR)/tests/ops/test_%.py,arguments conformance gqa)
 
 triton: .venv/.dev $(TRITON) $(TRITON_ASCEND)
-	PYTHONPATH=$(abspath $(TRITON)) TRITON_INTERPRET=1 $(PYTEST) -n $(JOBS) --dist worksteal -m triton
+	$(INTERPRETED) $(PYTEST) -n $(JOBS) --dist worksteal -m "triton and not thorough"
 	TORCH_PYPTO_TEST_TRITON=$(abspath $(TRITON)) TORCH_PYPTO_TEST_TRITON_ASCEND=$(abspath $(TRITON_ASCEND)) \
 	    $(PYTEST) -n $(JOBS) tests/executors/triton/test_compile.py
 

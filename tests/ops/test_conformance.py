@@ -23,7 +23,7 @@ each_op = pytest.mark.parametrize("contract", CONTRACTS.values(), ids=CONTRACTS)
 
 
 def on(case, executor):
-    costly = [pytest.mark.thorough] if executor == "sim" and is_thorough(case) else []
+    costly = [pytest.mark.thorough] if is_thorough(case, executor) else []
     return pytest.param(case, executor, marks=[*EXECUTORS[executor], *costly])
 
 

@@ -16,7 +16,7 @@ QUANTIZATION_CONFIG = {
     "quantization_status": "compressed",
     "config_groups": {
         "group_0": {
-            "targets": ["Linear"],
+            "targets": ["Linear", "re:.*lm_head"],
             "format": None,
             "weights": INTEGERS | {"strategy": "channel", "dynamic": False},
             "input_activations": INTEGERS | {"strategy": "token", "dynamic": True},

@@ -2,7 +2,7 @@
 
 - `SAMPLES`: for each of its contracts, samples by name. A case is named `op-sample`.
 - `DECLINED`: for an executor, patterns of the cases that it declines, with a part of its reason.
-- `THOROUGH`: patterns of the cases that `make test` leaves out on `sim`, where each takes seconds.
+- `THOROUGH`: for an executor, patterns of the cases that cost too much there to run in CI.
 """
 
 from fnmatch import fnmatch
@@ -25,5 +25,6 @@ def reason_to_decline(case, executor):
     return next((reason for pattern, reason in reasons.items() if fnmatch(case, pattern)), None)
 
 
-def is_thorough(case):
-    return any(fnmatch(case, pattern) for pattern in _MODULE_OF[CASES[case][0]].THOROUGH)
+def is_thorough(case, executor):
+    patterns = _MODULE_OF[CASES[case][0]].THOROUGH.get(executor, ())
+    return any(fnmatch(case, pattern) for pattern in patterns)

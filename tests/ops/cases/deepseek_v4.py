@@ -29,4 +29,4 @@ SAMPLES = {
     deepseek_v4.HYPER_HEAD: {"ragged": sample(), "fp32": sample(dtype=torch.float32)},
 }
 DECLINED = {"triton": {"*": "no kernel for this op"}}
-THOROUGH = ["hyper_moe-int8"]
+THOROUGH = {"sim": ["hyper_moe-int8"]}

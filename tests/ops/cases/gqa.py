@@ -37,6 +37,7 @@ BLOCKS = {
     "ragged": Sample(),
     "fp32": Sample(dtype=torch.float32),
     "packed_int8": replace(PLAIN, biases=True, int8=PROJECTIONS),
+    **INT8,
 }
 
 SAMPLES = {
@@ -56,4 +57,4 @@ DECLINED = {
         "prefill_layer-window": "CANN's attention takes a multiple of 128",
     }
 }
-THOROUGH = ["*-int8"]
+THOROUGH = {"sim": ["*-int8"], "triton": ["*-packed_int8"]}

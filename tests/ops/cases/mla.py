@@ -35,4 +35,4 @@ SAMPLES = {
     },
 }
 DECLINED = {"triton": {"*": "no kernel for this op"}}
-THOROUGH = ["mla_prolog-int8", "mla_block-int8"]
+THOROUGH = {"sim": ["mla_prolog-int8", "mla_block-int8"]}
