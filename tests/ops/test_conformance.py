@@ -12,18 +12,19 @@ from tests.helpers.calls import (
     launch,
     placed,
 )
-from tests.ops.cases import CASES, SAMPLES, is_thorough, reason_to_decline
+from tests.ops.cases import CASES, SAMPLES, is_thorough, reasons_to_decline
 from torch_pypto._ops.families import CONTRACTS
 from torch_pypto._ops.operands import PROJECTION_OF, Operands
 from torch_pypto._ops.weights import FLOAT, FORMATS
 from torch_pypto._runtime import choice
 from torch_pypto._runtime.errors import ExecutorError
 
+thorough = pytest.mark.thorough
 each_op = pytest.mark.parametrize("contract", CONTRACTS.values(), ids=CONTRACTS)
 
 
 def on(case, executor):
-    costly = [pytest.mark.thorough] if is_thorough(case, executor) else []
+    costly = [thorough] if is_thorough(case, executor) else []
     return pytest.param(case, executor, marks=[*EXECUTORS[executor], *costly])
 
 
@@ -34,13 +35,14 @@ def on(case, executor):
 )
 def test_matches_the_reference_or_declines(case, executor):
     contract, sample = CASES[case]
-    reason = reason_to_decline(case, executor)
+    reasons = reasons_to_decline(case, executor)
     if sample.dtype == torch.float32 and executor not in ("cpu", "reference"):
-        reason = reason or "bfloat16 and float16, not torch.float32"
-    if reason is None:
+        reasons.append("bfloat16 and float16, not torch.float32")
+    if not reasons:
         assert_conforms(contract, lambda: sample.operands(contract), executor)
     else:
-        message = f"the {executor} executor cannot run {contract.name}: .*{re.escape(reason)}"
+        reason = "|".join(map(re.escape, reasons))
+        message = f"the {executor} executor cannot run {contract.name}: .*({reason})"
         with pytest.raises(ExecutorError, match=message):
             launch(contract, placed(sample.operands(contract), executor), executor)
 
@@ -61,7 +63,14 @@ def test_an_op_has_cases_in_16_and_32_bits_and_in_each_format_that_it_takes(cont
 
 
 @each_op
-@pytest.mark.parametrize(("which", "name"), [(0, "cpu"), (-1, "reference")])
+@pytest.mark.parametrize(
+    ("which", "name"),
+    [
+        (-1, "cpu"),
+        pytest.param(0, "cpu", marks=thorough),
+        pytest.param(-1, "reference", marks=thorough),
+    ],
+)
 def test_the_schema_and_the_fake_kernel_tell_what_the_op_does(contract, which, name):
     call = [*SAMPLES[contract].values()][which].operands(contract)
     for cache in set(contract.written) & set(call.tensors()):

@@ -2,7 +2,7 @@
 
 - `SAMPLES`: for each of its contracts, samples by name. A case is named `op-sample`.
 - `DECLINED`: for an executor, patterns of the cases that it declines, with a part of its reason.
-- `THOROUGH`: for an executor, patterns of the cases that cost too much there to run in CI.
+- `THOROUGH`, if any: for an executor, patterns of the cases too costly there for CI.
 """
 
 from fnmatch import fnmatch
@@ -20,11 +20,11 @@ CASES = {
 }
 
 
-def reason_to_decline(case, executor):
+def reasons_to_decline(case, executor):
     reasons = _MODULE_OF[CASES[case][0]].DECLINED.get(executor, {})
-    return next((reason for pattern, reason in reasons.items() if fnmatch(case, pattern)), None)
+    return [reason for pattern, reason in reasons.items() if fnmatch(case, pattern)]
 
 
 def is_thorough(case, executor):
-    patterns = _MODULE_OF[CASES[case][0]].THOROUGH.get(executor, ())
+    patterns = getattr(_MODULE_OF[CASES[case][0]], "THOROUGH", {}).get(executor, ())
     return any(fnmatch(case, pattern) for pattern in patterns)

@@ -28,5 +28,7 @@ SAMPLES = {
     },
     deepseek_v4.HYPER_HEAD: {"ragged": sample(), "fp32": sample(dtype=torch.float32)},
 }
-DECLINED = {"triton": {"*": "no kernel for this op"}}
-THOROUGH = {"sim": ["hyper_moe-int8"]}
+DECLINED = {
+    "triton": {"*": "no kernel for this op"},
+    "ascend-cann": {"hyper_attention-*": "CANN's attention"},
+}

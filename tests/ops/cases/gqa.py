@@ -55,6 +55,7 @@ DECLINED = {
     "ascend-cann": {
         "*-masked_by_head": "CANN's attention takes pages that",
         "prefill_layer-window": "CANN's attention takes a multiple of 128",
+        "attention_block-*": "CANN's attention",
     }
 }
-THOROUGH = {"sim": ["*-int8"], "triton": ["*-packed_int8"]}
+THOROUGH = {"triton": ["*-packed_int8"]}

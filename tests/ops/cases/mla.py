@@ -34,5 +34,8 @@ SAMPLES = {
         **_named("int8", "no_indexer"),
     },
 }
-DECLINED = {"triton": {"*": "no kernel for this op"}}
-THOROUGH = {"sim": ["mla_prolog-int8", "mla_block-int8"]}
+ATTENDING = "lightning_indexer-*", "latent_attention-*", "mla_front-*", "mla_block-*"
+DECLINED = {
+    "triton": {"*": "no kernel for this op"},
+    "ascend-cann": dict.fromkeys(ATTENDING, "CANN's attention"),
+}

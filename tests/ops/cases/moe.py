@@ -18,4 +18,3 @@ SAMPLES = {
     moe.MOE_BLOCK: {name: MIXTURES[name] for name in ("grouped", "fp32", "int8", "some_held")},
 }
 DECLINED = {"triton": {"*": "no kernel for this op"}}
-THOROUGH = {"sim": ["moe_block-int8"]}
