@@ -7,7 +7,7 @@ from torch import nn
 
 from tests.helpers.models import rms, tiny
 from torch_pypto import quantize
-from torch_pypto._hf.quantization.modules import BiasedRMSNorm, Int8Module
+from torch_pypto._hf.quantization.modules import BiasedRMSNorm, QuantizedModule
 
 
 def tiny_int8(*args, skip=(), lm_head=True, norm_biases=False, **kwargs):
@@ -40,7 +40,7 @@ def assert_right_in_int8(actual, unfused, run):
 
 
 def int8_names(model):
-    return {name for name, module in model.named_modules() if isinstance(module, Int8Module)}
+    return {name for name, module in model.named_modules() if isinstance(module, QuantizedModule)}
 
 
 def is_same_state(a, b):

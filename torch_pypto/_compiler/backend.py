@@ -12,7 +12,7 @@ from torch.fx import GraphModule
 from .._runtime import replay
 from .._runtime.choice import check_name
 from .._runtime.errors import Reason, Refusal, announce
-from .families import FAMILIES
+from . import families
 from .graph import nodes
 from .passes import replaying, shards
 from .passes.matching import Matcher
@@ -51,7 +51,7 @@ def _fuse(
     traced = retrace(module, example_inputs)
     timeline = nodes.Timeline(traced.graph)
     matcher = Matcher(timeline, refused)
-    matcher.run(FAMILIES)
+    matcher.run(families.match)
     if not matcher.regions:
         # A patched model's graph calls the ops already.
         return module if replaying.device_of(traced) is None else traced, matcher.refusals

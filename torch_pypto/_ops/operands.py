@@ -75,15 +75,22 @@ def _weight(axes: str, kind: Kind = Kind.MODEL) -> Any:
     return _Projection(Spec(axes, kind))
 
 
-class Compressor(NamedTuple):
-    """One of DeepSeek V4's two. `offsets` is [rate, width]."""
+_COMPRESSOR = "pool_kv", "pool_gate", "pool_offsets", "pool_norm", "state_cache", "entry_cache"
 
-    kv: Weight
-    gate: Weight
-    offsets: Tensor
-    norm: Tensor
-    state_cache: Tensor
-    entry_cache: Tensor
+
+class Compressor(NamedTuple, Generic[T]):
+    """One of DeepSeek V4's two: attention's, or the indexer's. `offsets` is [rate, width]."""
+
+    kv: Weight[T]
+    gate: Weight[T]
+    offsets: T
+    norm: T
+    state_cache: T
+    entry_cache: T
+
+    def operands(self, of_indexer: bool = False) -> "Operands[T]":
+        names = ("index_" * of_indexer + name for name in _COMPRESSOR)
+        return Operands(**dict[str, Any](zip(names, self, strict=True)))
 
 
 @dataclass_transform(kw_only_default=True)
@@ -244,9 +251,8 @@ class Operands(_Keywords, Generic[T]):
         names = dict.fromkeys(filter(None, map(PROJECTION_OF.get, vars(self))))
         return {name: weight for name in names if (weight := getattr(self, name)) is not None}
 
-    def compressor(self, of_indexer: bool = False) -> Compressor | None:
-        names = "pool_kv", "pool_gate", "pool_offsets", "pool_norm", "state_cache", "entry_cache"
-        found = Compressor(*(getattr(self, "index_" * of_indexer + name) for name in names))
+    def compressor(self, of_indexer: bool = False) -> Compressor[T] | None:
+        found = Compressor(*(getattr(self, "index_" * of_indexer + name) for name in _COMPRESSOR))
         return None if found.kv is None else found
 
     def first(self) -> Tensor:

@@ -1,6 +1,6 @@
 """A projection's weight as one value, and the formats that it can be in."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Generic, NamedTuple
 
 import torch
@@ -25,6 +25,11 @@ class Weight(NamedTuple, Generic[T]):
         """Those that it has, by what follows the projection's name in an op's schema."""
         found = {"_weight": self.values, "_weight_scale": self.scale, "_bias": self.bias}
         return {suffix: tensor for suffix, tensor in found.items() if tensor is not None}
+
+    def map(self, change: Callable[[T], T]) -> "Weight[T]":
+        """With each of its tensors changed."""
+        rest = [None if tensor is None else change(tensor) for tensor in self[2:]]
+        return Weight(self.format, change(self.values), *rest)
 
 
 class Format:
@@ -94,4 +99,4 @@ def format_of(dtype: torch.dtype) -> Format:
 
 def expert(weight: Weight, index: int | slice) -> Weight:
     """Of a stack of experts."""
-    return Weight(weight.format, *(None if x is None else x[index] for x in weight[1:]))
+    return weight.map(lambda tensor: tensor[index])

@@ -1,7 +1,7 @@
 """Projections by `[out, in]` weights. A program makes ROWS tokens by COLUMNS outputs.
 
-Each takes its input as `x` [tokens, WIDTH] for 16-bit weights, and as `codes` [tokens, WIDTH] and
-`scales` [tokens] for int8 weights. With ROWS = 1 it also applies the RMSNorm `norm` to `x`.
+Each takes its input as `x` [tokens, WIDTH] for weights whose FORMAT is "float", and as `codes`
+[tokens, WIDTH] and `scales` [tokens] for "int8". With ROWS = 1 it applies the RMSNorm `norm` too.
 Grid: (tiles of tokens * tiles of outputs,), with the tiles that share weights side by side.
 """
 
@@ -55,6 +55,7 @@ def _project(
     scales: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
+    FORMAT: tl.constexpr,
     weight: tl.tensor,
     stride: tl.tensor,
     weight_scale: tl.tensor,
@@ -85,15 +86,15 @@ def _project(
         if norm is not None:
             y *= tl.rsqrt(tl.sum(squares) / WIDTH + eps)
     else:
-        if weight_scale is None:
-            source, y = x, tl.zeros([ROWS, COLUMNS], tl.float32)
-        else:
+        if FORMAT == "int8":
             source, y = codes, tl.zeros([ROWS, COLUMNS], tl.int32)
+        else:
+            source, y = x, tl.zeros([ROWS, COLUMNS], tl.float32)
         for start in tl.range(0, WIDTH, DEPTH, num_stages=4):
             a, real = _block(source, WIDTH, token, start, tokens, WIDTH, ROWS, DEPTH)
             w, inside = _block(weight, stride, first, start, OUTPUTS, WIDTH, COLUMNS, DEPTH)
             y = dot(tl.load(a, real, 0.0), tl.trans(tl.load(w, inside, 0.0)), y)
-        if weight_scale is not None:
+        if FORMAT == "int8":
             rows = token + tl.arange(0, ROWS)
             y = y.to(tl.float32) * read(scales + rows, rows < tokens)[:, None]
             y *= read(weight_scale + outputs, outputs < OUTPUTS)[None, :]
@@ -109,6 +110,7 @@ def linear(
     scales: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
+    FORMAT: tl.constexpr,
     weight: tl.tensor,
     stride: tl.tensor,
     weight_scale: tl.tensor,
@@ -126,7 +128,7 @@ def linear(
     token, tile = _place(tokens, ROWS)
     first = tile * COLUMNS
     y = _project(
-        x, codes, scales, norm, eps, weight, stride, weight_scale, bias,
+        x, codes, scales, norm, eps, FORMAT, weight, stride, weight_scale, bias,
         token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
     )  # fmt: skip
     if residual is not None:
@@ -142,10 +144,12 @@ def swiglu(
     scales: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
+    GATE_FORMAT: tl.constexpr,
     gate_weight: tl.tensor,
     gate_stride: tl.tensor,
     gate_scale: tl.tensor,
     gate_bias: tl.tensor,
+    UP_FORMAT: tl.constexpr,
     up_weight: tl.tensor,
     up_stride: tl.tensor,
     up_scale: tl.tensor,
@@ -162,11 +166,11 @@ def swiglu(
     token, tile = _place(tokens, ROWS)
     first = tile * COLUMNS
     gate = _project(
-        x, codes, scales, norm, eps, gate_weight, gate_stride, gate_scale, gate_bias,
+        x, codes, scales, norm, eps, GATE_FORMAT, gate_weight, gate_stride, gate_scale, gate_bias,
         token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
     )  # fmt: skip
     up = _project(
-        x, codes, scales, norm, eps, up_weight, up_stride, up_scale, up_bias,
+        x, codes, scales, norm, eps, UP_FORMAT, up_weight, up_stride, up_scale, up_bias,
         token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
     )  # fmt: skip
     _put(out, gate / (1 + tl.exp(-gate)) * up, token, tokens, first, OUTPUTS)
@@ -179,14 +183,17 @@ def qkv(
     scales: tl.tensor,
     norm: tl.tensor,
     eps: tl.tensor,
+    Q_FORMAT: tl.constexpr,
     q_weight: tl.tensor,
     q_stride: tl.tensor,
     q_scale: tl.tensor,
     q_bias: tl.tensor,
+    K_FORMAT: tl.constexpr,
     k_weight: tl.tensor,
     k_stride: tl.tensor,
     k_scale: tl.tensor,
     k_bias: tl.tensor,
+    V_FORMAT: tl.constexpr,
     v_weight: tl.tensor,
     v_stride: tl.tensor,
     v_scale: tl.tensor,
@@ -208,19 +215,19 @@ def qkv(
     v_tile = k_tile - (KV_WIDTH + COLUMNS - 1) // COLUMNS
     if k_tile < 0:
         y = _project(
-            x, codes, scales, norm, eps, q_weight, q_stride, q_scale, q_bias,
+            x, codes, scales, norm, eps, Q_FORMAT, q_weight, q_stride, q_scale, q_bias,
             token, tokens, tile * COLUMNS, Q_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
         _put(q, y, token, tokens, tile * COLUMNS, Q_WIDTH)
     if (k_tile >= 0) & (v_tile < 0):
         y = _project(
-            x, codes, scales, norm, eps, k_weight, k_stride, k_scale, k_bias,
+            x, codes, scales, norm, eps, K_FORMAT, k_weight, k_stride, k_scale, k_bias,
             token, tokens, k_tile * COLUMNS, KV_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
         _put(k, y, token, tokens, k_tile * COLUMNS, KV_WIDTH)
     if v_tile >= 0:
         y = _project(
-            x, codes, scales, norm, eps, v_weight, v_stride, v_scale, v_bias,
+            x, codes, scales, norm, eps, V_FORMAT, v_weight, v_stride, v_scale, v_bias,
             token, tokens, v_tile * COLUMNS, KV_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
         _put(v, y, token, tokens, v_tile * COLUMNS, KV_WIDTH)

@@ -1,14 +1,12 @@
-"""What looks for fusions in a graph, in order. Each sees what those before it left."""
+"""Composes what the patterns recognise into fused ops. Each family has a `match`."""
 
-from . import deepseek_v4 as hyper_family
-from . import gqa, parallel
-from . import mla as latent_family
+from ..._ops.families import modules_in
+from ..passes.matching import Matcher
+from . import parallel
 
-FAMILIES = (
-    hyper_family.match_blocks,
-    hyper_family.match_heads,
-    parallel.match_blocks,
-    latent_family.match_attention,
-    gqa.match_layers,
-    gqa.match_heads,
-)
+
+def match(matcher: Matcher) -> None:
+    """Each sees what those before it left, so a family comes before those that it builds on."""
+    parallel.match(matcher)
+    for family in reversed(modules_in(__name__).values()):
+        family.match(matcher)

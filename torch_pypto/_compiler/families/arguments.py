@@ -8,18 +8,22 @@ import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ..._ops.operands import Operands
+from ..._ops.weights import FLOAT, Weight
 from ..._runtime import unpaged
 from ..._runtime.errors import DeclinedError, Reason
 from ..graph import nodes
 from ..graph.builder import Builder, aten
-from ..graph.elements import Element
+from ..graph.elements import Element, Rows
 from ..graph.indices import Axis
 from ..patterns.attention import Attention, Axes, Mask
 from ..patterns.cache import CacheWrite
-from ..patterns.primitives import Linear, Norm, Rows
+from ..patterns.feed_forward import Mlp
+from ..patterns.primitives import Linear
 from ..patterns.rope import Rope, Table
+from ..patterns.stages import Back, Block
 
-Named = dict[str, Any]
+Arguments = Operands[Node]
 
 
 def token_count(rows: list[Axis]) -> Any:
@@ -30,29 +34,27 @@ def token_matrix(b: Builder, e: Element, rows: list[Axis], width: Axis, dtype: t
     return b.tokens(e, [*rows, width], [token_count(rows), width.size], dtype)
 
 
-def projection_arguments(b: Builder, dtype: torch.dtype, **projections: Linear) -> Named:
-    named = {}
-    for name, projection in projections.items():
-        named[f"{name}_weight"] = b.parameter(
-            projection.weight, torch.int8 if projection.scale else dtype
-        )
-        named[f"{name}_weight_scale"] = b.parameter(projection.scale, torch.float32)
-        named[f"{name}_bias"] = b.parameter(projection.bias, dtype)
-    return named
+def weight(b: Builder, projection: Linear, dtype: torch.dtype) -> Weight[Node]:
+    form, values, scale, bias = projection.weight
+    scales = optional(b, scale, torch.float32)
+    return Weight(form, b.parameter(values, form.dtype or dtype), scales, optional(b, bias, dtype))
 
 
-def gain(b: Builder, norm: Norm | None, dtype: torch.dtype) -> Node | None:
-    return b.parameter(norm and norm.weight, dtype)
+def optional(b: Builder, rows: Rows | None, dtype: torch.dtype) -> Node | None:
+    return None if rows is None else b.parameter(rows, dtype)
 
 
-def model_or_fp32(b: Builder, rows: Rows | None, dtype: torch.dtype) -> Node | None:
+def model_or_fp32(b: Builder, rows: Rows, dtype: torch.dtype) -> Node:
     """For an argument that may have either dtype."""
-    is_model = rows is not None and nodes.value(rows.node).dtype == dtype
-    return b.parameter(rows, dtype if is_model else torch.float32)
+    return b.parameter(rows, dtype if nodes.value(rows.node).dtype == dtype else torch.float32)
+
+
+def plain_weight(b: Builder, rows: Rows, dtype: torch.dtype) -> Weight[Node]:
+    return Weight(FLOAT, model_or_fp32(b, rows, dtype))
 
 
 def float_weights(*projections: Linear) -> list[Node]:
-    return [projection.weight.node for projection in projections if projection.scale is None]
+    return [each.weight.values.node for each in projections if each.weight.format is FLOAT]
 
 
 def check_dtypes(dtype: torch.dtype, *tensors: Node | None) -> None:
@@ -101,10 +103,10 @@ def pages(b: Builder, write: CacheWrite, axes: Axes, like: Tensor) -> Node:
 
 
 def slots(b: Builder, write: CacheWrite, axes: Axes, device: torch.device) -> Node:
-    batch, each = b.size(axes.batch.size), b.size(axes.token.size)
-    capacity = each if write.capacity is None else b.size(write.capacity)
+    batch, tokens = b.size(axes.batch.size), b.size(axes.token.size)
+    capacity = tokens if write.capacity is None else b.size(write.capacity)
     if write.positions is None:
-        return b.shared(unpaged.slots_from, b.size(write.start), each, batch, capacity, device)
+        return b.shared(unpaged.slots_from, b.size(write.start), tokens, batch, capacity, device)
     positions = write.positions
     if write.writer is not None and nodes.name(write.writer) == "index_put_":
         positions = b.shared(from_the_start, positions, capacity)
@@ -118,19 +120,69 @@ def from_the_start(positions: Tensor, size: int) -> Tensor:
 
 def attention_arguments(
     b: Builder, attention: Attention, mask: Mask | None, device: torch.device
-) -> Named:
+) -> Arguments:
     axes = attention.axes
-    batch, each, context = (b.size(axis.size) for axis in (*axes.rows, axes.position))
-    named: Named = {"block_table": b.shared(unpaged.block_table, batch, device)}
+    batch, tokens, context = (b.size(axis.size) for axis in (*axes.rows, axes.position))
+    found = Arguments(block_table=b.shared(unpaged.block_table, batch, device))
     if axes.token.size != 1:
-        named["query_starts"] = b.shared(unpaged.query_starts, batch, each, device)
+        found.query_starts = b.shared(unpaged.query_starts, batch, tokens, device)
     if mask is None:
-        lengths = b.shared(unpaged.unmasked_lengths, batch, each, context, attention.causal, device)
-        return named | {"lengths": lengths}
-    whole = b.view(mask.element, [*axes.rows, axes.position])
-    added = b.shared(unpaged.additive_mask, whole, mask.if_true, mask.if_false)
-    return named | {"mask": added, "lengths": b.shared(unpaged.masked_lengths, added)}
+        sizes = batch, tokens, context
+        found.lengths = b.shared(unpaged.unmasked_lengths, *sizes, attention.causal, device)
+    else:
+        whole = b.view(mask.element, [*axes.rows, axes.position])
+        found.mask = b.shared(unpaged.additive_mask, whole, mask.if_true, mask.if_false)
+        found.lengths = b.shared(unpaged.masked_lengths, found.mask)
+    return found
 
 
 def shaped_like(out: Node) -> Callable[[Builder, Node], Node]:
     return lambda b, result: b.cast(b.reshape(result, nodes.shape(out)), nodes.value(out).dtype)
+
+
+def back_arguments(b: Builder, back: Back) -> Arguments:
+    dtype = nodes.value(back.out).dtype
+    return Arguments(
+        o=weight(b, back.o, dtype),
+        mlp_norm=b.parameter(back.norm.weight, dtype),
+        mlp_norm_bias=optional(b, back.norm.bias, dtype),
+        eps=back.norm.eps,
+    )
+
+
+def output_arguments(b: Builder, back: Back) -> Arguments:
+    """Those of an op that begins at the output projection, up to its feed-forward block."""
+    dtype = nodes.value(back.out).dtype
+    return back_arguments(b, back) | Arguments(
+        hidden=token_matrix(b, back.hidden, back.rows, back.width, dtype),
+        attended=token_matrix(b, back.o.x, back.rows, back.o.depth, dtype),
+    )
+
+
+def mlp_arguments(b: Builder, mlp: Mlp, dtype: torch.dtype) -> Arguments:
+    return Arguments(
+        gate=weight(b, mlp.gate, dtype),
+        up=weight(b, mlp.up, dtype),
+        down=weight(b, mlp.down, dtype),
+    )
+
+
+def heads_first(out: Node, axes: Axes) -> Callable[[Builder, Node], Node]:
+    def finish(b: Builder, result: Node) -> Node:
+        shape = (axes.batch.size, axes.token.size, *nodes.shape(out)[1::2])
+        heads = b.call(aten.transpose.int, b.reshape(result, shape), 1, 2)
+        # Later views were traced against the strides that this node had.
+        same = b.call(aten.contiguous.default, heads) if nodes.value(out).is_contiguous() else heads
+        return b.cast(same, nodes.value(out).dtype)
+
+    return finish
+
+
+def block_arguments(b: Builder, block: Block) -> Arguments:
+    return Arguments(
+        hidden=token_matrix(b, block.norm.x, block.rows, block.depth, block.dtype),
+        mlp_norm=b.parameter(block.norm.weight, block.dtype),
+        mlp_norm_bias=optional(b, block.norm.bias, block.dtype),
+        eps=block.norm.eps,
+        residual=False,
+    )

@@ -4,58 +4,63 @@ import torch
 from torch.fx import Node
 
 from ..._ops.families import moe
+from ..._ops.weights import FLOAT
 from ..graph import nodes
 from ..graph.builder import Builder
 from ..graph.elements import Element
 from ..graph.indices import Axis
+from ..passes.matching import Matcher
+from ..passes.region import Fusion
 from ..patterns.feed_forward import Mixture
 from ..patterns.stages import Back, Block
 from .arguments import (
-    Named,
+    Arguments,
+    block_arguments,
     check_dtypes,
     float_weights,
+    mlp_arguments,
     model_or_fp32,
-    projection_arguments,
+    output_arguments,
+    plain_weight,
     shaped_like,
     token_matrix,
 )
-from .gqa.fusions import Fusion, block_arguments, output_arguments
 
 
 def mixture_operands(mixture: Mixture, dtype: torch.dtype) -> list[Node]:
     """What a Fusion takes from the graph for it. Declines weights that are not of `dtype`."""
     stacks, shared = (mixture.experts.gate_up, mixture.experts.down), mixture.shared
-    check_dtypes(dtype, *(stack.weight for stack in stacks if stack.scale is None))
+    check_dtypes(dtype, *(stack.values for stack in stacks if stack.format is FLOAT))
     if shared:
-        check_dtypes(dtype, *float_weights(shared.gate, shared.up, shared.down))
+        check_dtypes(dtype, *float_weights(*shared.projections))
     choice = mixture.routing.choice
     return [choice.node] if isinstance(choice, Element) else []
 
 
-def mixture_arguments(b: Builder, mixture: Mixture, rows: list[Axis], dtype: torch.dtype) -> Named:
+def mixture_arguments(
+    b: Builder, mixture: Mixture, rows: list[Axis], dtype: torch.dtype
+) -> Arguments:
     route, found, shared = mixture.routing, mixture.experts, mixture.shared
-    named: Named = {
-        "router_weight": model_or_fp32(b, route.router.weight, dtype),
-        "experts_in_weight": found.gate_up.weight,
-        "experts_in_weight_scale": found.gate_up.scale,
-        "experts_out_weight": found.down.weight,
-        "experts_out_weight_scale": found.down.scale,
-        "top_experts": route.slot.size,
-        "scoring": route.scoring,
-        "normalize": route.normalize,
-        "routed_scale": route.scale,
-        "first_expert": mixture.first_expert,
-        "swiglu_limit": found.limit,
-    }
+    named = Arguments(
+        router=plain_weight(b, route.router.weight.values, dtype),
+        experts_in=found.gate_up,
+        experts_out=found.down,
+        top_experts=route.slot.size,
+        scoring=route.scoring,
+        normalize=route.normalize,
+        routed_scale=route.scale,
+        first_expert=mixture.first_expert,
+        swiglu_limit=found.limit,
+    )
     if shared:
-        named |= projection_arguments(b, dtype, gate=shared.gate, up=shared.up, down=shared.down)
+        named |= mlp_arguments(b, shared, dtype)
     if isinstance(choice := route.choice, Element):
-        return named | {"chosen": token_matrix(b, choice, rows, route.slot, torch.int64)}
-    return named | {
-        "choice_bias": model_or_fp32(b, choice.bias, dtype),
-        "groups": choice.groups,
-        "top_groups": choice.top_groups,
-    }
+        return named | Arguments(chosen=token_matrix(b, choice, rows, route.slot, torch.int64))
+    return named | Arguments(
+        choice_bias=None if choice.bias is None else model_or_fp32(b, choice.bias, dtype),
+        groups=choice.groups,
+        top_groups=choice.top_groups,
+    )
 
 
 def output_moe(back: Back, mixture: Mixture) -> Fusion:
@@ -82,3 +87,7 @@ def moe_block(block: Block, mixture: Mixture) -> Fusion:
         ),
         shaped_like(block.out),
     )
+
+
+def match(matcher: Matcher) -> None:
+    """Nothing: a mixture is found as the end of the layer that holds it."""

@@ -10,6 +10,7 @@ from ..graph import nodes
 from ..graph.elements import Element, Tracer
 from ..graph.indices import Axis
 from ..passes.matching import Matcher, is_fusable
+from ..passes.region import Fusion
 from ..patterns import stages
 from ..patterns.attention import attention, behind_moves, is_attention, shared_mask
 from ..patterns.collectives import is_wait, summand
@@ -22,7 +23,7 @@ from .mla.fusions import mla_block
 from .moe import moe_block
 
 
-def _attention_block(matcher: Matcher, out: Node, node: Node) -> fusions.Fusion | None:
+def _attention_block(matcher: Matcher, out: Node, node: Node) -> Fusion | None:
     """`out` is a projection of what may be the attention `node`."""
     tracer, end = matcher.tracer(node), matcher.tracer(out)
     expanded = expansion(tracer, node)
@@ -36,12 +37,10 @@ def _attention_block(matcher: Matcher, out: Node, node: Node) -> fusions.Fusion 
     else:
         front, mask = stages.front(tracer, found), shared_mask(tracer, found)
         fusion = fusions.attention_block(front, found, mask, o, out)
-    return fusion if nodes.shape(fusion.activations[0])[-1] == o.weight.size else None
+    return fusion if nodes.shape(fusion.activations[0])[-1] == o.outputs else None
 
 
-def _feed_forward(
-    tracer: Tracer, e: Element, rows: list[Axis], width: Axis
-) -> fusions.Fusion | None:
+def _feed_forward(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Fusion | None:
     if (found := mlp(tracer, e, width) or mixture(tracer, e, rows, width)) is None:
         return None
     if stages.as_matrix(e.node, rows) != (e, rows, width) or found.depth.size != width.size:
@@ -82,7 +81,7 @@ def _blocks(matcher: Matcher, node: Node) -> None:
                 matcher.take(_feed_forward(tracer, e, rows, width))
 
 
-def match_blocks(matcher: Matcher) -> None:
+def match(matcher: Matcher) -> None:
     if any(map(is_wait, matcher.timeline.nodes)):
         sums = matcher.free(lambda node: nodes.name(node) == "add" and is_fusable(node))
         for node in reversed(list(sums)):  # so that experts take their shared one with them

@@ -11,9 +11,8 @@ from torch import Tensor
 from torch.fx import Graph, Node
 from torch.utils._sympy.functions import FloorDiv, Max, Min
 
-from ..patterns.primitives import Rows
 from . import nodes
-from .elements import Element
+from .elements import Element, Rows
 from .indices import Axis, Size, flatten
 
 aten = torch.ops.aten
@@ -120,9 +119,7 @@ class Builder:
             self.reshape(e.node if in_order and whole else self.view(e, axes), shape), dtype
         )
 
-    def parameter(self, rows: Rows | None, dtype: torch.dtype) -> Node | None:
-        if rows is None:
-            return None
+    def parameter(self, rows: Rows, dtype: torch.dtype) -> Node:
         node = rows.node
         if rows.size != nodes.shape(node)[0]:
             node = self.call(aten.narrow.default, node, 0, rows.start, rows.size)

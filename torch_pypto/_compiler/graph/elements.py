@@ -176,6 +176,14 @@ MOVES: dict[str, Move] = {
 }
 
 
+class Rows(NamedTuple):
+    """Rows [start, start + size) of a graph input: all of a weight, or its part of a packed one."""
+
+    node: Node
+    start: int
+    size: int
+
+
 class Tracer:
     """Looks back from the node `now`, in a model whose tensors are `dtype`."""
 

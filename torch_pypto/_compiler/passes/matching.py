@@ -1,6 +1,6 @@
 """Collects the fusions that each family finds in a graph, and the reasons for what is left."""
 
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import replace
 
@@ -28,9 +28,8 @@ class Matcher:
         self.refusals: list[Refusal] = []
         self._taken: set[Node] = set()
 
-    def run(self, families: Iterable[Callable[["Matcher"], None]]) -> None:
-        for family in families:
-            family(self)
+    def run(self, match: Callable[["Matcher"], None]) -> None:
+        match(self)
         self._explain_the_rest()
         self.regions.sort(key=lambda region: self.timeline.time[region.last])
 

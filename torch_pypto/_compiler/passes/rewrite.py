@@ -37,12 +37,10 @@ def _refresh_views(module: GraphModule, views: set[Node], changed: set[Node]) ->
 
 def _launch(builder: Builder, region: Region, executor: str, refusals: list[Refusal]) -> Node:
     contract = region.fusion.contract
-    named = region.fusion.arguments(builder) | {"executor": executor}
-    fakes = torch.fx.map_arg(
-        contract.positional(Operands.of((named).items())), lambda node: node.meta["val"]
-    )
-    named["executor"] = choose(contract, contract.bind(fakes), refusals.extend)
-    args = list(contract.positional(Operands.of((named).items())))
+    call = region.fusion.arguments(builder) | Operands[Node](executor=executor)
+    fakes = torch.fx.map_arg(contract.positional(call), lambda node: node.meta["val"])
+    call.executor = choose(contract, contract.bind(fakes), refusals.extend)
+    args = list(contract.positional(call))
     while args[-1] is None:  # each argument costs time at every call
         args.pop()
     return builder.call(contract.op, *args)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
+from ..._ops.weights import FLOAT, INT8, Weight
 from ..graph import nodes
 from ..graph.elements import Element, Tracer
 from ..graph.indices import ZERO, Axis, Index, flatten
@@ -19,13 +20,6 @@ from .primitives import clamped_swiglu, mismatch
 PRODUCTS = ("bmm", "_grouped_mm")
 
 
-class Stack(NamedTuple):
-    """A graph input with a weight for each expert."""
-
-    weight: Node
-    scale: Node | None = None
-
-
 @dataclass(frozen=True)
 class Experts:
     """`x` is a token's input, over `depth`. `expert` is the number of the one that it goes to."""
@@ -33,15 +27,15 @@ class Experts:
     x: Element
     depth: Axis
     expert: Element
-    gate_up: Stack
-    down: Stack
+    gate_up: Weight[Node]
+    down: Weight[Node]
     limit: float | None
 
 
 class _Product(NamedTuple):
     x: Element
     depth: Axis
-    stack: Stack
+    stack: Weight[Node]
     expert: Element
 
 
@@ -58,12 +52,14 @@ def _rows_at(tracer: Tracer, e: Element) -> tuple[Node, Element] | None:
     return e.node.all_input_nodes[0], tracer.source(Element(index, e.at[:1]))
 
 
-def _stack(tracer: Tracer, e: Element, expert: Axis, feature: Index, depth: Axis) -> Stack | None:
+def _stack(
+    tracer: Tracer, e: Element, expert: Axis, feature: Index, depth: Axis
+) -> Weight[Node] | None:
     """The graph input of which `e` is element [expert, feature, depth]."""
     e = tracer.source(e)
     if e.node.op not in ("placeholder", "get_attr") or e.at != (expert.at, feature, depth.at):
         return None
-    return Stack(e.node) if covers(e, 0, expert) and covers(e, 2, depth) else None
+    return Weight(FLOAT, e.node) if covers(e, 0, expert) and covers(e, 2, depth) else None
 
 
 class _Pairs:
@@ -198,8 +194,8 @@ def experts(tracer: Tracer, e: Element, rows: list[Axis], slot: Axis, width: Axi
     )
     if gate is None or gate != up or gate.expert != down.expert:
         raise mismatch("an expert's gate and up are not the halves of one product", down.x)
-    held = nodes.shape(down.stack.weight)[0]
-    shapes = [nodes.shape(product.stack.weight) for product in (gate, down)]
+    held = nodes.shape(down.stack.values)[0]
+    shapes = [nodes.shape(product.stack.values) for product in (gate, down)]
     if pairs.skipped_from - {held}:
         raise mismatch("the results of some experts are left out", down.x)
     if shapes != [(held, 2 * inner.size, width.size), (held, width.size, inner.size)]:
@@ -224,7 +220,8 @@ def int8_experts(tracer: Tracer, e: Element, width: Axis) -> tuple[Experts, Elem
         tracer.source(e.moved(arg, 1, axis.at))
         for arg, axis in ((hidden, depth), (chosen, slot), (weights, slot))
     )
-    return Experts(x, depth, expert, Stack(*stacks[:2]), Stack(*stacks[2:]), limit), weight, slot
+    gate_up, down = Weight(INT8, *stacks[:2]), Weight(INT8, *stacks[2:])
+    return Experts(x, depth, expert, gate_up, down, limit), weight, slot
 
 
 class Share(NamedTuple):
@@ -237,7 +234,7 @@ class Share(NamedTuple):
 
 def share(tracer: Tracer, found: Experts, weight: Element) -> Share | None:
     """If the experts that other ranks hold get no weight, and a number past this rank's own."""
-    local, held = found.expert, nodes.shape(found.down.weight)[0]
+    local, held = found.expert, nodes.shape(found.down.values)[0]
     if tracer.op(local) == "clamp" and local.node.args[1:] == (0, held - 1):
         local = tracer.input(local)
     masked = filled_where(tracer, weight, 0)

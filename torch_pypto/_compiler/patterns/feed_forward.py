@@ -20,6 +20,10 @@ class Mlp:
     down: Linear
     limit: float | None
 
+    @property
+    def projections(self) -> tuple[Linear, Linear, Linear]:
+        return self.gate, self.up, self.down
+
 
 @dataclass(frozen=True)
 class Mixture:
@@ -75,7 +79,7 @@ def _routed(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Mixtur
     route = routing(tracer, weight, expert, slot)
     if (route.router.x, route.router.depth) != (found.x, found.depth):
         raise mismatch("the router and the experts read different inputs", found.x)
-    scored, held = route.router.weight.size, nodes.shape(found.down.weight)[0]
+    scored, held = route.router.outputs, nodes.shape(found.down.values)[0]
     if not (0 <= first <= scored - held if part else scored == held):
         raise mismatch("the router does not score every expert", weight)
     return Mixture(found.x, found.depth, route, found, None, first)
@@ -95,7 +99,7 @@ def mixture(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Mixtur
         if other and not (shared and (shared.x, shared.depth) == (found.x, found.depth)):
             raise mismatch("what is added to the experts is not an MLP of their input", other)
         if shared and (
-            shared.limit != found.limit or shared.gate.bias or shared.up.bias or shared.down.bias
+            shared.limit != found.limit or any(each.weight.bias for each in shared.projections)
         ):
             raise mismatch("the shared expert has a bias, or another limit than the rest", e)
         return replace(routed, shared=shared)

@@ -5,28 +5,28 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.fx import Node
 
+from ..._ops.weights import FLOAT, INT8, Weight
 from ..._runtime.errors import DeclinedError, Reason
 from ..graph import nodes
-from ..graph.elements import Element, Tracer
+from ..graph.elements import Element, Rows, Tracer
 from ..graph.indices import ZERO, Axis, Index, Size
 
 T = TypeVar("T")
 
 
-class Rows(NamedTuple):
-    """Rows [start, start + size) of a graph input: all of a weight, or its part of a packed one."""
-
-    node: Node
-    start: int
-    size: int
-
-
 class Linear(NamedTuple):
     x: Element  # over `depth`
     depth: Axis
-    weight: Rows
-    bias: Rows | None
-    scale: Rows | None = None  # of an int8 weight
+    weight: Weight[Rows]
+
+    @property
+    def outputs(self) -> int:
+        return self.weight.values.size
+
+    @property
+    def is_plain(self) -> bool:
+        """Whether it is a product with a matrix of floats, and no more."""
+        return self.weight.format is FLOAT and self.weight.bias is None
 
 
 class Norm(NamedTuple):
@@ -76,14 +76,14 @@ def linear(tracer: Tracer, e: Element, feature: Index, count: Size) -> Linear | 
     e = tracer.source(e)
     for y, added in both_orders(tracer.pair(e, "add")):
         bias = parameter(tracer, added, feature, count)
-        if bias and (found := linear(tracer, y, feature, count)) and found.bias is None:
-            return found._replace(bias=bias)
+        if bias and (found := linear(tracer, y, feature, count)) and found.weight.bias is None:
+            return found._replace(weight=found.weight._replace(bias=bias))
     if not tracer.op(e) or not is_projection(e.node):
         return None
     x, matrix, *added_to = nodes.arguments(e.node).values()
-    scale = None
+    form, scale = FLOAT, None
     if tracer.op(e) == "int8_linear":
-        column, *added_to, _ = added_to
+        form, (column, *added_to, _) = INT8, added_to
         if not (
             scale := parameter(tracer, Element(column, (e.at[-1], ZERO)), feature, count, ZERO)
         ):
@@ -98,7 +98,7 @@ def linear(tracer: Tracer, e: Element, feature: Index, count: Size) -> Linear | 
     bias = None
     if any(added_to) and not (bias := parameter(tracer, e.operand(added_to[0]), feature, count)):
         return None
-    return Linear(tracer.source(e.moved(x, -1, depth.at)), depth, weight, bias, scale)
+    return Linear(tracer.source(e.moved(x, -1, depth.at)), depth, Weight(form, weight, scale, bias))
 
 
 def both_orders(pair: tuple[Element, Element] | None) -> list[tuple[Element, Element]]:

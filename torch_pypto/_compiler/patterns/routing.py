@@ -4,10 +4,10 @@ import math
 from dataclasses import dataclass
 
 from ..graph import nodes
-from ..graph.elements import Element, Tracer
+from ..graph.elements import Element, Rows, Tracer
 from ..graph.indices import Axis
 from .choices import covers, filled_where, is_top, members, summed, top_indices, top_values
-from .primitives import Linear, Rows, both_orders, linear, mismatch, parameter
+from .primitives import Linear, both_orders, linear, mismatch, parameter
 
 _TINY = 1e-20  # what the ops add to the sum of the weights
 
@@ -118,7 +118,7 @@ def routing(tracer: Tracer, weight: Element, expert: Element, slot: Axis) -> Rou
     scores, axis = _picked(tracer, plain or weight, expert, slot)
     scoring, logits = _scoring(tracer, scores, axis)
     router = linear(tracer, logits, axis.at, axis.size)
-    if router is None or router.bias or router.scale or not isinstance(slot.size, int):
+    if router is None or not router.is_plain or not isinstance(slot.size, int):
         raise mismatch("the router is not a projection by a float weight alone", logits)
     choice = _choice(tracer, expert, slot, scores, axis) if is_top(tracer, expert) else expert
     return Routing(router, scoring, slot, choice, plain is not None, scale)

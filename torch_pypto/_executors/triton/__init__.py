@@ -28,12 +28,9 @@ def _is_read_in_place(name: str) -> bool:
 
 def _size_problem(call: Operands, tokens: int, tiles: Tiles) -> str | None:
     tensors = call.tensors()
-    outputs = {
-        name: (tensor.shape[0] - 1) // tiles.many_tokens.columns + 1
-        for name, tensor in tensors.items()
-        if name.endswith("_weight")
-    }
-    qkv = sum(outputs.get(f"{name}_weight", 0) for name in "qkv")
+    columns = tiles.many_tokens.columns
+    outputs = {name: (len(x.values) - 1) // columns + 1 for name, x in call.weights().items()}
+    qkv = sum(outputs.get(name, 0) for name in "qkv")
     grids = [((tokens - 1) // tiles.many_tokens.rows + 1) * n for n in (qkv, *outputs.values())]
     if "key_cache" in tensors and (head_dim := call.key_cache.shape[3]) > _MOST_HEAD_DIM:
         return f"head_dim is {head_dim}, and the most is {_MOST_HEAD_DIM}"
@@ -42,7 +39,7 @@ def _size_problem(call: Operands, tokens: int, tiles: Tiles) -> str | None:
     if "block_table" in tensors:
         _, page_size, kv_heads, head_dim = call.key_cache.shape
         sequences, width = call.block_table.shape
-        heads = call.query.shape[1] if "query" in tensors else call.q_weight.shape[0] // head_dim
+        heads = call.query.shape[1] if "query" in tensors else call.q.values.shape[0] // head_dim
         if heads // kv_heads > _MOST_GROUP:
             return f"{heads // kv_heads} heads share a KV head, and the most is {_MOST_GROUP}"
         if tokens > 0 and sequences == 0:
@@ -56,15 +53,19 @@ def _size_problem(call: Operands, tokens: int, tiles: Tiles) -> str | None:
 
 
 def declines(contract: Contract, call: Operands) -> str | None:
-    first, tensors = getattr(call, contract.names[0]), call.tensors()
+    first, tensors = call.first(), call.tensors()
     if (problem := machine.problem(first.device)) is not None:
         return problem
+    from .projecting import FORMATS
     from .stages import OPS
 
     if contract.name not in OPS:
         return "it has no kernel for this op"
     if first.dtype not in (torch.bfloat16, torch.float16):
         return f"its kernels take bfloat16 and float16, not {first.dtype}"
+    for name, weight in call.weights().items():
+        if weight.format not in FORMATS:
+            return f"{name}_weight is {weight.format}, for which it has no product"
     for name, tensor in tensors.items():
         if _is_read_in_place(name) and tensor.stride(-1) != 1:
             return f"the last axis of {name} is not contiguous"
@@ -74,7 +75,7 @@ def declines(contract: Contract, call: Operands) -> str | None:
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     from .stages import OPS
 
-    device = getattr(call, contract.names[0]).device
+    device = call.first().device
     op, tiles = OPS[contract.name], BY_DEVICE[device.type]
     gapped = [
         name

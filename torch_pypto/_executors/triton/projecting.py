@@ -9,16 +9,10 @@ from torch_pypto_kernels.triton import projections, rows
 from triton import cdiv, next_power_of_2
 
 from ..._ops.operands import Operands
+from ..._ops.weights import FLOAT, INT8, Weight
 from .tiles import Tiles
 
-
-class _Weight(NamedTuple):
-    """As the kernels take it."""
-
-    matrix: Tensor
-    stride: int
-    scale: Tensor | None
-    bias: Tensor | None
+FORMATS = FLOAT, INT8  # those that `projections` has a product for
 
 
 class _Input(NamedTuple):
@@ -31,33 +25,36 @@ class _Input(NamedTuple):
     eps: float
 
 
-def _weight(call: Operands, name: str) -> _Weight:
-    matrix, scale, bias = (getattr(call, f"{name}_{x}") for x in ("weight", "weight_scale", "bias"))
-    return _Weight(matrix, matrix.stride(0), scale, bias)
-
-
 class Projection:
-    """Of x [tokens, width] by the weights `names`, after the RMSNorm that `norm` names."""
+    """Of x [tokens, width] by `weights`, after an RMSNorm if there is a `gain`.
+
+    With `in_fp32` the vendor's product is not used, as that is rounded to 16 bits.
+    """
 
     def __init__(
-        self, call: Operands, tiles: Tiles, x: Tensor, *names: str, norm: str | None = None
+        self,
+        call: Operands,
+        tiles: Tiles,
+        x: Tensor,
+        *weights: Weight,
+        gain: Tensor | None = None,
+        bias: Tensor | None = None,
+        in_fp32: bool = False,
     ) -> None:
-        self._weights = [_weight(call, name) for name in names]
-        self._x, self._dtype = x, call.hidden.dtype
-        is_int8 = [weight.scale is not None for weight in self._weights]
-        gain, bias = (getattr(call, norm), getattr(call, f"{norm}_bias")) if norm else (None, None)
+        self._weights, self._x, self._dtype = weights, x, call.hidden.dtype
+        coded = [weight.format.quantizes_inputs for weight in weights]
+        are_floats = all(weight.format is FLOAT for weight in weights)
         tokens, width = x.shape
-        # The vendor's product is rounded to 16 bits, which logits must not be.
-        self._by_vendor = tokens > tiles.vendor_tokens and not any(is_int8) and "head" not in names
+        self._by_vendor = tokens > tiles.vendor_tokens and are_floats and not in_fp32
         self._tile = tiles.few_tokens if tokens <= tiles.few_tokens.rows else tiles.many_tokens
         self._input = _Input(x, None, None, gain, call.eps)
-        if tokens == 1 and tiles.one_token and not any(is_int8) and bias is None:
+        if tokens == 1 and tiles.one_token and are_floats and bias is None:
             self._tile = tiles.one_token
-        elif gain is not None or any(is_int8):
+        elif gain is not None or any(coded):
             self._input = _Input(
-                None if all(is_int8) else self._new(width, self._dtype),
-                self._new(width, torch.int8) if any(is_int8) else None,
-                self._new(1, torch.float32) if any(is_int8) else None,
+                None if all(coded) else self._new(width, self._dtype),
+                self._new(width, torch.int8) if any(coded) else None,
+                self._new(1, torch.float32) if any(coded) else None,
                 None,
                 call.eps,
             )
@@ -68,7 +65,7 @@ class Projection:
         if self._by_vendor:
             (y,) = self._vendor_products()
             return (y if residual is None else residual.float() + y).to(dtype)
-        out = self._new(outputs := len(self._weights[0].matrix), dtype)
+        out = self._new(outputs := len(self._weights[0].values), dtype)
         self._launch(projections.linear, [outputs], residual, out, len(out), outputs)
         return out
 
@@ -76,14 +73,14 @@ class Projection:
         if self._by_vendor:
             gate, up = self._vendor_products()
             return F.silu(gate.float(), inplace=True).mul_(up).to(dtype)
-        out = self._new(outputs := len(self._weights[0].matrix), dtype)
+        out = self._new(outputs := len(self._weights[0].values), dtype)
         self._launch(projections.swiglu, [outputs], out, len(out), outputs)
         return out
 
     def qkv(self) -> list[Tensor]:
         if self._by_vendor:
             return self._vendor_products()
-        widths = [len(weight.matrix) for weight in self._weights]
+        widths = [len(weight.values) for weight in self._weights]
         outs = [self._new(width, torch.float32) for width in widths]
         self._launch(projections.qkv, widths, *outs, len(self._x), *widths[:2])
         return outs
@@ -94,11 +91,11 @@ class Projection:
     def _vendor_products(self) -> list[Tensor]:
         assert self._input.x is not None
         with torch.autocast(self._x.device.type, enabled=False):
-            return [F.linear(self._input.x, each.matrix, each.bias) for each in self._weights]
+            return [F.linear(self._input.x, each.values, each.bias) for each in self._weights]
 
     def _launch(self, kernel: Any, widths: list[int], *rest: Any) -> None:
         (tokens, width), (height, columns, depth_bytes) = self._x.shape, self._tile
         programs = cdiv(tokens, height) * sum(cdiv(outputs, columns) for outputs in widths)
-        depth = depth_bytes // max(weight.matrix.itemsize for weight in self._weights)
-        weights = (part for weight in self._weights for part in weight)
+        depth = depth_bytes // max(weight.values.itemsize for weight in self._weights)
+        weights = (x for w in self._weights for x in (w.format.name, w.values, w.values.stride(0), *w[2:]))
         kernel[programs,](*self._input, *weights, *rest, width, height, columns, depth)

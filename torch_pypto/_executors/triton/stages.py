@@ -25,7 +25,8 @@ def _lanes(head_dim: int) -> int:
 
 
 def qkv_rope_cache(call: Operands, tiles: Tiles) -> Tensor:
-    q, k, v = Projection(call, tiles, call.hidden, "q", "k", "v", norm="attn_norm").qkv()
+    weights, gain, bias = (call.q, call.k, call.v), call.attn_norm, call.attn_norm_bias
+    q, k, v = Projection(call, tiles, call.hidden, *weights, gain=gain, bias=bias).qkv()
     pages, page_size, kv_heads, head_dim = call.key_cache.shape
     tokens, heads, lanes = len(q), q.shape[1] // head_dim, _lanes(head_dim)
     query = call.hidden.new_empty(tokens, heads, head_dim)
@@ -69,13 +70,13 @@ def paged_attention(call: Operands, tiles: Tiles, query: Tensor) -> Tensor:
 
 def _output(call: Operands, tiles: Tiles, attended: Tensor) -> Tensor:
     residual = call.hidden if call.residual else None
-    return Projection(call, tiles, attended, "o").linear(torch.float32, residual)
+    return Projection(call, tiles, attended, call.o).linear(torch.float32, residual)
 
 
 def _mlp(call: Operands, tiles: Tiles, x: Tensor, dtype: torch.dtype) -> Tensor:
-    inner = Projection(call, tiles, x, "gate", "up", norm="mlp_norm")
-    gated = inner.swiglu(call.hidden.dtype if call.down_weight_scale is None else torch.float32)
-    return Projection(call, tiles, gated, "down").linear(dtype, x if call.residual else None)
+    inner = Projection(call, tiles, x, call.gate, call.up, gain=call.mlp_norm, bias=call.mlp_norm_bias)
+    gated = inner.swiglu(torch.float32 if call.down.format.quantizes_inputs else call.dtype())
+    return Projection(call, tiles, gated, call.down).linear(dtype, x if call.residual else None)
 
 
 def output_mlp(call: Operands, tiles: Tiles, attended: Tensor) -> Tensor:
@@ -91,11 +92,13 @@ def layer(call: Operands, tiles: Tiles) -> Tensor:
 
 
 def lm_head(call: Operands, tiles: Tiles) -> Tensor:
-    return Projection(call, tiles, call.hidden, "head", norm="final_norm").linear(torch.float32)
+    gain, bias = call.final_norm, call.final_norm_bias
+    head = Projection(call, tiles, call.hidden, call.head, gain=gain, bias=bias, in_fp32=True)
+    return head.linear(torch.float32)
 
 
 def int8_linear(call: Operands, tiles: Tiles) -> Tensor:
-    return Projection(call, tiles, call.hidden, "linear").linear(call.hidden.dtype)
+    return Projection(call, tiles, call.hidden, call.linear).linear(call.hidden.dtype)
 
 
 OPS: dict[str, Callable[[Operands, Tiles], Tensor]] = {

@@ -1,33 +1,15 @@
-"""The decoders that `patch` knows. Each module here reads one kind of block into op arguments."""
-
-from collections.abc import Callable
-from typing import Any, NamedTuple
+"""The decoders that `patch` knows. Each family's module reads its layers into op arguments."""
 
 from torch import nn
 
-from . import deepseek_v4, gqa, mla
-from .layer import Layer
-from .reading import Reading
+from ..._ops.families import modules_in
+from .blocks import Decoder
 
-
-class Family(NamedTuple):
-    """`counts_key` is set where the decoder's masks count tokens, and it keeps more than keys."""
-
-    read: Callable[[Reading, Any], Layer]
-    counts_key: str | None = None
-
-
-FAMILIES = {
-    "LlamaModel": Family(gqa.read),
-    "Qwen2Model": Family(gqa.read),
-    "Qwen3Model": Family(gqa.read),
-    "Qwen3MoeModel": Family(gqa.read),
-    "DeepseekV3Model": Family(mla.read),
-    "DeepseekV32Model": Family(mla.read, "indexed_attention"),
-    "DeepseekV4Model": Family(deepseek_v4.read, "compression"),
-}
+_KNOWN = [(name, x) for name, module in modules_in(__name__).items() for x in module.DECODERS]
+DECODERS: dict[str, Decoder] = {decoder.name: decoder for _, decoder in _KNOWN}
+FAMILY_OF_MODEL_TYPE: dict[str, str] = {decoder.model_type: name for name, decoder in _KNOWN}
 
 
 def is_known_decoder(module: nn.Module) -> bool:
     kind = type(module)
-    return kind.__name__ in FAMILIES and kind.__module__.startswith("transformers.models.")
+    return kind.__name__ in DECODERS and kind.__module__.startswith("transformers.models.")

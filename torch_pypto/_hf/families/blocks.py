@@ -1,20 +1,35 @@
 """Joins an attention block and the feed-forward block after it into a layer's stages."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from ..._ops.contract import Contract
 from ..._ops.families import gqa, moe
+from ..._ops.operands import Operands
 from ..._runtime.errors import DeclinedError, Reason
 from ..cache.layout import CacheSpec, LayerLayout
 from . import feed_forward
-from .layer import Named, Stage
+from .layer import Layer, Stage
 from .reading import Reading, joined
+
+
+class Decoder(NamedTuple):
+    """One of transformers' classes, and what reads its layers.
+
+    `counts_key` is set where its masks count tokens, and it keeps more than keys and values.
+    """
+
+    name: str
+    model_type: str
+    read: Callable[[Reading, Any], Layer]
+    counts_key: str | None = None
+    can_be_quantized: bool = True
 
 
 class Attention(NamedTuple):
     """`front` ends before the output projection and `block` after it. Stages are (op, result)."""
 
-    named: Named
+    call: Operands
     front: list[tuple[Contract, str]]
     block: Contract
 
@@ -31,32 +46,40 @@ def check_keeps_order(r: Reading, indexer: Any, *factors: str) -> None:
             raise DeclinedError(Reason.PATTERN, f"the indexer's {name} is not positive")
 
 
-def check_taken(named: Named, stages: list[Stage]) -> list[Stage]:
-    if others := set(named).difference(*(stage.contract.names for stage in stages)):
-        raise DeclinedError(Reason.PATTERN, f"{stages[-1].contract.name} takes no {min(others)}")
-    return stages
+def input_norm(r: Reading, layer: Any) -> Operands:
+    gain, eps, bias = r.norm(layer, "input_layernorm", takes_bias=True)
+    return Operands(attn_norm=gain, attn_norm_bias=bias, eps=eps)
 
 
-def _block(r: Reading, contract: Contract, named: Named, is_split: bool) -> list[Stage]:
+def taking(
+    r: Reading, call: Operands, *ops: tuple[Contract, str], group: Any = None
+) -> list[Stage]:
+    """A stage for each (op, result). Declines unless they take all of `call` between them."""
+    given = {name for name, value in vars(call).items() if value is not None}
+    if others := given.difference(*(contract.names for contract, _ in ops)):
+        raise DeclinedError(Reason.PATTERN, f"{ops[-1][0].name} takes no {min(others)}")
+    r.check_dtypes(call)
+    return [Stage(contract, call, result, group) for contract, result in ops]
+
+
+def _block(r: Reading, contract: Contract, call: Operands, is_split: bool) -> list[Stage]:
     """What is added to the sum once comes from the first rank."""
     if is_split and r.split.rank:
-        once = ("o_bias", "down_bias")
-        named = {name: value for name, value in named.items() if name not in once}
-        named["residual"] = False
-    return check_taken(named, [Stage(contract, named, group=r.split.group if is_split else None)])
+        call |= Operands.of({"o_bias": None, "down_bias": None, "residual": False}.items())
+    return taking(r, call, (contract, "hidden"), group=r.split.group if is_split else None)
 
 
 def stages(r: Reading, layer: Any, attention: Attention) -> list[Stage]:
     is_split = r.split.finish()
     back = feed_forward.read(r, layer)
-    last = joined(r.norm(layer, "post_attention_layernorm", "mlp_norm"), back.named)
+    gain, eps, bias = r.norm(layer, "post_attention_layernorm", takes_bias=True)
+    last = Operands(mlp_norm=gain, mlp_norm_bias=bias, eps=eps) | back.call
     if r.split.group is not None:
         block = moe.MOE_BLOCK if back.is_mixture else gqa.MLP_BLOCK
-        first = _block(r, attention.block, attention.named, is_split)
+        first = _block(r, attention.block, attention.call, is_split)
         return first + _block(r, block, last, back.is_split)
-    named = joined(attention.named, last)
+    call = joined(attention.call, last)
     if attention.block is gqa.ATTENTION_BLOCK and not back.is_mixture:
-        return check_taken(named, [Stage(gqa.DECODE_LAYER, named)])
-    front = [Stage(contract, named, result) for contract, result in attention.front]
+        return taking(r, call, (gqa.DECODE_LAYER, "hidden"))
     end = moe.OUTPUT_MOE if back.is_mixture else gqa.OUTPUT_MLP
-    return check_taken(named, [*front, Stage(end, named)])
+    return taking(r, call, *attention.front, (end, "hidden"))

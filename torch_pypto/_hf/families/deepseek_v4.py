@@ -3,46 +3,48 @@
 from typing import Any
 
 import torch
+from torch import Tensor
 
 from ..._ops.families import deepseek_v4
+from ..._ops.operands import Operands
+from ..._ops.weights import Weight
 from ..._runtime.errors import DeclinedError, Reason
 from ..cache.layout import CacheSpec
 from . import feed_forward
-from .blocks import check_keeps_order, check_taken, layout
-from .layer import Layer, Named, Stage
-from .reading import Reading, joined
+from .blocks import Decoder, check_keeps_order, layout, taking
+from .layer import Layer
+from .reading import Norm, Reading, joined
 
 _ENTRY_ROPE = "compress"
 
 
-def _bare_norm(r: Reading, owner: Any, name: str) -> Named:
-    return {"eps": r.value(r.child(owner, name, "UnweightedRMSNorm"), "variance_epsilon")}
+def _bare_norm(r: Reading, owner: Any, name: str) -> Operands:
+    return Operands(eps=r.value(r.child(owner, name, "UnweightedRMSNorm"), "variance_epsilon"))
 
 
-def _connection(r: Reading, layer: Any, name: str, norm: str) -> Named:
+def _mix(r: Reading, module: Any, prefix: str, eps: str) -> Operands:
+    return _bare_norm(r, module, "input_norm") | Operands(
+        mix=r.weight(module, f"{prefix}fn"),
+        mix_base=r.required(module, f"{prefix}base"),
+        mix_scale=r.required(module, f"{prefix}scale"),
+        mix_eps=r.value(module, eps),
+    )
+
+
+def _connection(r: Reading, layer: Any, name: str, norm: str) -> Operands:
     module = r.child(layer, name, "HyperConnection")
-    named = r.tensors(module, mix_weight="fn", mix_base="base", mix_scale="scale")
-    streams = r.value(module, "hc_mult")
-    if len(named["mix_base"]) != (2 + streams) * streams:
+    call, streams = _mix(r, module, "", "hc_eps"), r.value(module, "hc_mult")
+    if len(call.mix_base) != (2 + streams) * streams:
         raise DeclinedError(Reason.PATTERN, f"a hyper-connection does not mix {streams} streams")
-    return joined(
-        named,
-        _bare_norm(r, module, "input_norm"),
-        r.norm(layer, norm, "block_norm"),
-        {"mix_eps": r.value(module, "hc_eps")},
-        {"sinkhorn_steps": r.value(module, "hc_sinkhorn_iters")},
-    )
+    (gain, eps, _), steps = r.norm(layer, norm), r.value(module, "hc_sinkhorn_iters")
+    return joined(call, Operands(block_norm=gain, eps=eps, sinkhorn_steps=steps))
 
 
-def head(r: Reading, module: Any) -> Named:
+def head(r: Reading, module: Any) -> Operands:
     r.enter(module)
-    named = joined(
-        r.tensors(module, mix_weight="hc_fn", mix_base="hc_base", mix_scale="hc_scale"),
-        _bare_norm(r, module, "input_norm"),
-        {"mix_eps": r.value(module, "eps")},
-    )
+    r.check_dtypes(call := _mix(r, module, "hc_", "eps"))
     r.finish()
-    return named
+    return call
 
 
 def _check_rope(r: Reading, owner: Any) -> None:
@@ -61,76 +63,80 @@ def _check_rope(r: Reading, owner: Any) -> None:
         raise DeclinedError(Reason.PATTERN, "a compressor's RoPE is not the decoder's")
 
 
-def _pool(r: Reading, module: Any, prefix: str, index: int) -> Named:
+def _compressor(r: Reading, module: Any, index: int) -> tuple[Weight, Weight, Tensor, Norm]:
     _check_rope(r, module)
-    named = joined(
-        r.linear(module, "kv_proj", f"{prefix}pool_kv"),
-        r.linear(module, "gate_proj", f"{prefix}pool_gate"),
-        r.tensors(module, **{f"{prefix}pool_offsets": "position_bias"}),
-        r.norm(module, "kv_norm", f"{prefix}pool_norm"),
-    )
-    r.expect(module, layer_idx=index, compress_rate=len(named[f"{prefix}pool_offsets"]))
-    return named
+    offsets = r.required(module, "position_bias")
+    r.expect(module, layer_idx=index, compress_rate=len(offsets))
+    kv, gate = r.linear(module, "kv_proj"), r.linear(module, "gate_proj")
+    return kv, gate, offsets, r.norm(module, "kv_norm")
 
 
-def _compressor(r: Reading, attention: Any, index: int) -> Named:
+def _compression(r: Reading, attention: Any, index: int) -> Operands:
     if r.get(attention, "compressor") is None:
-        return {}
+        return Operands()
     module = r.child(attention, "compressor", "Compressor")
-    named = _pool(r, module, "", index)
+    kv, gate, offsets, (gain, eps, _) = _compressor(r, module, index)
+    own = Operands(pool_kv=kv, pool_gate=gate, pool_offsets=offsets, pool_norm=gain, eps=eps)
     r.expect(attention, rope_layer_type=_ENTRY_ROPE)
-    r.expect(module, overlap_groups=len(named["pool_kv_weight"]) // len(named["pool_norm"]) - 1)
+    r.expect(module, overlap_groups=len(kv.values) // len(gain) - 1)
     if r.get(module, "indexer") is None:
-        return named
+        return own
     indexer = r.child(module, "indexer", "Indexer")
     scorer = r.child(indexer, "scorer", "IndexerScorer")
-    named = joined(
-        named,
-        _pool(r, indexer, "index_", index),
-        r.linear(indexer, "q_b_proj", "index_q"),
-        r.linear(scorer, "weights_proj", "index_head"),
-        {"top_k": r.value(indexer, "index_topk")},
+    kv, gate, offsets, (gain, eps, _) = _compressor(r, indexer, index)
+    call = Operands(
+        index_pool_kv=kv,
+        index_pool_gate=gate,
+        index_pool_offsets=offsets,
+        index_pool_norm=gain,
+        eps=eps,
+        index_q=r.linear(indexer, "q_b_proj"),
+        index_head=r.linear(scorer, "weights_proj"),
+        top_k=r.value(indexer, "index_topk"),
     )
-    heads, width = len(named["index_head_weight"]), len(named["index_pool_norm"])
+    heads, width = len(call.index_head.values), len(call.index_pool_norm)
     r.expect(indexer, num_heads=heads, head_dim=width)
     check_keeps_order(r, scorer, "softmax_scale", "weights_scaling")
-    return named
+    return joined(own, call)
 
 
-def _cache_specs(named: Named, window: int) -> list[CacheSpec]:
-    rate = len(named["pool_offsets"]) if "pool_offsets" in named else 0
-    overlaps = rate and len(named["pool_kv_weight"]) > len(named["pool_norm"])
-    history = max(window, 2 * rate if overlaps else rate)
-    specs = [CacheSpec("latent_cache", None, len(named["kv_norm"]), history=history)]
+def _cache_specs(call: Operands, window: int) -> list[CacheSpec]:
+    history, specs = window, []
     for prefix in ("", "index_"):
-        if (weight := named.get(f"{prefix}pool_kv_weight")) is not None:
+        if found := call.compressor(of_indexer=bool(prefix)):
+            rate, inputs, width = len(found.offsets), len(found.kv.values), len(found.norm)
+            history = history if prefix else max(window, inputs // width * rate)
             specs += [
-                CacheSpec(f"{prefix}state_cache", None, 2 * len(weight), history=history),
-                CacheSpec(f"{prefix}entry_cache", None, len(named[f"{prefix}pool_norm"]), rate),
+                CacheSpec(f"{prefix}state_cache", None, 2 * inputs, history=history),
+                CacheSpec(f"{prefix}entry_cache", None, width, rate),
             ]
-    return specs
+    return [CacheSpec("latent_cache", None, len(call.kv_norm), history=history), *specs]
 
 
 def read(r: Reading, layer: Any) -> Layer:
     attention = r.attention(layer)
     index = r.value(attention, "layer_idx")
     grouped = r.child(attention, "o_a_proj", "GroupedLinear")
+    q_norm, kv_norm = r.norm(attention, "q_a_norm"), r.norm(attention, "kv_norm")
     first = joined(
         _connection(r, layer, "attn_hc", "input_layernorm"),
-        r.linear(attention, "q_a_proj", "q_down"),
-        r.norm(attention, "q_a_norm", "q_down_norm"),
-        r.linear(attention, "q_b_proj", "q_up"),
         _bare_norm(r, attention, "q_b_norm"),
-        r.linear(attention, "kv_proj", "kv_down"),
-        r.norm(attention, "kv_norm", "kv_norm"),
-        r.tensors(attention, sinks="sinks"),
-        r.tensors(grouped, o_down_weight="weight"),
-        r.linear(attention, "o_b_proj", "o_up"),
-        _compressor(r, attention, index),
-        {"scale": r.value(attention, "scaling")},
+        Operands(q_down_norm=q_norm.gain, eps=q_norm.eps),
+        Operands(
+            q_down=r.linear(attention, "q_a_proj"),
+            q_up=r.linear(attention, "q_b_proj"),
+            kv_down=r.linear(attention, "kv_proj"),
+            kv_norm=kv_norm.gain,
+            eps=kv_norm.eps,
+            sinks=r.required(attention, "sinks"),
+            o_down=r.weight(grouped),
+            o_up=r.linear(attention, "o_b_proj"),
+            scale=r.value(attention, "scaling"),
+        ),
+        _compression(r, attention, index),
     )
-    heads, width = len(first["sinks"]), len(first["kv_norm"])
-    groups = heads * width // first["o_down_weight"].shape[1]
+    heads, width = len(first.sinks), len(first.kv_norm)
+    groups = heads * width // first.o_down.values.shape[1]
     r.expect(attention, num_key_value_groups=heads, head_dim=width, **{"config.o_groups": groups})
     r.expect(grouped, n_groups=groups)
     if r.implementation != "eager":
@@ -138,21 +144,25 @@ def read(r: Reading, layer: Any) -> Layer:
     mixture = feed_forward.read(r, layer)
     if r.split.group is not None:
         raise DeclinedError(Reason.MODULE, "a layer with hyper-connections is split over ranks")
-    second = joined(_connection(r, layer, "ffn_hc", "post_attention_layernorm"), mixture.named)
+    second = joined(_connection(r, layer, "ffn_hc", "post_attention_layernorm"), mixture.call)
     window, rope = (
         r.value(attention, "config.sliding_window"),
         r.value(attention, "rope_layer_type"),
     )
     r.ignore(attention, "sliding_window")  # eager attention takes its window from the mask
-    hidden = len(first["block_norm"])
+    hidden = first.o_up.values.shape[0]
     return Layer(
         index,
-        check_taken(first, [Stage(deepseek_v4.HYPER_ATTENTION, first, "streams")])
-        + check_taken(second, [Stage(deepseek_v4.HYPER_MOE, second, "streams")]),
+        taking(r, first, (deepseek_v4.HYPER_ATTENTION, "streams"))
+        + taking(r, second, (deepseek_v4.HYPER_MOE, "streams")),
         layout(r, _cache_specs(first, window), window),
-        (first["mix_weight"].shape[1] // hidden, hidden),
+        (first.mix.values.shape[1] // hidden, hidden),
         2 * len(getattr(r.rope, f"{rope}_inv_freq")),
         r.implementation,
         rope,
         mixture.expert_table,
     )
+
+
+# Its attention takes float weights only.
+DECODERS = [Decoder("DeepseekV4Model", "deepseek_v4", read, "compression", can_be_quantized=False)]

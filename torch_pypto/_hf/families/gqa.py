@@ -1,8 +1,9 @@
-"""Reads a layer with grouped-query attention: Llama, Qwen2, Qwen3 and Qwen3-MoE."""
+"""Reads a layer with grouped-query attention: Llama, Qwen2 and Qwen3."""
 
 from typing import Any
 
 from ..._ops.families import gqa
+from ..._ops.operands import Operands
 from ..cache.layout import CacheSpec
 from ..parallel import COLUMNS, ROWS
 from . import blocks
@@ -14,17 +15,19 @@ _FRONT = [(gqa.QKV_ROPE_CACHE, "query"), (gqa.PAGED_ATTENTION, "attended")]
 
 def read(r: Reading, layer: Any) -> Layer:
     attention = r.attention(layer)
-    norms = [name for name in ("q_norm", "k_norm") if r.reads(attention, name)]
-    named = joined(
-        r.norm(layer, "input_layernorm", "attn_norm"),
-        *[r.linear(attention, f"{name}_proj", name, COLUMNS) for name in "qkv"],
-        r.linear(attention, "o_proj", "o", ROWS),
-        *[r.norm(attention, name, name, "qk_eps") for name in norms],
-        {"scale": r.value(attention, "scaling")},
+    call = blocks.input_norm(r, layer) | Operands(
+        q=r.linear(attention, "q_proj", COLUMNS),
+        k=r.linear(attention, "k_proj", COLUMNS),
+        v=r.linear(attention, "v_proj", COLUMNS),
+        o=r.linear(attention, "o_proj", ROWS),
+        scale=r.value(attention, "scaling"),
     )
-    stages = blocks.stages(r, layer, blocks.Attention(named, _FRONT, gqa.ATTENTION_BLOCK))
-    head_dim, kv_width = r.value(attention, "head_dim"), len(named["k_weight"])
-    r.expect(attention, num_key_value_groups=len(named["q_weight"]) // kv_width)
+    if r.reads(attention, "q_norm"):
+        q, k = r.norm(attention, "q_norm"), r.norm(attention, "k_norm")
+        call |= joined(Operands(q_norm=q.gain, qk_eps=q.eps), Operands(k_norm=k.gain, qk_eps=k.eps))
+    stages = blocks.stages(r, layer, blocks.Attention(call, _FRONT, gqa.ATTENTION_BLOCK))
+    head_dim, kv_width = r.value(attention, "head_dim"), len(call.k.values)
+    r.expect(attention, num_key_value_groups=len(call.q.values) // kv_width)
     specs = [
         CacheSpec(name, kv_width // head_dim, head_dim) for name in ("key_cache", "value_cache")
     ]
@@ -33,8 +36,11 @@ def read(r: Reading, layer: Any) -> Layer:
         r.value(attention, "layer_idx"),
         stages,
         blocks.layout(r, specs),
-        tuple(named["attn_norm"].shape),
+        tuple(call.attn_norm.shape),
         head_dim,
         r.implementation,
         own_window=window or 0,
     )
+
+
+DECODERS = [blocks.Decoder(f"{x}Model", x.lower(), read) for x in ("Llama", "Qwen2", "Qwen3")]

@@ -20,8 +20,6 @@ from ..._runtime.program import Call
 from ..._runtime.shared import Shared
 from ..cache.layout import LayerLayout
 
-Named = dict[str, Any]
-
 _MOST_CHECKED = 256
 
 
@@ -51,7 +49,7 @@ class Stage(NamedTuple):
     """`result` is the argument that later stages know its result as. `group` sums it over ranks."""
 
     contract: Contract
-    named: Named
+    call: Operands
     result: str = "hidden"
     group: Any = None
 
@@ -86,7 +84,7 @@ class _Template:
         self.chosen, self.executor = at.get("chosen"), at["executor"]
         is_partial = contract.result.kind is Kind.FLOAT32
         self.then = partial(_summed, stage.group, layout.dtype) if is_partial else None
-        self.args = list(contract.positional(Operands.of((stage.named).items())))
+        self.args = list(contract.positional(stage.call))
         last = max([self.executor, self.chosen or 0, *(i for i, _ in self.paging + self.caches)])
         while self.args[-1] is None and len(self.args) > last + 1:
             self.args.pop()  # each argument costs time at every call
@@ -128,7 +126,7 @@ class Layer:
 
     def held(self) -> list[Any]:
         """The tensors and scalars that its calls are given at every step."""
-        held = [value for stage in self.stages for value in stage.named.values()]
+        held = [value for stage in self.stages for value in vars(stage.call).values()]
         return [*held, self.expert_table]
 
     def add_calls(
@@ -179,9 +177,8 @@ class Layer:
             values[spec.name] = like.new_empty(1, 1, *filter(None, [spec.heads]), spec.width)
         if self.expert_table is not None:
             values["chosen"] = self.expert_table[:1].to("meta")
-        for contract, named, result, _ in self.stages:
-            own = {n: x.to("meta") if isinstance(x, Tensor) else x for n, x in named.items()}
-            call = contract.bind(contract.positional(Operands.of((values | own).items())))
+        for contract, own, result, _ in self.stages:
+            call = contract.take(Operands.of(values.items()) | own.map(lambda x: x.to("meta")))
             try:
                 shape, _ = contract.result_type(call, check(contract, call))
             except (ValueError, TypeError) as error:

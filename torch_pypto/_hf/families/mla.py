@@ -5,43 +5,42 @@ from typing import Any
 from torch import nn
 
 from ..._ops.families import mla
+from ..._ops.operands import Operands
 from ..._runtime.errors import DeclinedError, Reason
 from ..cache.layout import CacheSpec
 from ..parallel import COLUMNS, LATENT, ROWS
 from . import blocks
-from .layer import Layer, Named
+from .layer import Layer
 from .reading import Reading, joined
 
 
-def _queries(r: Reading, attention: Any) -> Named:
+def _queries(r: Reading, attention: Any) -> Operands:
     if r.reads(attention, "q_lora_rank") and r.value(attention, "q_lora_rank") is None:
         r.ignore(attention, "q_a_proj", "q_a_layernorm", "q_b_proj")
-        return r.linear(attention, "q_proj", "q_up", COLUMNS)
+        return Operands(q_up=r.linear(attention, "q_proj", COLUMNS))
     r.ignore(attention, "q_proj")
-    return joined(
-        r.linear(attention, "q_a_proj", "q_down"),
-        r.norm(attention, "q_a_layernorm", "q_down_norm", "qk_eps"),
-        r.linear(attention, "q_b_proj", "q_up", COLUMNS),
-    )
+    down, norm = r.linear(attention, "q_a_proj"), r.norm(attention, "q_a_layernorm")
+    up = r.linear(attention, "q_b_proj", COLUMNS)
+    return Operands(q_down=down, q_down_norm=norm.gain, qk_eps=norm.eps, q_up=up)
 
 
-def _indexer(r: Reading, attention: Any) -> Named:
+def _indexer(r: Reading, attention: Any) -> Operands:
     indexer = r.child(attention, "indexer", "Indexer")
     norm = r.child(indexer, "k_norm", nn.LayerNorm)
-    named = joined(
-        r.linear(indexer, "wq_b", "index_q"),
-        r.linear(indexer, "wk", "index_k"),
-        r.linear(indexer, "weights_proj", "index_head"),
-        r.tensors(norm, index_norm="weight", index_norm_bias="bias"),
-        {"index_eps": r.value(norm, "eps"), "top_k": r.value(indexer, "index_topk")},
+    call = Operands(
+        index_q=r.linear(indexer, "wq_b"),
+        index_k=r.linear(indexer, "wk"),
+        index_head=r.linear(indexer, "weights_proj"),
+        index_norm=r.required(norm, "weight"),
+        index_norm_bias=r.required(norm, "bias"),
+        index_eps=r.value(norm, "eps"),
+        top_k=r.value(indexer, "index_topk"),
     )
     r.ignore(norm, "normalized_shape")
     r.expect(indexer, **{x: r.value(attention, x) for x in ("layer_idx", "qk_rope_head_dim")})
-    r.expect(
-        indexer, n_heads=len(named["index_head_weight"]), head_dim=len(named["index_k_weight"])
-    )
+    r.expect(indexer, n_heads=len(call.index_head.values), head_dim=len(call.index_k.values))
     blocks.check_keeps_order(r, indexer, "softmax_scale")
-    return named
+    return call
 
 
 def read(r: Reading, layer: Any) -> Layer:
@@ -49,39 +48,49 @@ def read(r: Reading, layer: Any) -> Layer:
     if not hasattr(attention, "expand_kv"):
         raise DeclinedError(Reason.CACHE, "this version of transformers caches expanded keys")
     is_sparse = r.reads(attention, "indexer")
-    named = joined(
-        r.norm(layer, "input_layernorm", "attn_norm"),
+    norm = r.norm(attention, "kv_a_layernorm")
+    call = joined(
+        blocks.input_norm(r, layer),
         _queries(r, attention),
-        r.linear(attention, "kv_a_proj_with_mqa", "kv_down", LATENT),
-        r.norm(attention, "kv_a_layernorm", "kv_norm", "qk_eps"),
-        r.linear(attention, "kv_b_proj", "kv_up", COLUMNS),
-        r.linear(attention, "o_proj", "o", ROWS),
-        _indexer(r, attention) if is_sparse else {},
+        Operands(
+            kv_down=r.linear(attention, "kv_a_proj_with_mqa", LATENT),
+            kv_norm=norm.gain,
+            qk_eps=norm.eps,
+            kv_up=r.linear(attention, "kv_b_proj", COLUMNS),
+            o=r.linear(attention, "o_proj", ROWS),
+        ),
+        _indexer(r, attention) if is_sparse else Operands(),
     )
     head_dim, rope_dim = r.value(attention, "qk_head_dim"), r.value(attention, "qk_rope_head_dim")
-    named["heads"] = heads = len(named["q_up_weight"]) // head_dim
-    named["scale"] = r.value(attention, "scaling")
-    named["deinterleave"] = is_sparse or bool(r.value(attention, "config.rope_interleave"))
+    call.heads = heads = len(call.q_up.values) // head_dim
+    call.scale = r.value(attention, "scaling")
+    call.deinterleave = is_sparse or bool(r.value(attention, "config.rope_interleave"))
     r.expect(
         attention,
         num_key_value_groups=1,
-        kv_lora_rank=len(named["kv_norm"]),
+        kv_lora_rank=len(call.kv_norm),
         qk_nope_head_dim=head_dim - rope_dim,
-        v_head_dim=named["o_weight"].shape[1] // heads,
+        v_head_dim=call.o.values.shape[1] // heads,
     )
-    front = blocks.Attention(named, [(mla.MLA_FRONT, "attended")], mla.MLA_BLOCK)
+    front = blocks.Attention(call, [(mla.MLA_FRONT, "attended")], mla.MLA_BLOCK)
     stages = blocks.stages(r, layer, front)
     specs = [
-        CacheSpec("latent_cache", None, len(named["kv_norm"])),
+        CacheSpec("latent_cache", None, len(call.kv_norm)),
         CacheSpec("rope_cache", None, rope_dim),
-        *([CacheSpec("index_cache", None, len(named["index_k_weight"]))] if is_sparse else []),
+        *([CacheSpec("index_cache", None, len(call.index_k.values))] if is_sparse else []),
     ]
     return Layer(
         r.value(attention, "layer_idx"),
         stages,
         blocks.layout(r, specs),
-        tuple(named["attn_norm"].shape),
+        tuple(call.attn_norm.shape),
         rope_dim,
         r.implementation,
-        halves_of_rope=named["deinterleave"],
+        halves_of_rope=call.deinterleave,
     )
+
+
+DECODERS = [
+    blocks.Decoder("DeepseekV3Model", "deepseek_v3", read),
+    blocks.Decoder("DeepseekV32Model", "deepseek_v32", read, "indexed_attention"),
+]

@@ -1,21 +1,27 @@
 """Reads a layer's modules, and declines unless all that their code does and reads is known."""
 
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from ..._host import Watch
-from ..._ops.operands import SPECS, Kind
+from ..._ops.operands import SPECS, Kind, Operands
+from ..._ops.weights import Weight, format_of
 from ..._runtime.errors import DeclinedError, Reason
 from .. import compat, parallel, provenance
 from ..provenance import Code
-from ..quantization.modules import BiasedRMSNorm, Int8Linear
+from ..quantization.modules import BiasedRMSNorm, QuantizedLinear, QuantizedModule
 from . import implementations
-from .layer import Named
 
 _MISSING = object()
+
+
+class Norm(NamedTuple):
+    gain: Tensor
+    eps: float
+    bias: Tensor | None
 
 
 def only_moves_inputs(module: nn.Module, forward: Any) -> bool:
@@ -163,37 +169,37 @@ class Reading:
                 )
         return tensor
 
-    def tensors(self, module: Any, **names: str) -> Named:
-        """The ops' arguments, each from the module's tensor of the name given."""
-        found = {argument: self.tensor(module, name) for argument, name in names.items()}
-        named = {argument: tensor for argument, tensor in found.items() if tensor is not None}
-        for argument, tensor in named.items():
-            if argument not in SPECS:
-                raise DeclinedError(Reason.PATTERN, f"no op takes a {argument}")
-            kind = SPECS[argument].kind
-            fits = tensor.dtype == (torch.int8 if f"{argument}_scale" in named else self.dtype)
-            if not fits and (tensor.dtype != torch.float32 or kind is Kind.MODEL):
-                raise DeclinedError(Reason.DTYPE, f"a weight is {tensor.dtype}, not {self.dtype}")
-        return named
+    def required(self, module: Any, name: str) -> Tensor:
+        if (tensor := self.tensor(module, name)) is None:
+            raise DeclinedError(Reason.MODULE, f"the {name} of a {type(module).__name__} is None")
+        return tensor
 
-    def linear(self, owner: Any, name: str, argument: str, style: str | None = None) -> Named:
-        module = self.child(owner, name, nn.Linear, Int8Linear, style=style)
+    def weight(self, module: Any, name: str = "weight") -> Weight:
+        values = self.required(module, name)
+        form = format_of(values.dtype)
+        if (form.dtype is not None) != isinstance(module, QuantizedModule):
+            raise DeclinedError(Reason.DTYPE, f"a {type(module).__name__} holds {values.dtype}")
+        return Weight(
+            form, values, self.tensor(module, f"{name}_scale"), self.tensor(module, "bias")
+        )
+
+    def check_dtypes(self, call: Operands) -> None:
+        """A cast of a weight at every step would cost more than fusing saves."""
+        for name, tensor in call.tensors().items():
+            may_be_wide = SPECS[name].kind is not Kind.MODEL and tensor.dtype == torch.float32
+            if not may_be_wide and tensor.dtype != (format_of(tensor.dtype).dtype or self.dtype):
+                raise DeclinedError(Reason.DTYPE, f"a weight is {tensor.dtype}, not {self.dtype}")
+
+    def linear(self, owner: Any, name: str, style: str | None = None) -> Weight:
+        module = self.child(owner, name, nn.Linear, QuantizedLinear, style=style)
         if style in parallel.SHARDING_STYLES:
             self.split.expect(name, parallel.style_of(module) is not None)
-        parts = {f"{argument}_{part}": part for part in ("weight", "weight_scale", "bias")}
-        return self._with(f"{argument}_weight", self.tensors(module, **parts))
+        return self.weight(module)
 
-    def norm(self, owner: Any, name: str, argument: str, eps: str = "eps") -> Named:
-        """With its eps as the argument `eps`."""
-        module = self.child(owner, name, "RMSNorm", BiasedRMSNorm)
-        named = self.tensors(module, **{argument: "weight", f"{argument}_bias": "bias"})
-        return {**self._with(argument, named), eps: self.value(module, "variance_epsilon")}
-
-    @staticmethod
-    def _with(argument: str, named: Named) -> Named:
-        if argument not in named:
-            raise DeclinedError(Reason.MODULE, f"a layer's {argument} is None")
-        return named
+    def norm(self, owner: Any, name: str, takes_bias: bool = False) -> Norm:
+        module = self.child(owner, name, "RMSNorm", *[BiasedRMSNorm] * takes_bias)
+        eps = self.value(module, "variance_epsilon")
+        return Norm(self.required(module, "weight"), eps, self.tensor(module, "bias"))
 
     def activation(self, owner: Any, name: str, known: Sequence[type]) -> type:
         module = self.child(owner, name, *known)
@@ -218,12 +224,12 @@ class Reading:
         return module
 
 
-def joined(*parts: Named) -> Named:
+def joined(*parts: Operands) -> Operands:
     """One op's arguments. Parts may name the same scalar, such as eps, if they agree."""
-    named: Named = {}
+    call = Operands()
     for part in parts:
-        for name, value in part.items():
-            if name in named and named[name] != value:
+        for name in vars(call).keys() & vars(part).keys():
+            if getattr(call, name) != getattr(part, name):
                 raise DeclinedError(Reason.PATTERN, f"a layer's modules differ in {name}")
-            named[name] = value
-    return named
+        call |= part
+    return call

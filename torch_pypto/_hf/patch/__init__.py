@@ -8,9 +8,9 @@ from transformers import GenerationMixin
 from ..._runtime import replay
 from ..._runtime.choice import check_name
 from ..._runtime.errors import Reason, Refusal
-from ..families import FAMILIES, is_known_decoder
+from ..families import DECODERS, is_known_decoder
 from ..parallel import check_divides
-from ..quantization.modules import Int8Linear, check_no_codes_as_floats
+from ..quantization.modules import QuantizedLinear, check_no_codes_as_floats
 from .decoder import DecoderForward, PrepareCache
 from .overrides import HeadForward, HyperHeadForward, LayerForward, Override
 from .settings import Settings
@@ -52,7 +52,7 @@ def patch(
         return model
     decoders = list(filter(is_known_decoder, model.modules()))
     if not decoders:
-        known = ", ".join(FAMILIES)
+        known = ", ".join(DECODERS)
         settings.refuse([Refusal(Reason.MODULE, f"{type(model).__name__} holds none of {known}")])
     for decoder in decoders:
         if split := getattr(decoder.config, "distributed_config", None):
@@ -69,7 +69,7 @@ def patch(
             if isinstance(module, GenerationMixin) and decoder in module.children():
                 _install(PrepareCache, module, settings, kind)
                 head: Any = getattr(module, "lm_head", None)
-                if type(head) in (nn.Linear, Int8Linear):
+                if type(head) in (nn.Linear, QuantizedLinear):
                     _install(HeadForward, head, settings, kind)
     return model
 

@@ -18,7 +18,7 @@ from ..._runtime import replay
 from ..._runtime.errors import Refusal
 from .. import compat
 from ..cache import PagedCache
-from ..families import FAMILIES
+from ..families import DECODERS
 from . import compiled, masks, passes, plan, refusals
 from .overrides import LayerForward, Override
 from .passes import DecoderCall, ForwardPass
@@ -40,7 +40,7 @@ class _AllLayers:
 class DecoderForward(Override):
     def __init__(self, module: nn.Module, settings: Settings, kind: type, displaced: Any) -> None:
         super().__init__(module, settings, kind, displaced)
-        self.counts_key = FAMILIES[kind.__name__].counts_key
+        self.counts_key = DECODERS[kind.__name__].counts_key
         self.replayers: dict[torch.device, replay.Replayer] = {}
 
     def read(self, dtype: torch.dtype) -> Plan:

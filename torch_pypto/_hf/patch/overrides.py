@@ -10,13 +10,12 @@ from transformers import Cache
 
 from ..._host import Watch
 from ..._ops.families.deepseek_v4 import HYPER_HEAD
-from ..._ops.operands import Operands
 from ..._runtime.errors import Reason, Refusal
 from .. import compat, handles, parallel, provenance
 from ..cache import PagedCache
-from ..families import FAMILIES, deepseek_v4
+from ..families import DECODERS, deepseek_v4
 from ..families.reading import Reading, only_moves_inputs
-from ..quantization.modules import Int8Linear
+from ..quantization.modules import QuantizedLinear
 from . import metadata, plan, refusals, step
 from .settings import Settings
 
@@ -107,7 +106,7 @@ class LayerForward(Override):
     def __call__(self, *args: Any, pypto_step: Any = None, **kwargs: Any) -> Any:
         if pypto_step is not None and (out := pypto_step.next_layer(args[0], kwargs)) is not None:
             return out
-        if FAMILIES[self.kind.__name__].counts_key is not None:  # it needs a planned step
+        if DECODERS[self.kind.__name__].counts_key is not None:  # it needs a planned step
             changed = Refusal(Reason.MODULE, "a hook changed the model or its cache within a step")
             self.settings.refuse([] if pypto_step is None else [changed])
         elif not compat.is_probe_cache(compat.given_cache(kwargs)):
@@ -163,20 +162,20 @@ class _Head(NamedTuple):
 class HeadForward(Override):
     def read(self, dtype: torch.dtype) -> _Head:
         """It looks its weights up at each call, and so holds none."""
-        codes = [provenance.of_class(kind, "forward") for kind in (nn.Linear, Int8Linear)]
+        codes = [provenance.of_class(kind, "forward") for kind in (nn.Linear, QuantizedLinear)]
         _, refusal = plan.attempt(lambda: [code.check() for code in codes])
         return _Head(None, refusal, plan.watching((), codes))
 
     def __call__(self, input: Tensor) -> Tensor:
         module = self.module()
         kind: type = type(module)
-        if kind not in (nn.Linear, Int8Linear) or refusals.of_input(input):
+        if kind not in (nn.Linear, QuantizedLinear) or refusals.of_input(input):
             return self.plain(input)
         if refusal := self.current(self, input.dtype).refusal:
             self.settings.refuse([refusal])
             return self.plain(input)
         weight, bias, split = module.weight, module.bias, None
-        scale = module.weight_scale if kind is Int8Linear else None
+        scale = module.weight_scale if kind is QuantizedLinear else None
         if self.displaced is not None and parallel.is_gathered(module, self.displaced):
             split = parallel.Split()
             weight, scale, bias = (
@@ -205,7 +204,7 @@ class HyperHeadForward(Override):
     def read(self, dtype: torch.dtype) -> _Head:
         r = Reading(self.kind, dtype)
         named, refusal = plan.attempt(lambda: deepseek_v4.head(r, self.module()))
-        args = None if named is None else list(HYPER_HEAD.positional(Operands.of((named).items())))
+        args = None if named is None else list(HYPER_HEAD.positional(named))
         return _Head(args, refusal, plan.watching([r.watch], r.codes))
 
     def __call__(self, x: Tensor) -> Tensor:

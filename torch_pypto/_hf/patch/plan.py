@@ -11,7 +11,7 @@ from ..._host import Watch
 from ..._runtime.errors import DeclinedError, Reason, Refusal
 from .. import compat, provenance
 from ..cache.layout import Layout
-from ..families import FAMILIES, implementations
+from ..families import DECODERS, implementations
 from ..families.layer import Layer
 from ..families.reading import Reading, has_hook, only_moves_inputs
 from ..provenance import Code
@@ -94,7 +94,7 @@ def _read_layer(r: Reading, kind: type, module: Any, displaced: Any) -> Layer:
         what = "is offloaded" if hasattr(module, "_hf_hook") else "has its own forward"
         raise DeclinedError(Reason.MODULE, f"a decoder layer {what}")
     r.enter(module)
-    layer = FAMILIES[kind.__name__].read(r, module)
+    layer = DECODERS[kind.__name__].read(r, module)
     r.finish()
     return layer
 

@@ -10,9 +10,17 @@ from transformers.quantizers.auto import register_quantization_config, register_
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
+from ..._ops.weights import INT8, Weight
 from ..parallel import is_split
 from . import experts
-from .modules import BiasedRMSNorm, Int8Experts, Int8Linear, frozen, int8_twin, stays_float
+from .modules import (
+    BiasedRMSNorm,
+    QuantizedExperts,
+    QuantizedLinear,
+    frozen,
+    quantized_twin,
+    stays_float,
+)
 from .readers.files import State
 from .readers.projections import int8_projections
 
@@ -28,8 +36,9 @@ class _Changes(QuantizationConfigMixin):
         self.int8, self.biased = int8, biased
 
 
-def _blank(weight: Tensor) -> tuple[Tensor, Tensor]:
-    return weight.to(torch.int8), weight.new_empty(*weight.shape[:-1], 1, dtype=torch.float32)
+def _blank(weight: Tensor) -> Weight:
+    scale = weight.new_empty(INT8.scale_shape(weight.shape), dtype=torch.float32)
+    return Weight(INT8, weight.to(INT8.dtype), scale)
 
 
 @register_quantizer(_METHOD)
@@ -48,7 +57,7 @@ class _Quantizer(HfQuantizer):
             else:
                 model.set_submodule(name, BiasedRMSNorm(module))
         for module in map(model.get_submodule, changes.int8):
-            (int8_twin(module) or Int8Linear).convert(module, _blank)
+            (quantized_twin(module) or QuantizedLinear).convert(module, _blank)
         # The scales of experts are split over ranks as their weights are.
         plan = getattr(model, "_ep_plan", None) or {}
         for name in dict(model.named_parameters()):
@@ -59,7 +68,7 @@ class _Quantizer(HfQuantizer):
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
         for module in list[Any](model.modules()):
             # A plan that splits a weight's columns does so to its one column of scales too.
-            scale: Any = module.weight_scale if type(module) is Int8Linear else None
+            scale: Any = module.weight_scale if type(module) is QuantizedLinear else None
             if scale is not None and is_split(scale) and scale.placements[0].is_shard(1):
                 module.weight_scale = frozen(scale.full_tensor())
         self.remove_quantization_config(model)  # as `quantize` leaves a model
@@ -95,13 +104,13 @@ def _int8_modules(skeleton: nn.Module, state: State) -> list[str]:
     """Brings the tensors to the form that these modules take."""
     modules, int8, found = dict(skeleton.named_modules()), set(int8_projections(state)), []
     for name in sorted({experts.owner(name) or name for name in int8}):
-        twin = int8_twin(modules.get(name))
+        twin = quantized_twin(modules.get(name))
         if stays_float(name):
             _widen(state, name)
             continue
         if twin is None:
             raise ValueError(f"{name} is int8, and is neither a torch.nn.Linear nor experts")
-        if twin is Int8Experts:
+        if twin is QuantizedExperts:
             count = len(modules[name].get_parameter("down_proj"))
             if others := set(experts.projections(name, count)) - int8:
                 raise ValueError(f"{min(others)} is missing or not int8, unlike the other experts")

@@ -5,7 +5,7 @@ import re
 import torch
 from torch import nn
 
-from .modules import Int8Experts
+from .modules import QuantizedExperts
 from .readers.files import State
 
 _PARTS = {"gate_up_proj": ("gate_proj", "up_proj"), "down_proj": ("down_proj",)}
@@ -35,7 +35,9 @@ def stack_scales(state: State, name: str, count: int) -> None:
 
 def unstacked(model: nn.Module, state: State) -> State:
     """The model's tensors, with those of int8 experts under a checkpoint's names."""
-    for name in (name for name, module in model.named_modules() if type(module) is Int8Experts):
+    for name in (
+        name for name, module in model.named_modules() if type(module) is QuantizedExperts
+    ):
         for stack, parts in _PARTS.items():
             for suffix in ("", "_scale"):
                 for expert, rows in enumerate(state.pop(f"{name}.{stack}{suffix}")):

@@ -1,4 +1,4 @@
-"""The modules of an int8 model, which `patch` and the backend fuse like their float twins."""
+"""The modules of a quantised model, which `patch` and the backend fuse like their float twins."""
 
 import inspect
 from collections.abc import Callable
@@ -8,27 +8,26 @@ import torch
 from torch import Tensor, nn
 
 from ..._ops.reference import swiglu
+from ..._ops.weights import FLOAT, Weight, format_of
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
     return nn.Parameter(tensor, requires_grad=False)
 
 
-class Int8Module(nn.Module):
-    """Each int8 parameter has a scale for each row, under its name followed by `_scale`."""
+class QuantizedModule(nn.Module):
+    """Each of `WEIGHTS` holds codes, and has its scales under its name followed by `_scale`."""
 
     WEIGHTS: ClassVar[tuple[str, ...]]
     _hf_quantized_needs_local_tp = True  # split over ranks, it is given each rank's own tensors
 
     @classmethod
-    def convert(
-        cls, module: nn.Module, quantized: Callable[[Tensor], tuple[Tensor, Tensor]]
-    ) -> None:
+    def convert(cls, module: nn.Module, encode: Callable[[Tensor], Weight]) -> None:
         """Changes a float module in place, so that its hooks and whatever refers to it remain."""
-        made = {name: quantized(module.get_parameter(name)) for name in cls.WEIGHTS}
-        for name, (codes, scale) in made.items():
-            setattr(module, name, frozen(codes))
-            setattr(module, f"{name}_scale", frozen(scale))
+        made = {name: encode(module.get_parameter(name)) for name in cls.WEIGHTS}
+        for name, weight in made.items():
+            for suffix, tensor in weight.tensors().items():
+                setattr(module, name + suffix.removeprefix("_weight"), frozen(tensor))
         module.__class__ = cls
 
     def _save_to_state_dict(self, *args: Any) -> None:
@@ -52,7 +51,7 @@ class Int8Module(nn.Module):
         return self
 
 
-class Int8Linear(Int8Module):
+class QuantizedLinear(QuantizedModule):
     """weight: int8 [out, in]; weight_scale: fp32 [out, 1]. The names are compressed-tensors'."""
 
     WEIGHTS = ("weight",)
@@ -70,6 +69,15 @@ class Int8Linear(Int8Module):
 
     def extra_repr(self) -> str:
         return nn.Linear.extra_repr(self)  # type: ignore[arg-type]
+
+
+def weight_of(module: Any) -> Weight:
+    """Of an `nn.Linear` or a `QuantizedLinear`."""
+    if isinstance(module, QuantizedLinear):
+        return Weight(
+            format_of(module.weight.dtype), module.weight, module.weight_scale, module.bias
+        )
+    return Weight(FLOAT, module.weight, None, module.bias)
 
 
 @torch.library.custom_op("_torch_pypto::int8_experts", mutates_args=())
@@ -99,7 +107,7 @@ def int8_experts(
 int8_experts.register_fake(lambda hidden, *rest: torch.empty_like(hidden))
 
 
-class Int8Experts(Int8Module):
+class QuantizedExperts(QuantizedModule):
     """transformers' stacked experts with int8 weights, and an fp32 [experts, out, 1] scale each."""
 
     WEIGHTS = ("gate_up_proj", "down_proj")
@@ -114,12 +122,12 @@ class Int8Experts(Int8Module):
         return int8_experts(hidden_states, top_k_index, top_k_weights, *weights, self.limit)
 
 
-def int8_twin(module: nn.Module | None) -> type[Int8Module] | None:
+def quantized_twin(module: nn.Module | None) -> type[QuantizedModule] | None:
     """What a module in floating point can be converted to."""
     kind = type(module)
     if kind.__module__.startswith("transformers.") and kind.__name__.endswith("Experts"):
-        return Int8Experts
-    return Int8Linear if kind is nn.Linear else None
+        return QuantizedExperts
+    return QuantizedLinear if kind is nn.Linear else None
 
 
 def stays_float(name: str) -> bool:

@@ -11,21 +11,27 @@ from transformers.activations import ACT2CLS
 from transformers.utils.logging import tqdm
 
 from ..._ops.checks import MODEL_DTYPES
-from ..._ops.weights import quantize_rows
-from ..families import FAMILIES, is_known_decoder
+from ..._ops.weights import INT8, Weight, quantize_rows
+from ..families import DECODERS, is_known_decoder
 from ..patch.overrides import HeadForward
-from .modules import Int8Experts, Int8Module, check_no_codes_as_floats, int8_twin, stays_float
+from .modules import (
+    QuantizedExperts,
+    QuantizedModule,
+    check_no_codes_as_floats,
+    quantized_twin,
+    stays_float,
+)
 from .saving import save_as_int8_from_now_on
 
 Model = TypeVar("Model", bound=PreTrainedModel)
 
 _CHUNK_ELEMENTS = 1 << 20  # of a weight, that are in fp32 at once
 _LEAST_SCALE = 2.0**-24  # fp16's smallest number
-_KNOWN = [name for name in FAMILIES if name != "DeepseekV4Model"]  # its attention has no int8 op
+_KNOWN = [name for name, decoder in DECODERS.items() if decoder.can_be_quantized]
 _OTHER_PROJECTIONS = ("experts", "wk", "wq_b")  # than those with "_proj" in their names
 
 
-def _codes_and_scale(weight: Tensor) -> tuple[Tensor, Tensor]:
+def _encode(weight: Tensor) -> Weight:
     codes, scales = weight.new_empty(weight.shape, dtype=torch.int8), []
     rows = max(_CHUNK_ELEMENTS // weight.shape[-1], 1)
     sources, targets = weight.flatten(0, -2).split(rows), codes.flatten(0, -2).split(rows)
@@ -34,7 +40,7 @@ def _codes_and_scale(weight: Tensor) -> tuple[Tensor, Tensor]:
         scale = quantize_rows(source)[1].to(weight.dtype).float().clamp(min=_LEAST_SCALE)
         target.copy_((source / scale).round().clamp(-127, 127))
         scales.append(scale)
-    return codes, torch.cat(scales).view(*weight.shape[:-1], 1)
+    return Weight(INT8, codes, torch.cat(scales).view(INT8.scale_shape(weight.shape)))
 
 
 def _is_projection(name: str) -> bool:
@@ -57,14 +63,16 @@ def _chosen(model: Any, skip: list[str], lm_head: bool) -> dict[str, nn.Module]:
         if not matches:
             raise ValueError(f"{pattern!r} names no projection: one is {next(iter(found))}")
         skipped |= matches
-    return {n: m for n, m in found.items() if n not in skipped and not isinstance(m, Int8Module)}
+    return {
+        n: m for n, m in found.items() if n not in skipped and not isinstance(m, QuantizedModule)
+    }
 
 
-def _checked_twin(name: str, module: Any) -> type[Int8Module]:
-    if (twin := int8_twin(module)) is None:
+def _checked_twin(name: str, module: Any) -> type[QuantizedModule]:
+    if (twin := quantized_twin(module)) is None:
         kind = f"{type(module).__module__}.{type(module).__name__}"
         raise ValueError(f"{name} is a {kind}, and only a torch.nn.Linear can be quantised")
-    if twin is Int8Experts and type(module.act_fn) is not ACT2CLS["silu"]:
+    if twin is QuantizedExperts and type(module.act_fn) is not ACT2CLS["silu"]:
         raise ValueError(f"{name} use {type(module.act_fn).__name__}, and int8 experts use SiLU")
     forward = vars(module).get("forward")
     if forward is not None and (type(forward) is not HeadForward or forward.displaced is not None):
@@ -101,5 +109,5 @@ def quantize(model: Model, *, skip: str | Iterable[str] = (), lm_head: bool = Fa
         if module is model.get_output_embeddings():
             model.config.tie_word_embeddings = False
             getattr(model, "all_tied_weights_keys", {}).clear()
-        twin.convert(module, _codes_and_scale)
+        twin.convert(module, _encode)
     return model

@@ -16,7 +16,7 @@ from transformers import PreTrainedModel
 
 from ..parallel import is_split
 from . import experts
-from .modules import Int8Experts, Int8Linear, int8_twin, stays_float
+from .modules import QuantizedExperts, QuantizedLinear, quantized_twin, stays_float
 from .readers.files import State
 from .staging import check_is_free, staged
 
@@ -54,7 +54,7 @@ def _check_fits_the_format(model: Any, state: State) -> None:
     own = {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()}
     if own != {name: (tensor.shape, tensor.dtype) for name, tensor in state.items()}:
         raise ValueError("state_dict must have all the tensors of an int8 model, as they are")
-    if not model.can_generate() and any(type(each) is Int8Experts for each in model.modules()):
+    if not model.can_generate() and any(type(each) is QuantizedExperts for each in model.modules()):
         raise ValueError("int8 experts load only in a causal language model: save the whole model")
     with torch.device("meta"):
         known = type(model)(copy.deepcopy(model.config)).state_dict()
@@ -71,7 +71,7 @@ def _in_floating_point(model: nn.Module) -> Iterator[str]:
     for name, module in model.named_modules():
         if isinstance(module, nn.Linear) or stays_float(name):
             yield name
-        elif int8_twin(module) is Int8Experts:
+        elif quantized_twin(module) is QuantizedExperts:
             yield from experts.projections(name, len(module.get_parameter("down_proj")))
 
 
@@ -83,7 +83,7 @@ def write(model: Any, folder: Path, **options: Any) -> None:
     state = options.pop("state_dict", None)
     _check_fits_the_format(model, state := model.state_dict() if state is None else dict(state))
     # To vLLM, the LM head is not a Linear.
-    head = ["re:.*lm_head"] if type(model.get_output_embeddings()) is Int8Linear else []
+    head = ["re:.*lm_head"] if type(model.get_output_embeddings()) is QuantizedLinear else []
     config = QuantizationConfig(
         config_groups={"group_0": preset_name_to_scheme("W8A8", ["Linear", *head])},
         ignore=list(_in_floating_point(model)),

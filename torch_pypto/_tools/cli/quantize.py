@@ -28,7 +28,7 @@ def run(options: argparse.Namespace) -> int:
     transformers = loading.import_transformers(options.model)
     from ..._hf.quantization import saving, staging
     from ..._hf.quantization.loading import Source, load
-    from ..._hf.quantization.modules import Int8Module
+    from ..._hf.quantization.modules import QuantizedModule
     from ..._hf.quantization.quantizing import quantize
 
     saving.check_can_save(options.folder)
@@ -46,7 +46,7 @@ def run(options: argparse.Namespace) -> int:
             tokenizer.save_pretrained(folder)
         saving.write(model, folder)
 
-    count = sum(isinstance(module, Int8Module) for module in model.modules())
+    count = sum(isinstance(module, QuantizedModule) for module in model.modules())
     size = sum(path.stat().st_size for path in options.folder.glob("*.safetensors"))
     if options.json:
         print(json.dumps({"folder": str(options.folder), "int8_projections": count, "bytes": size}))

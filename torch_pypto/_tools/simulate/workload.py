@@ -10,6 +10,7 @@ from torch import Tensor
 from ..._executors.ascend.pypto.cost_model import Kernel
 from ..._ops.contract import Contract
 from ..._ops.operands import SPECS, Kind, Operands
+from ..._ops.weights import INT8
 
 PAGE_SIZE = 128
 _MOST_BATCH = 256
@@ -61,23 +62,26 @@ class Step:
         self, contract: Contract, sizes: Mapping[str, Any], optional: Iterable[str], **scalars: Any
     ) -> Operands:
         """With those of `optional` that the op takes. Untouched, its floats take no memory."""
-        sizes = {"1": 1, "tokens": self.batch, "pages": self.pages, "page_size": PAGE_SIZE, **sizes}
+        sizes = {"tokens": self.batch, "pages": self.pages, "page_size": PAGE_SIZE, **sizes}
         named = scalars | self.indices()
         if "query_starts" in contract.required:
             named["query_starts"] = torch.arange(self.batch + 1, dtype=torch.int32)
         names = [*contract.required.split(), *(n for n in optional if n in contract.names)]
-        names += [f"{n}_scale" for n in names if self.int8 and f"{n}_scale" in contract.names]
         for name in (name for name in names if name not in named):
+            shape = [sizes[axis] for axis in SPECS[name].axes.split()]
             dtype = torch.float32 if SPECS[name].kind is Kind.FLOAT32 else torch.bfloat16
-            dtype = torch.int8 if f"{name}_scale" in names else dtype
-            named[name] = torch.empty([sizes[a] for a in SPECS[name].axes.split()], dtype=dtype)
+            if self.int8 and f"{name}_scale" in contract.names:
+                named[f"{name}_scale"], dtype = (
+                    torch.empty(INT8.scale_shape(shape), dtype=torch.float32),
+                    torch.int8,
+                )
+            named[name] = torch.empty(shape, dtype=dtype)
         return contract.take(Operands.of(named.items()))
 
 
 def bytes_of(call: Operands, *projections: str) -> int:
     """Of those weights that the call has."""
-    weights = call.tensors()
-    return sum(weights[name].nbytes for p in projections if (name := f"{p}_weight") in weights)
+    return sum(x.values.nbytes for name, x in call.weights().items() if name in projections)
 
 
 class Workload(NamedTuple):
@@ -100,15 +104,3 @@ class Shape(Protocol):
     """All of a model that its time depends on."""
 
     def workload(self, step: Step) -> Workload: ...
-
-
-class Family(Protocol):
-    """A module of this package."""
-
-    @property
-    def PRESETS(self) -> Mapping[str, Shape]: ...
-
-    @property
-    def MODEL_TYPES(self) -> tuple[str, ...]: ...
-
-    def from_config(self, config: Any) -> Shape: ...

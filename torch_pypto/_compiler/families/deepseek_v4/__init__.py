@@ -5,11 +5,11 @@ from torch.fx import Node
 from ...graph import nodes
 from ...graph.elements import Tracer
 from ...passes.matching import Matcher, is_fusable
+from ...passes.region import Fusion
 from ...patterns.attention import behind_moves
 from ...patterns.choices import summed
 from ...patterns.feed_forward import mixture
 from ...patterns.primitives import is_projection, linear, need, rms_norm
-from ..gqa.fusions import Fusion
 from . import connections, fusions
 from .reading import every_element
 from .windowed import windowed
@@ -27,7 +27,7 @@ def _block(tracer: Tracer, write: connections.Write) -> Fusion:
     return fusions.hyper_attention(around, attention)
 
 
-def match_blocks(matcher: Matcher) -> None:
+def _match_blocks(matcher: Matcher) -> None:
     for node in matcher.free(lambda node: nodes.name(node) == "add" and is_fusable(node)):
         tracer = matcher.tracer(node)
         if write := connections.write(tracer, node):
@@ -50,7 +50,7 @@ def _joins_streams(matcher: Matcher, node: Node) -> bool:
     return False
 
 
-def match_heads(matcher: Matcher) -> None:
+def _match_heads(matcher: Matcher) -> None:
     projections = list(matcher.free(lambda node: is_projection(node) and is_fusable(node)))
     results, joined = matcher.timeline.nodes[-1].all_input_nodes, set[Node]()
     for node in (*results, *(each.all_input_nodes[0] for each in projections)):
@@ -62,3 +62,8 @@ def match_heads(matcher: Matcher) -> None:
             if head := linear(matcher.tracer(node), out, width.at, width.size):
                 with matcher.attempt(node):
                     matcher.take(fusions.plain_head(node, rows, head))
+
+
+def match(matcher: Matcher) -> None:
+    _match_blocks(matcher)
+    _match_heads(matcher)

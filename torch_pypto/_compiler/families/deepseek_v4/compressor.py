@@ -10,7 +10,7 @@ from torch.fx.experimental.symbolic_shapes import guard_scalar
 
 from ...._runtime.errors import DeclinedError, Reason
 from ...graph import nodes
-from ...graph.elements import Element, Tracer
+from ...graph.elements import Element, Rows, Tracer
 from ...graph.formulas import of_index
 from ...graph.indices import Axis, Size
 from ...graph.nodes import nearest
@@ -18,7 +18,7 @@ from ...patterns.attention import Axes
 from ...patterns.cache import CacheWrite, indexed_write
 from ...patterns.choices import Product, filled_where, product
 from ...patterns.counts import Counts
-from ...patterns.primitives import Norm, Rows, both_orders, mismatch, need, parameter
+from ...patterns.primitives import Norm, both_orders, mismatch, need, parameter
 from ...patterns.rope import Rope
 from .reading import Projection, normed, projection, softmax, turned_tail
 
@@ -32,7 +32,7 @@ class Grouping(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Pool:
+class Compressor:
     """`entries` has no target if attention reads this step's alone."""
 
     axes: tuple[Axis, Axis, Axis]  # of the entries
@@ -128,10 +128,10 @@ def _extent(node: Node, axis: Axis) -> int:
     return 1 if axis.size == 1 else nodes.value(node).shape[nodes.shape(node).index(axis.size)]
 
 
-def pool(
+def compressor(
     tracer: Tracer, e: Element, axes: Axes, entry: Axis, d: Axis, counts: Counts | None = None
-) -> Pool:
-    """`e` is over the batch, `entry` and `d`. `counts` are those of another pool of the layer."""
+) -> Compressor:
+    """`e` is over the batch, `entry` and `d`. `counts` are those of the layer's other one."""
     entries, group, where = indexed_write(tracer, e, axes.batch, entry, d)
     plain, rope = turned_tail(tracer, entries.new, d, "the entries")
     norm = normed(tracer, plain, d, "the entries")
@@ -151,7 +151,7 @@ def pool(
     if not guard_scalar(groups * grouping.rate >= tokens):
         raise mismatch("fewer groups are pooled than the step may close", entries.new)
     written = CacheWrite(norm.x, state, state.all_input_nodes[0])
-    return Pool(
+    return Compressor(
         (axes.batch, entry, d),
         grouping,
         counts,

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from torch.fx import Node
 
 from ...graph import nodes
-from ...graph.elements import Element, Tracer
+from ...graph.elements import Element, Rows, Tracer
 from ...graph.indices import Axis, Index
 from ...patterns.choices import product, summed
-from ...patterns.primitives import Norm, Rows, both_orders, mismatch, need, parameter
+from ...patterns.primitives import Norm, both_orders, mismatch, need, parameter
 from .reading import (
     Projection,
     every_element,

@@ -6,9 +6,9 @@ import torch
 from torch.fx import Node
 
 from ...graph import nodes
-from ...graph.elements import Element, Tracer
+from ...graph.elements import Element, Rows, Tracer
 from ...graph.indices import ZERO, Axis, Index, Size
-from ...patterns.primitives import Norm, Rows, linear, mismatch, need, rms_norm, weightless_norm
+from ...patterns.primitives import Norm, linear, mismatch, need, rms_norm, weightless_norm
 from ...patterns.rope import Rope, rotations
 
 
@@ -59,10 +59,10 @@ def projection(
 ) -> Projection:
     """`e` as output `feature` of `count`. The input's axis is called `depth`."""
     found = linear(tracer, e, feature, count)
-    if found is None or found.bias or found.scale:
+    if found is None or not found.is_plain:
         raise mismatch(f"{what} are not a projection by a float weight alone", tracer.source(e))
     axis = Axis(depth, found.depth.size)
-    return Projection(found.weight, found.x.replace(found.depth, axis.at), axis)
+    return Projection(found.weight.values, found.x.replace(found.depth, axis.at), axis)
 
 
 def normed(tracer: Tracer, e: Element, axis: Axis, what: str) -> Norm:

@@ -24,7 +24,7 @@ from ...patterns.choices import (
 )
 from ...patterns.primitives import mismatch, need
 from ...patterns.rope import Rope
-from .compressor import Pool, pool
+from .compressor import Compressor, compressor
 from .reading import Projection, projection, turned_tail
 
 _OPEN = "the entries that a token may see are not those of its closed groups"
@@ -37,11 +37,11 @@ class Indexer:
     query: Projection
     rope: Rope
     weights: Projection
-    keys: Pool
+    keys: Compressor
     top_k: int
 
 
-def _check_hidden(hidden: Element, main: Pool) -> None:
+def _check_hidden(hidden: Element, main: Compressor) -> None:
     """Padding must see no entry, and a real token just those of closed groups."""
     counts, entry = main.counts, of_index(main.axes[1].at)
     wanted = entry >= sympy.floor((counts.before + 1) / main.grouping.rate)
@@ -76,7 +76,7 @@ def _top(tracer: Tracer, chosen: Along, entry: Axis) -> tuple[Top, int]:
     return top, int(top_k)
 
 
-def _indexer(tracer: Tracer, chosen: Along, axes: Axes, main: Pool) -> Indexer:
+def _indexer(tracer: Tracer, chosen: Along, axes: Axes, main: Compressor) -> Indexer:
     entry = main.axes[1]
     top, top_k = _top(tracer, chosen, entry)
     scores, hidden = need(filled_where(tracer, top.scores, -math.inf), _OPEN, top.scores)
@@ -89,7 +89,7 @@ def _indexer(tracer: Tracer, chosen: Along, axes: Axes, main: Pool) -> Indexer:
         if not dot or first * second <= 0:  # any positive factor leaves the order as it is
             continue
         head, d = total.axis, dot.axis
-        keys = pool(tracer, dot.right, axes, entry, d, main.counts)
+        keys = compressor(tracer, dot.right, axes, entry, d, main.counts)
         need(keys.grouping == main.grouping, "the indexer groups tokens differently", keys.norm.x)
         query, rope = turned_tail(tracer, dot.left, d, "the indexer's queries")
         feature, count = head.at * d.size + d.at, head.size * d.size
@@ -103,7 +103,7 @@ def _indexer(tracer: Tracer, chosen: Along, axes: Axes, main: Pool) -> Indexer:
     raise mismatch(detail, scores)
 
 
-def selection(tracer: Tracer, bias: Element, axes: Axes, main: Pool) -> Indexer | None:
+def selection(tracer: Tracer, bias: Element, axes: Axes, main: Compressor) -> Indexer | None:
     """`bias` is added to the scores of `main`'s entries. None if it shows all closed groups."""
     shown, hidden = need(filled_where(tracer, bias, -math.inf), _OPEN, tracer.source(bias))
     need(is_filled(tracer, shown, 0), "the scores of the entries have a bias", shown)
@@ -119,7 +119,7 @@ def _holds_the_same(a: Node, b: Node) -> bool:
     return first.dtype == second.dtype and (first.is_meta or torch.equal(first, second))
 
 
-def twin_inputs(main: Pool, rope: Rope, indexer: Indexer) -> list[tuple[Node, Node]]:
+def twin_inputs(main: Compressor, rope: Rope, indexer: Indexer) -> list[tuple[Node, Node]]:
     """The pairs of graph inputs that must stay equal for the indexer's RoPE to be attention's.
 
     Modules keep their own copies of the frequencies, and the op has one table for them all.

@@ -10,16 +10,16 @@ from torch.utils._sympy.functions import Where
 
 from ...._runtime.errors import DeclinedError, Reason
 from ...graph import nodes
-from ...graph.elements import Element, Tracer
+from ...graph.elements import Element, Rows, Tracer
 from ...graph.formulas import Formulas, of_index
 from ...graph.indices import Axis, Index
 from ...graph.nodes import nearest
 from ...patterns.attention import Attention, Axes, Mask, behind_moves, is_attention
 from ...patterns.cache import CacheWrite, cache_write
 from ...patterns.choices import product
-from ...patterns.primitives import Norm, Rows, both_orders, mismatch, need, parameter
+from ...patterns.primitives import Norm, both_orders, mismatch, need, parameter
 from ...patterns.rope import Rope
-from .compressor import Pool, pool
+from .compressor import Compressor, compressor
 from .reading import (
     Projection,
     is_whole,
@@ -65,7 +65,7 @@ class Windowed:
     attention: Attention
     span: int | None
     sinks: Rows
-    pools: list[Pool]  # none, attention's, or that and the indexer's
+    compressors: list[Compressor]  # none, attention's, or that and the indexer's
     indexer: Indexer | None
     twins: list[tuple[Node, Node]]
     o_down: Rows
@@ -199,19 +199,19 @@ def windowed(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Windo
     queries, keys = _queries(tracer, attention.query, axes), _keys(tracer, cache.new, axes)
     need(queries.rope == keys.rope == undone, "RoPE differs between queries, keys and outputs", e)
 
-    pools, indexer, twins = list[Pool](), None, list[tuple[Node, Node]]()
+    compressors, indexer, twins = list[Compressor](), None, list[tuple[Node, Node]]()
     if entry.size != 0:
-        pools.append(main := pool(tracer, entries, axes, entry, axes.d))
+        compressors.append(main := compressor(tracer, entries, axes, entry, axes.d))
         need(main.rope.pair == undone.pair, "the entries' RoPE has another width", main.norm.x)
         if indexer := selection(tracer, bias, axes, main):
-            pools.append(indexer.keys)
+            compressors.append(indexer.keys)
             is_shared = (indexer.query.x, indexer.query.depth) == (queries.up.x, queries.up.depth)
             need(is_shared, "the indexer has low-rank queries of its own", indexer.query.x)
             twins = twin_inputs(main, undone, indexer)
 
-    x, norms = queries.down.x, (queries.norm, keys.norm, *(each.norm for each in pools))
+    x, norms = queries.down.x, (queries.norm, keys.norm, *(each.norm for each in compressors))
     readers = [queries.down, keys.down, *([indexer.weights] if indexer else [])]
-    readers += [reader for each in pools for reader in (each.values, each.gates)]
+    readers += [reader for each in compressors for reader in (each.values, each.gates)]
     need(all((r.x, r.depth) == (x, width) for r in readers), "attention has several inputs", x)
     need(all(norm.eps == queries.head_eps for norm in norms), "attention's norms differ in eps", x)
     return Windowed(
@@ -223,7 +223,7 @@ def windowed(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Windo
         attention,
         _span(tracer, attention),
         sinks,
-        pools,
+        compressors,
         indexer,
         twins,
         o_down,

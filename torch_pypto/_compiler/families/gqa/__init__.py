@@ -7,6 +7,7 @@ from torch.fx import Node
 from ...._runtime.errors import DeclinedError, Reason
 from ...graph import nodes
 from ...passes.matching import Matcher, is_fusable
+from ...passes.region import Fusion
 from ...patterns import stages
 from ...patterns.attention import Attention, attention, behind_moves, is_attention, shared_mask
 from ...patterns.feed_forward import Mlp
@@ -15,7 +16,7 @@ from ..moe import output_moe
 from . import fusions
 
 
-def _layer(matcher: Matcher, front: stages.Front, found: Attention, end: Node) -> fusions.Fusion:
+def _layer(matcher: Matcher, front: stages.Front, found: Attention, end: Node) -> Fusion:
     mask, tracer = shared_mask(matcher.tracer(found.out.node), found), matcher.tracer(end)
     back = stages.back(tracer, end, found.axes.rows)
     if not (back and isinstance(back.block, Mlp) and stages.joins(tracer, front, found, back)):
@@ -41,7 +42,7 @@ def _layer_or_stages(matcher: Matcher, node: Node, end: Node | None) -> None:
     matcher.take(fusions.paged_attention(found, keys, values, shared_mask(tracer, found)))
 
 
-def match_layers(matcher: Matcher) -> None:
+def _match_layers(matcher: Matcher) -> None:
     backs: dict[Node, stages.Back] = {}
     for node in matcher.free(lambda node: nodes.name(node) == "add" and is_fusable(node)):
         with matcher.attempt(node):
@@ -67,7 +68,7 @@ def match_layers(matcher: Matcher) -> None:
             )
 
 
-def match_heads(matcher: Matcher) -> None:
+def _match_heads(matcher: Matcher) -> None:
     projections = filter(is_projection, matcher.timeline.nodes)
     inputs = [behind_moves(each.all_input_nodes[0]) for each in projections]
     for node in matcher.free(lambda node: is_projection(node) and is_fusable(node)):
@@ -79,3 +80,8 @@ def match_heads(matcher: Matcher) -> None:
             siblings = inputs.count(behind_moves(node.all_input_nodes[0]))
             with suppress(DeclinedError) if siblings > 1 else matcher.attempt(node):
                 matcher.take(fusions.lm_head(head))
+
+
+def match(matcher: Matcher) -> None:
+    _match_layers(matcher)
+    _match_heads(matcher)

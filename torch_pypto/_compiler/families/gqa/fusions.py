@@ -1,7 +1,5 @@
 """Each way to replace a part of the graph with one op: what it covers, and its arguments."""
 
-from collections.abc import Callable
-
 import torch
 from torch import Tensor
 from torch.fx import Node
@@ -9,7 +7,7 @@ from torch.fx import Node
 from ...._ops.families import gqa
 from ...._runtime.errors import DeclinedError, Reason
 from ...graph import nodes
-from ...graph.builder import Builder, aten
+from ...graph.builder import Builder
 from ...graph.elements import Element
 from ...passes.region import Fusion
 from ...patterns.attention import Attention, Axes, Mask
@@ -17,61 +15,46 @@ from ...patterns.feed_forward import Mlp
 from ...patterns.primitives import Linear
 from ...patterns.stages import Back, Block, Front, Head
 from ..arguments import (
-    Named,
+    Arguments,
     attention_arguments,
+    back_arguments,
+    block_arguments,
     check_dtypes,
     float_weights,
-    gain,
+    heads_first,
+    mlp_arguments,
+    optional,
+    output_arguments,
     pages,
-    projection_arguments,
     rope_table,
     shaped_like,
     slots,
     token_count,
     token_matrix,
+    weight,
 )
 
 
-def _front_arguments(b: Builder, front: Front, axes: Axes, like: Tensor) -> Named:
+def _front_arguments(b: Builder, front: Front, axes: Axes, like: Tensor) -> Arguments:
     dtype, rope, head_norm = like.dtype, front.q.rope, front.q.norm or front.k.norm
-    return {
-        "hidden": token_matrix(b, front.norm.x, axes.rows, front.v.depth, dtype),
-        "attn_norm": gain(b, front.norm, dtype),
-        "attn_norm_bias": b.parameter(front.norm.bias, dtype),
-        **projection_arguments(b, dtype, q=front.q.projection, k=front.k.projection, v=front.v),
-        "q_norm": gain(b, front.q.norm, dtype),
-        "k_norm": gain(b, front.k.norm, dtype),
-        "cos": rope_table(b, rope.cos, rope, axes),
-        "sin": rope_table(b, rope.sin, rope, axes),
-        "key_cache": pages(b, front.keys, axes, like),
-        "value_cache": pages(b, front.values, axes, like),
-        "slots": slots(b, front.keys, axes, like.device),
-        "eps": front.norm.eps,
-        "qk_eps": head_norm.eps if head_norm and head_norm.eps != front.norm.eps else None,
-        "interleaved": rope.interleaved,
-    }
-
-
-def _back_arguments(b: Builder, back: Back) -> Named:
-    dtype = nodes.value(back.out).dtype
-    return projection_arguments(b, dtype, o=back.o) | {
-        "mlp_norm": gain(b, back.norm, dtype),
-        "mlp_norm_bias": b.parameter(back.norm.bias, dtype),
-        "eps": back.norm.eps,
-    }
-
-
-def output_arguments(b: Builder, back: Back) -> Named:
-    """Those of an op that begins at the output projection, up to its feed-forward block."""
-    dtype = nodes.value(back.out).dtype
-    return _back_arguments(b, back) | {
-        "hidden": token_matrix(b, back.hidden, back.rows, back.width, dtype),
-        "attended": token_matrix(b, back.o.x, back.rows, back.o.depth, dtype),
-    }
-
-
-def _mlp_arguments(b: Builder, mlp: Mlp, dtype: torch.dtype) -> Named:
-    return projection_arguments(b, dtype, gate=mlp.gate, up=mlp.up, down=mlp.down)
+    return Arguments(
+        hidden=token_matrix(b, front.norm.x, axes.rows, front.v.depth, dtype),
+        attn_norm=b.parameter(front.norm.weight, dtype),
+        attn_norm_bias=optional(b, front.norm.bias, dtype),
+        q=weight(b, front.q.projection, dtype),
+        k=weight(b, front.k.projection, dtype),
+        v=weight(b, front.v, dtype),
+        q_norm=optional(b, front.q.norm and front.q.norm.weight, dtype),
+        k_norm=optional(b, front.k.norm and front.k.norm.weight, dtype),
+        cos=rope_table(b, rope.cos, rope, axes),
+        sin=rope_table(b, rope.sin, rope, axes),
+        key_cache=pages(b, front.keys, axes, like),
+        value_cache=pages(b, front.values, axes, like),
+        slots=slots(b, front.keys, axes, like.device),
+        eps=front.norm.eps,
+        qk_eps=head_norm.eps if head_norm and head_norm.eps != front.norm.eps else None,
+        interleaved=rope.interleaved,
+    )
 
 
 def _front_operands(front: Front, dtype: torch.dtype) -> list[Node]:
@@ -88,23 +71,12 @@ def _front_operands(front: Front, dtype: torch.dtype) -> list[Node]:
 def _check_mlp(mlp: Mlp, dtype: torch.dtype) -> None:
     if mlp.limit is not None:
         raise DeclinedError(Reason.PATTERN, "the MLP is not SwiGLU: it has clamp")
-    check_dtypes(dtype, *float_weights(mlp.gate, mlp.up, mlp.down))
+    check_dtypes(dtype, *float_weights(*mlp.projections))
 
 
 def _check_back(back: Back, mlp: Mlp, dtype: torch.dtype) -> None:
     _check_mlp(mlp, dtype)
     check_dtypes(dtype, back.out, *float_weights(back.o))
-
-
-def heads_first(out: Node, axes: Axes) -> Callable[[Builder, Node], Node]:
-    def finish(b: Builder, result: Node) -> Node:
-        shape = (axes.batch.size, axes.token.size, *nodes.shape(out)[1::2])
-        heads = b.call(aten.transpose.int, b.reshape(result, shape), 1, 2)
-        # Later views were traced against the strides that this node had.
-        same = b.call(aten.contiguous.default, heads) if nodes.value(out).is_contiguous() else heads
-        return b.cast(same, nodes.value(out).dtype)
-
-    return finish
 
 
 def whole_layer(
@@ -113,13 +85,13 @@ def whole_layer(
     like = nodes.value(attention.out.node)
     _check_back(back, mlp, like.dtype)
 
-    def arguments(b: Builder) -> Named:
+    def arguments(b: Builder) -> Arguments:
         return (
             _front_arguments(b, front, attention.axes, like)
             | attention_arguments(b, attention, mask, like.device)
-            | _back_arguments(b, back)
-            | _mlp_arguments(b, mlp, like.dtype)
-            | {"scale": attention.scale * front.query_scale}
+            | back_arguments(b, back)
+            | mlp_arguments(b, mlp, like.dtype)
+            | Arguments(scale=attention.scale * front.query_scale)
         )
 
     return Fusion(
@@ -159,16 +131,16 @@ def paged_attention(
     like = nodes.value(out)
     check_dtypes(like.dtype, keys.node, values.node)
 
-    def arguments(b: Builder) -> Named:
+    def arguments(b: Builder) -> Arguments:
         order = [axes.batch, axes.position, axes.kv_head, axes.d]
         shape = [token_count(axes.rows), axes.kv_head.size * axes.group.size, axes.d.size]
         by_head = [*axes.rows, axes.kv_head, axes.group, axes.d]
-        return attention_arguments(b, attention, mask, like.device) | {
-            "query": b.tokens(attention.query, by_head, shape, like.dtype),
-            "key_cache": b.view(keys, order),
-            "value_cache": b.view(values, order),
-            "scale": attention.scale,
-        }
+        return attention_arguments(b, attention, mask, like.device) | Arguments(
+            query=b.tokens(attention.query, by_head, shape, like.dtype),
+            key_cache=b.view(keys, order),
+            value_cache=b.view(values, order),
+            scale=attention.scale,
+        )
 
     operands = [keys.node, values.node, *([mask.element.node] if mask else [])]
     finish = heads_first(out, axes)
@@ -183,7 +155,7 @@ def output_mlp(back: Back, mlp: Mlp) -> Fusion:
         back.out,
         [back.hidden.node, back.o.x.node],
         [],
-        lambda b: output_arguments(b, back) | _mlp_arguments(b, mlp, dtype),
+        lambda b: output_arguments(b, back) | mlp_arguments(b, mlp, dtype),
         shaped_like(back.out),
     )
 
@@ -194,12 +166,12 @@ def attention_block(
     like = nodes.value(attention.out.node)
     check_dtypes(like.dtype, *float_weights(o))
 
-    def arguments(b: Builder) -> Named:
+    def arguments(b: Builder) -> Arguments:
         return (
             _front_arguments(b, front, attention.axes, like)
             | attention_arguments(b, attention, mask, like.device)
-            | projection_arguments(b, like.dtype, o=o)
-            | {"scale": attention.scale * front.query_scale, "residual": False}
+            | Arguments(o=weight(b, o, like.dtype))
+            | Arguments(scale=attention.scale * front.query_scale, residual=False)
         )
 
     operands = _front_operands(front, like.dtype) + ([mask.element.node] if mask else [])
@@ -214,16 +186,6 @@ def attention_block(
     )
 
 
-def block_arguments(b: Builder, block: Block) -> Named:
-    return {
-        "hidden": token_matrix(b, block.norm.x, block.rows, block.depth, block.dtype),
-        "mlp_norm": gain(b, block.norm, block.dtype),
-        "mlp_norm_bias": b.parameter(block.norm.bias, block.dtype),
-        "eps": block.norm.eps,
-        "residual": False,
-    }
-
-
 def mlp_block(block: Block, mlp: Mlp) -> Fusion:
     _check_mlp(mlp, block.dtype)
     return Fusion(
@@ -231,7 +193,7 @@ def mlp_block(block: Block, mlp: Mlp) -> Fusion:
         block.out,
         [block.norm.x.node, mlp.x.node],  # the norm's result may feed another block too
         [],
-        lambda b: block_arguments(b, block) | _mlp_arguments(b, mlp, block.dtype),
+        lambda b: block_arguments(b, block) | mlp_arguments(b, mlp, block.dtype),
         shaped_like(block.out),
     )
 
@@ -240,12 +202,13 @@ def lm_head(head: Head) -> Fusion:
     dtype = nodes.value(head.out).dtype
     check_dtypes(dtype, *float_weights(head.projection))
 
-    def arguments(b: Builder) -> Named:
-        return projection_arguments(b, dtype, head=head.projection) | {
-            "hidden": token_matrix(b, head.norm.x, head.rows, head.projection.depth, dtype),
-            "final_norm": gain(b, head.norm, dtype),
-            "final_norm_bias": b.parameter(head.norm.bias, dtype),
-            "eps": head.norm.eps,
-        }
+    def arguments(b: Builder) -> Arguments:
+        return Arguments(
+            head=weight(b, head.projection, dtype),
+            hidden=token_matrix(b, head.norm.x, head.rows, head.projection.depth, dtype),
+            final_norm=b.parameter(head.norm.weight, dtype),
+            final_norm_bias=optional(b, head.norm.bias, dtype),
+            eps=head.norm.eps,
+        )
 
     return Fusion(gqa.LM_HEAD, head.out, [head.norm.x.node], [], arguments, shaped_like(head.out))

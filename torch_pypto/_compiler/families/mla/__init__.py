@@ -4,8 +4,8 @@ from torch.fx import Node
 
 from ...graph.elements import Tracer
 from ...passes.matching import Matcher, is_fusable
+from ...passes.region import Fusion
 from ...patterns.attention import is_attention, shared_mask
-from ..gqa.fusions import Fusion
 from . import fusions
 from .expansion import Expansion, expansion
 from .indexer import indexer
@@ -30,7 +30,7 @@ def _front_or_attention(matcher: Matcher, node: Node) -> None:
     matcher.take(fusions.latent_attention(found, *caches, shared_mask(tracer, found.attention)))
 
 
-def match_attention(matcher: Matcher) -> None:
+def match(matcher: Matcher) -> None:
     for node in matcher.free(lambda node: is_attention(node) and is_fusable(node)):
         with matcher.attempt(node):
             _front_or_attention(matcher, node)

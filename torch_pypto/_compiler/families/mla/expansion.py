@@ -6,10 +6,10 @@ from torch.fx import Node
 
 from ...._runtime.errors import DeclinedError
 from ...graph import nodes
-from ...graph.elements import Element, Tracer
+from ...graph.elements import Element, Rows, Tracer
 from ...graph.indices import ZERO, Axis, Index
 from ...patterns.attention import Attention, uneven_attention
-from ...patterns.primitives import Rows, is_projection, linear, mismatch
+from ...patterns.primitives import is_projection, linear, mismatch
 
 
 @dataclass(frozen=True)
@@ -54,8 +54,10 @@ def expansion(tracer: Tracer, node: Node) -> Expansion | None:
     keys = linear(tracer, found.keys.replace(axes.d, plain.at), first + plain.at, rows)
     if up is None or up != keys or up.x.depends_on(head, plain, value):
         raise mismatch("keys and values are not the parts of one projection of a latent", values)
-    if up.bias or up.scale:
-        raise mismatch("an up-projection with a bias or in int8 cannot be absorbed", values)
+    if not up.is_plain:
+        raise mismatch(
+            "an up-projection that is quantised or has a bias cannot be absorbed", values
+        )
     rope_keys, rank = (
         found.keys.replace(axes.d, turned.at + plain.size),
         Axis("rank", up.depth.size),
@@ -64,4 +66,6 @@ def expansion(tracer: Tracer, node: Node) -> Expansion | None:
         raise mismatch("the rotated part of the keys differs between heads", rope_keys)
     # Not at their sources, which may lie before the write to a cache.
     latents = values.moved(values.node.all_input_nodes[0], -1, rank.at)
-    return Expansion(found, up.weight, latents, rope_keys.replace(head, ZERO), rank, plain, turned)
+    return Expansion(
+        found, up.weight.values, latents, rope_keys.replace(head, ZERO), rank, plain, turned
+    )

@@ -12,25 +12,27 @@ from ...graph import nodes
 from ...graph.builder import Builder, aten
 from ...graph.elements import Element
 from ...graph.indices import Axis
+from ...passes.region import Fusion
 from ...patterns.attention import Axes, Mask
 from ...patterns.cache import CacheWrite
 from ...patterns.primitives import Linear
 from ..arguments import (
-    Named,
+    Arguments,
     attention_arguments,
     check_dtypes,
     float_weights,
-    gain,
+    heads_first,
     model_or_fp32,
+    optional,
     pages,
-    projection_arguments,
+    plain_weight,
     rope_table,
     shaped_like,
     slots,
     token_count,
     token_matrix,
+    weight,
 )
-from ..gqa.fusions import Fusion, heads_first
 from .expansion import Expansion
 from .indexer import Indexer
 from .prolog import Prolog
@@ -54,27 +56,28 @@ def _rows(b: Builder, write: CacheWrite, axes: Axes, d: Axis, like: Tensor) -> N
     return b.call(aten.squeeze.dim, pages(b, write, one_head, like), 2)
 
 
-def _prolog_arguments(b: Builder, prolog: Prolog, found: Expansion, like: Tensor) -> Named:
+def _prolog_arguments(b: Builder, prolog: Prolog, found: Expansion, like: Tensor) -> Arguments:
     axes, dtype, kv, q = found.attention.axes, like.dtype, prolog.kv_low, prolog.q_low
-    named = {
-        "hidden": token_matrix(b, prolog.norm.x, axes.rows, kv.down.depth, dtype),
-        "attn_norm": gain(b, prolog.norm, dtype),
-        "attn_norm_bias": b.parameter(prolog.norm.bias, dtype),
-        **projection_arguments(b, dtype, q_up=prolog.q_up, kv_down=kv.down),
-        "kv_norm": model_or_fp32(b, kv.norm.weight, dtype),
-        "cos": rope_table(b, prolog.rope.cos, prolog.rope, axes),
-        "sin": rope_table(b, prolog.rope.sin, prolog.rope, axes),
-        "latent_cache": _rows(b, prolog.latents, axes, found.rank, like),
-        "rope_cache": _rows(b, prolog.rope_keys, axes, found.turned, like),
-        "slots": slots(b, prolog.latents, axes, like.device),
-        "heads": found.heads,
-        "eps": prolog.norm.eps,
-        "qk_eps": kv.norm.eps,
-        "deinterleave": prolog.deinterleave,
-    }
+    named = Arguments(
+        hidden=token_matrix(b, prolog.norm.x, axes.rows, kv.down.depth, dtype),
+        attn_norm=b.parameter(prolog.norm.weight, dtype),
+        attn_norm_bias=optional(b, prolog.norm.bias, dtype),
+        q_up=weight(b, prolog.q_up, dtype),
+        kv_down=weight(b, kv.down, dtype),
+        kv_norm=model_or_fp32(b, kv.norm.weight, dtype),
+        cos=rope_table(b, prolog.rope.cos, prolog.rope, axes),
+        sin=rope_table(b, prolog.rope.sin, prolog.rope, axes),
+        latent_cache=_rows(b, prolog.latents, axes, found.rank, like),
+        rope_cache=_rows(b, prolog.rope_keys, axes, found.turned, like),
+        slots=slots(b, prolog.latents, axes, like.device),
+        heads=found.heads,
+        eps=prolog.norm.eps,
+        qk_eps=kv.norm.eps,
+        deinterleave=prolog.deinterleave,
+    )
     if q:
-        named |= projection_arguments(b, dtype, q_down=q.down)
-        named["q_down_norm"] = model_or_fp32(b, q.norm.weight, dtype)
+        named |= Arguments(q_down=weight(b, q.down, dtype))
+        named.q_down_norm = model_or_fp32(b, q.norm.weight, dtype)
     return named
 
 
@@ -99,24 +102,26 @@ def zero(dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.zeros((), dtype=dtype, device=device)
 
 
-def _indexer_arguments(b: Builder, indexer: Indexer, axes: Axes, like: Tensor) -> Named:
+def _indexer_arguments(b: Builder, indexer: Indexer, axes: Axes, like: Tensor) -> Arguments:
     dtype, key, lookup = like.dtype, indexer.key, indexer.selection.lookup
     context, counts = b.size(axes.position.size), indexer.counts
     hidden = b.view(indexer.selection.hidden, [*axes.rows, indexer.selection.candidate])
     mask = b.shared(unpaged.additive_mask, hidden, -torch.inf, 0.0)
     history, offset = b.view(lookup.counts, [axes.batch, lookup.step]), b.view(lookup.offset, [])
-    return projection_arguments(b, dtype, index_q=indexer.query, index_k=key.projection) | {
-        "index_norm": b.parameter(key.weight, dtype),
-        "index_norm_bias": b.parameter(key.bias, dtype),
-        "index_eps": key.eps,
-        "index_head_weight": model_or_fp32(b, indexer.weights.weight, dtype),
-        "index_cache": _index_cache(b, indexer.cache, like),
-        "index_slots": b.shared(counted_slots, b.view(counts.element, counts.axes), context),
-        "index_mask": mask,
-        "index_lengths": b.shared(unpaged.masked_lengths, mask),
-        "index_positions": b.shared(counted_positions, history, offset, context),
-        "top_k": indexer.selection.top_k,
-    }
+    return Arguments(
+        index_q=weight(b, indexer.query, dtype),
+        index_k=weight(b, key.projection, dtype),
+        index_norm=b.parameter(key.weight, dtype),
+        index_norm_bias=b.parameter(key.bias, dtype),
+        index_eps=key.eps,
+        index_head=plain_weight(b, indexer.weights.weight.values, dtype),
+        index_cache=_index_cache(b, indexer.cache, like),
+        index_slots=b.shared(counted_slots, b.view(counts.element, counts.axes), context),
+        index_mask=mask,
+        index_lengths=b.shared(unpaged.masked_lengths, mask),
+        index_positions=b.shared(counted_positions, history, offset, context),
+        top_k=indexer.selection.top_k,
+    )
 
 
 def _operands(prolog: Prolog, found: Expansion, dtype: torch.dtype) -> list[Node]:
@@ -145,13 +150,13 @@ def mla_front(found: Expansion, prolog: Prolog, seen: Indexer | Mask | None) -> 
         operands += _index_operands(indexer, like.dtype)
         writes.append(indexer.cache)
 
-    def arguments(b: Builder) -> Named:
+    def arguments(b: Builder) -> Arguments:
         return (
             _prolog_arguments(b, prolog, found, like)
-            | (_indexer_arguments(b, indexer, axes, like) if indexer else {})
+            | (_indexer_arguments(b, indexer, axes, like) if indexer else Arguments())
             | attention_arguments(b, attention, mask, like.device)
-            | {"kv_up_weight": b.parameter(found.up, like.dtype)}
-            | {"scale": attention.scale * prolog.query_scale}
+            | Arguments(kv_up=plain_weight(b, found.up, like.dtype))
+            | Arguments(scale=attention.scale * prolog.query_scale)
         )
 
     finish = heads_first(out, axes)
@@ -162,8 +167,8 @@ def mla_block(front: Fusion, o: Linear, out: Node) -> Fusion:
     dtype = nodes.value(front.out).dtype
     check_dtypes(dtype, *float_weights(o))
 
-    def arguments(b: Builder) -> Named:
-        return front.arguments(b) | projection_arguments(b, dtype, o=o) | {"residual": False}
+    def arguments(b: Builder) -> Arguments:
+        return front.arguments(b) | Arguments(o=weight(b, o, dtype), residual=False)
 
     return replace(
         front, contract=mla.MLA_BLOCK, out=out, arguments=arguments, finish=shaped_like(out)
@@ -177,16 +182,16 @@ def latent_attention(
     like = nodes.value(out)
     check_dtypes(like.dtype, found.up.node, latents.node, rope_keys.node)
 
-    def arguments(b: Builder) -> Named:
+    def arguments(b: Builder) -> Arguments:
         shape = [token_count(axes.rows), found.heads, axes.d.size]
         by_head = [*axes.rows, axes.kv_head, axes.d]
-        return attention_arguments(b, attention, mask, like.device) | {
-            "query": b.tokens(attention.query, by_head, shape, like.dtype),
-            "kv_up_weight": b.parameter(found.up, like.dtype),
-            "latent_cache": b.view(latents, [axes.batch, axes.position, found.rank]),
-            "rope_cache": b.view(rope_keys, [axes.batch, axes.position, found.turned]),
-            "scale": attention.scale,
-        }
+        return attention_arguments(b, attention, mask, like.device) | Arguments(
+            query=b.tokens(attention.query, by_head, shape, like.dtype),
+            kv_up=plain_weight(b, found.up, like.dtype),
+            latent_cache=b.view(latents, [axes.batch, axes.position, found.rank]),
+            rope_cache=b.view(rope_keys, [axes.batch, axes.position, found.turned]),
+            scale=attention.scale,
+        )
 
     operands = [latents.node, rope_keys.node, *([mask.element.node] if mask else [])]
     query, finish = attention.query.node, heads_first(out, axes)

@@ -9,14 +9,14 @@ import sympy
 
 from ...._runtime.errors import DeclinedError, Reason
 from ...graph import nodes
-from ...graph.elements import Element, Tracer
+from ...graph.elements import Element, Rows, Tracer
 from ...graph.formulas import of_index
 from ...graph.indices import Axis, Index
 from ...patterns.attention import Axes
 from ...patterns.cache import CacheWrite, indexed_write
 from ...patterns.choices import Product, filled_where, is_filled, product
 from ...patterns.counts import Counts
-from ...patterns.primitives import Linear, Rows, linear, mismatch, need, parameter
+from ...patterns.primitives import Linear, linear, mismatch, need, parameter
 from ...patterns.rope import Rope
 from .prolog import Prolog, T, turn
 from .selection import Selection
@@ -133,7 +133,7 @@ def indexer(tracer: Tracer, found: Selection, axes: Axes, prolog: Prolog) -> Ind
     query = _turned_start(tracer, queries, d, prolog.rope, projected)
     key = _turned_start(tracer, cache.new, d, prolog.rope, partial(_layer_norm, tracer, d=d))
     weighing = linear(tracer, weights, head.at, head.size)
-    if not weighing or weighing.scale or any(p.bias for p in (query, key.projection, weighing)):
+    if not weighing or not weighing.is_plain or query.weight.bias or key.projection.weight.bias:
         raise mismatch("the indexer has a bias, or head weights that are not a projection", weights)
     x = prolog.kv_low.down.x
     if (query.x, key.projection.x, weighing.x) != (prolog.q_up.x, x, x):

@@ -87,7 +87,7 @@ def prolog(tracer: Tracer, found: Expansion) -> Prolog:
     q = turn(tracer, tail, turned, lambda e, at: q_up(e, at + plain.size), "the queries")
     if q_up(query.replace(axes.d, plain.at), plain.at) != q.source:
         raise mismatch("the parts of a query are not of one projection", query)
-    if q.source.bias:
+    if q.source.weight.bias:
         raise mismatch("the queries' projection has a bias", query)
     k = turn(tracer, rope_keys.new, turned, kv_down, "the keys")
     if (q.rope, q.neighbours) != (k.rope, k.neighbours):

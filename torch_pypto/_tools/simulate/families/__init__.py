@@ -1,18 +1,18 @@
-"""The model families that can be priced."""
+"""Each family's `PRESETS`, and its `from_config`, which give a `Shape` to be priced."""
 
 from typing import Any
 
-from ..workload import Family, Shape
-from . import deepseek_v4, gqa, mla, qwen_moe
+from ...._ops.families import modules_in
+from ..workload import Shape
 
-_FAMILIES: tuple[Family, ...] = (gqa, qwen_moe, mla, deepseek_v4)
-_BY_TYPE = {name: family for family in _FAMILIES for name in family.MODEL_TYPES}
-
-PRESETS = {name: shape for family in _FAMILIES for name, shape in family.PRESETS.items()}
+_MODULES = modules_in(__name__)
+PRESETS: dict[str, Shape] = {k: v for each in _MODULES.values() for k, v in each.PRESETS.items()}
 
 
 def shape_of(config: Any) -> Shape:
     """`config` is transformers'."""
-    if config.model_type not in _BY_TYPE:
-        raise ValueError(f"simulate takes {', '.join(_BY_TYPE)}, and this is {config.model_type}")
-    return _BY_TYPE[config.model_type].from_config(config)
+    from ...._hf.families import FAMILY_OF_MODEL_TYPE as known
+
+    if config.model_type not in known:
+        raise ValueError(f"simulate takes {', '.join(known)}, and this is {config.model_type}")
+    return _MODULES[known[config.model_type]].from_config(config)

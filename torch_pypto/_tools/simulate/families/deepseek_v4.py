@@ -13,8 +13,6 @@ from ...._ops.operands import Operands
 from ..workload import PAGE_SIZE, Step, Workload, bytes_of
 from .moe import Mixture
 
-MODEL_TYPES = ("deepseek_v4",)
-
 _NAMES = {
     "sliding_attention": "sliding",
     "compressed_sparse_attention": "csa",
@@ -32,7 +30,7 @@ class LayerType(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Hyper:
+class DeepseekV4:
     """`in_stages` prices the attention block of the only type stage by stage, and no experts."""
 
     mixture: Mixture
@@ -95,12 +93,12 @@ class Hyper:
         widths = 2 * (self.kv_rank + self.index_dim) if kind.top_k else self.kv_rank
         pooled = closes * 2 * kind.rate * widths  # values and gates
         seen = min(step.context, self.window) + min(closed, kind.top_k or closed)
-        pools = "pool_kv", "pool_gate", "index_pool_kv", "index_pool_gate", "index_head"
+        compressors = "pool_kv", "pool_gate", "index_pool_kv", "index_pool_gate", "index_head"
         each = step.batch * call.streams.itemsize
         indexed = each * closed * self.index_dim if kind.top_k else 0
         stage_bytes = {
             "streams": bytes_of(call, "mix"),
-            "prolog": bytes_of(call, "q_down", "kv_down", *pools),
+            "prolog": bytes_of(call, "q_down", "kv_down", *compressors),
             "query": bytes_of(call, "q_up", "index_q") + each * pooled + indexed,
             "attention": each * seen * self.kv_rank,
             "groups": bytes_of(call, "o_down"),
@@ -149,7 +147,7 @@ class Hyper:
         )
 
 
-_FLASH = Hyper(
+_FLASH = DeepseekV4(
     Mixture(4096, 256, 6, 2048, 2048),
     (LayerType("sliding"), LayerType("csa", 4, 512), LayerType("hca", 128)),
 )
@@ -159,14 +157,14 @@ PRESETS = {
 }
 
 
-def from_config(config: Any) -> Hyper:
+def from_config(config: Any) -> DeepseekV4:
     inner = config.moe_intermediate_size
     types = (
         LayerType(name, config.compress_rates.get(kind, 0), config.index_topk * (name == "csa"))
         for kind, name in _NAMES.items()
         if kind in config.layer_types
     )
-    return Hyper(
+    return DeepseekV4(
         Mixture(
             config.hidden_size, config.n_routed_experts, config.num_experts_per_tok, inner, inner
         ),

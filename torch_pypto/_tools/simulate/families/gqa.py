@@ -18,14 +18,12 @@ from ...._ops.operands import Operands
 from ...._ops.samples.gqa import Widths
 from ..workload import Step, Workload, bytes_of
 
-MODEL_TYPES = ("llama", "qwen2", "qwen3")
-
 _STAGES = (QKV_ROPE_CACHE, PAGED_ATTENTION, OUTPUT_MLP)
 _BLOCKS = (ATTENTION_BLOCK, MLP_BLOCK)
 
 
 @dataclass(frozen=True)
-class Dense:
+class Gqa:
     widths: Widths
     layers: int
     optional: tuple[str, ...] = ("q_norm", "k_norm")  # the ops' arguments that it has
@@ -68,7 +66,7 @@ class Dense:
 
 
 PRESETS = {
-    name: Dense(Widths(hidden, heads, 8, 128, inner, 151936), layers)
+    name: Gqa(Widths(hidden, heads, 8, 128, inner, 151936), layers)
     for name, hidden, heads, inner, layers in (
         ("qwen3-0.6b", 1024, 16, 3072, 28),
         ("qwen3-1.7b", 2048, 16, 6144, 28),
@@ -80,7 +78,7 @@ PRESETS = {
 }
 
 
-def from_config(config: Any) -> Dense:
+def from_config(config: Any) -> Gqa:
     """Where only some layers slide, this is one of the others."""
     heads = config.num_attention_heads
     widths = Widths(
@@ -97,4 +95,4 @@ def from_config(config: Any) -> Dense:
     norms = ("q_norm", "k_norm") if config.model_type == "qwen3" else ()
     slides = set(getattr(config, "layer_types", None) or ()) == {"sliding_attention"}
     optional = (*norms, *(f"{name}_bias" for name in biased))
-    return Dense(widths, config.num_hidden_layers, optional, config.sliding_window if slides else 0)
+    return Gqa(widths, config.num_hidden_layers, optional, config.sliding_window if slides else 0)

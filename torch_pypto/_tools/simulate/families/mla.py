@@ -10,8 +10,6 @@ from ...._ops.operands import Operands
 from ..workload import Step, Workload, bytes_of
 from .moe import Mixture
 
-MODEL_TYPES = ("deepseek_v3", "deepseek_v32")
-
 _INDEXER = "index_q_weight index_k_weight index_norm index_norm_bias index_head_weight index_cache"
 _FRONT_ALONE = (
     "This is the front of a layer, up to the output projection. The experts are too large for one "
@@ -20,7 +18,7 @@ _FRONT_ALONE = (
 
 
 @dataclass(frozen=True)
-class Latent:
+class Mla:
     """A `q_rank` or `top_k` of 0 leaves out the query's low rank or the indexer."""
 
     mixture: Mixture
@@ -62,7 +60,7 @@ class Latent:
         contract = MLA_BLOCK if step.tp > 1 else MLA_FRONT
         call = self.call(contract, step)
         seen = step.batch * min(step.context, self.top_k or step.context)
-        each = call.kv_up_weight.nbytes // (self.plain_dim + self.value_dim)
+        each = call.kv_up.values.nbytes // (self.plain_dim + self.value_dim)
         row = (self.kv_rank + self.rope_dim) * call.hidden.itemsize
         index = "index_q", "index_k", "index_head"
         stage_bytes = {
@@ -85,14 +83,14 @@ class Latent:
         return self.mixture.after(self.front(step), self.heads * self.value_dim, step)
 
 
-_V3 = Latent(Mixture(7168, 256, 8, 2048, 2048, (4, 8)), 61, 129280, 128, 1536, 512, 128, 64, 128)
+_V3 = Mla(Mixture(7168, 256, 8, 2048, 2048, (4, 8)), 61, 129280, 128, 1536, 512, 128, 64, 128)
 PRESETS = {
     "deepseek-v3": _V3,
     "deepseek-v3.2": replace(_V3, index_heads=64, index_dim=128, top_k=2048),
 }
 
 
-def from_config(config: Any) -> Latent:
+def from_config(config: Any) -> Mla:
     """This is one of the layers that have experts."""
     mixture = Mixture(
         config.hidden_size,
@@ -102,7 +100,7 @@ def from_config(config: Any) -> Latent:
         config.moe_intermediate_size * config.n_shared_experts,
         (config.topk_group or 1, config.n_group or 1),
     )
-    return Latent(
+    return Mla(
         mixture,
         config.num_hidden_layers,
         config.vocab_size,

@@ -1,12 +1,16 @@
-"""The mixture of experts that ends a layer of Qwen3-MoE or DeepSeek."""
+"""Qwen3-MoE, and the mixture of experts that also ends a layer of DeepSeek."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Any
 
 from torch_pypto_kernels.spec import MOST_ELEMENTS
 
 from ...._executors.ascend.pypto.cost_model import kernel_for
+from ...._ops.families.gqa import ATTENTION_BLOCK, PAGED_ATTENTION, QKV_ROPE_CACHE
 from ...._ops.families.moe import MOE_BLOCK, OUTPUT_MOE
+from ...._ops.samples.gqa import Widths
 from ..workload import Step, Workload, bytes_of
+from . import gqa
 
 
 @dataclass(frozen=True)
@@ -55,3 +59,35 @@ class Mixture:
             stage_bytes=stage_bytes,
             notes=(f"Routing is at its worst: the step reads {read} of the {held} experts held.",),
         )
+
+
+@dataclass(frozen=True)
+class Moe:
+    attention: gqa.Gqa
+    mixture: Mixture
+
+    def workload(self, step: Step) -> Workload:
+        contracts = (ATTENTION_BLOCK,) if step.tp > 1 else (QKV_ROPE_CACHE, PAGED_ATTENTION)
+        widths = self.attention.widths
+        front = self.attention.front(contracts, step)
+        return self.mixture.after(front, widths.heads * widths.head_dim, step)
+
+
+PRESETS = {
+    name: Moe(
+        gqa.Gqa(Widths(hidden, heads, 4, 128, 0, 151936), layers),
+        Mixture(hidden, 128, 8, inner),
+    )
+    for name, hidden, heads, inner, layers in (
+        ("qwen3-30b-a3b", 2048, 32, 768, 48),
+        ("qwen3-235b-a22b", 4096, 64, 1536, 94),
+    )
+}
+
+
+def from_config(config: Any) -> Moe:
+    """Where only some layers have experts, this is one of those."""
+    layer = gqa.from_config(config)
+    attention = replace(layer, optional=("q_norm", "k_norm", *layer.optional))
+    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
+    return Moe(attention, Mixture(config.hidden_size, *sizes))
