@@ -3,9 +3,12 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
-from . import _supported  # noqa: F401 (comes first, and refuses an old torch)
+import torch
 
-# isort: split
+# pip is not asked to refuse it, as it would replace the torch that came with a user's CANN.
+if torch.__version__ < "2.9.0a0":
+    raise ImportError(f"torch_pypto needs torch 2.9 or later, and this is {torch.__version__}")
+
 from ._runtime import dispatch  # noqa: F401 (registers torch.ops.pypto)
 from ._runtime.errors import CacheFullError, FusionError, FusionWarning
 from ._tools.explain import explain

@@ -97,5 +97,7 @@ class Projection:
         (tokens, width), (height, columns, depth_bytes) = self._x.shape, self._tile
         programs = cdiv(tokens, height) * sum(cdiv(outputs, columns) for outputs in widths)
         depth = depth_bytes // max(weight.values.itemsize for weight in self._weights)
-        weights = (x for w in self._weights for x in (w.format.name, w.values, w.values.stride(0), *w[2:]))
+        weights = (
+            x for w in self._weights for x in (w.format.name, w.values, w.values.stride(0), *w[2:])
+        )
         kernel[programs,](*self._input, *weights, *rest, width, height, columns, depth)

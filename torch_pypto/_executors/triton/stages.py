@@ -74,7 +74,9 @@ def _output(call: Operands, tiles: Tiles, attended: Tensor) -> Tensor:
 
 
 def _mlp(call: Operands, tiles: Tiles, x: Tensor, dtype: torch.dtype) -> Tensor:
-    inner = Projection(call, tiles, x, call.gate, call.up, gain=call.mlp_norm, bias=call.mlp_norm_bias)
+    inner = Projection(
+        call, tiles, x, call.gate, call.up, gain=call.mlp_norm, bias=call.mlp_norm_bias
+    )
     gated = inner.swiglu(torch.float32 if call.down.format.quantizes_inputs else call.dtype())
     return Projection(call, tiles, gated, call.down).linear(dtype, x if call.residual else None)
 
