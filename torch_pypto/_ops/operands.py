@@ -100,7 +100,7 @@ class _Keywords:
     def __init__(self, **given: Any) -> None:
         for name, value in given.items():
             if isinstance(value, Weight):
-                vars(self).update({name + suffix: x for suffix, x in value.tensors().items()})
+                vars(self).update(value.arguments(name))
             elif not isinstance(getattr(type(self), name), _Projection):
                 vars(self)[name] = value
 

@@ -26,6 +26,10 @@ class Weight(NamedTuple, Generic[T]):
         found = {"_weight": self.values, "_weight_scale": self.scale, "_bias": self.bias}
         return {suffix: tensor for suffix, tensor in found.items() if tensor is not None}
 
+    def arguments(self, name: str) -> dict[str, T]:
+        """As the projection `name` of an op, by the schema's names."""
+        return {name + suffix: tensor for suffix, tensor in self.tensors().items()}
+
     def map(self, change: Callable[[T], T]) -> "Weight[T]":
         """With each of its tensors changed."""
         rest = [None if tensor is None else change(tensor) for tensor in self[2:]]

@@ -76,7 +76,7 @@ class Maker:
                 setattr(call, name, values if is_wide else values.to(self.dtype))
         for name, weight in call.weights().items():
             if name in formats and f"{name}_weight_scale" in self.contract.names:
-                call |= Operands(**{name: formats[name].encode(weight.values)})
+                call |= Operands.of(formats[name].encode(weight.values).arguments(name).items())
         return call
 
     def _values(self, name: str, shape: list[int]) -> Tensor:
