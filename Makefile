@@ -7,7 +7,7 @@ BIN := .venv/bin
 PINS := torch==2.13.0 transformers==5.27.1
 INSTALL := $(BIN)/pip install --disable-pip-version-check
 NATIVE := $(shell find csrc tests benchmarks -name '*.h' -o -name '*.hpp' -o -name '*.c' -o -name '*.cpp')
-HOST := setup.py $(filter csrc/host/%,$(NATIVE))
+HOST := setup.py $(filter csrc/%,$(NATIVE))
 
 # torch_npu breaks `import torch` where there is no CANN, so only its own tests see it.
 TORCH_NPU := .venv/apart/torch-npu-2.13.0

@@ -17,7 +17,7 @@ X86_FLAGS = {
     "avx512_bf16": [*VNNI, "-mavx512bf16"],
 }
 INSTRUCTION_SETS = {"portable": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
-HOST = Path("csrc/host")
+SOURCE = Path("csrc")
 # The extension's own flags come last, so a level in CXXFLAGS holds only if they name none.
 LEVEL = [] if any(f.startswith("-O") for f in os.getenv("CXXFLAGS", "").split()) else ["-O3"]
 
@@ -43,9 +43,10 @@ setup(
     ext_modules=[
         Pybind11Extension(
             "torch_pypto._host",
-            [f"{HOST}/isa/{name}.cpp" for name in INSTRUCTION_SETS]
-            + sorted(map(str, HOST.glob("*.cpp"))),
-            depends=sorted(map(str, HOST.rglob("*.h"))),
+            [f"{SOURCE}/isa/{name}.cpp" for name in INSTRUCTION_SETS]
+            + sorted(str(path) for path in SOURCE.rglob("*.cpp") if path.parent.name != "isa"),
+            include_dirs=[str(SOURCE)],
+            depends=sorted(map(str, SOURCE.rglob("*.h"))),
             cxx_std=17,
             extra_compile_args=[*LEVEL, "-fopenmp", "-ffp-contract=fast", "-fno-math-errno"],
             extra_link_args=["-fopenmp"],

@@ -3,16 +3,25 @@ from typing import Any
 
 from torch import Tensor, nn
 
+FORMATS: list[str]
+
 class InstructionSet:
     @property
     def name(self) -> str: ...
 
 class Op:
-    def __init__(self, names: Sequence[str], defaults: tuple[Any, ...]) -> None: ...
+    def __init__(self, name: str, names: Sequence[str], defaults: tuple[Any, ...]) -> None: ...
     def check_indices(self, args: tuple[Any, ...]) -> None: ...
 
 class Launcher:
-    def __init__(self, op: Op, kernels: InstructionSet, allocate: Callable[[], Tensor]) -> None: ...
+    def __init__(
+        self,
+        op: Op,
+        args: tuple[Any, ...],
+        formats: dict[str, str],
+        kernels: InstructionSet,
+        allocate: Callable[[], Tensor],
+    ) -> None: ...
 
 class Batch:
     def add(self, launcher: Launcher, args: tuple[Any, ...]) -> Tensor: ...

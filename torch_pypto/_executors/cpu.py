@@ -1,4 +1,4 @@
-"""The `cpu` executor: the C++ kernels in csrc/host."""
+"""The `cpu` executor: the C++ kernels in csrc."""
 
 import os
 from functools import partial
@@ -46,6 +46,9 @@ def declines(contract: Contract, call: Operands) -> str | None:
             return f"{name} is on {tensor.device}"
         if _is_large(name) and _has_gaps(name, tensor):
             return f"the last axis of {name} is not contiguous"
+    for name, weight in call.weights().items():
+        if weight.format.name not in _host.FORMATS:
+            return f"it has no product for {name}'s format, {weight.format.name}"
     return None
 
 
@@ -60,10 +63,12 @@ class _Runner(_host.Launcher):
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     shape, dtype = contract.result_type(call, sizes)
     allocate = partial(torch.empty, *shape, dtype=dtype, device=torch.device("cpu"))
-    runner = _Runner(native.reader(contract), instruction_set(), allocate)
+    formats = {name: weight.format.name for name, weight in call.weights().items()}
     gapped = {contract.names.index(n) for n, t in call.tensors().items() if _has_gaps(n, t)}
 
-    def run_on_copies(args: Arguments) -> Tensor:
-        return runner(tuple(arg.contiguous() if i in gapped else arg for i, arg in enumerate(args)))
+    def without_gaps(args: Arguments) -> Arguments:
+        return tuple(arg.contiguous() if i in gapped else arg for i, arg in enumerate(args))
 
-    return run_on_copies if gapped else runner
+    example = without_gaps(contract.positional(call))
+    runner = _Runner(native.reader(contract), example, formats, instruction_set(), allocate)
+    return (lambda args: runner(without_gaps(args))) if gapped else runner

@@ -1,4 +1,4 @@
-"""The C++ reader of an op's arguments, which also checks their index values."""
+"""The C++ side of an op, which reads its arguments and checks their index values."""
 
 from functools import cache
 
@@ -8,4 +8,4 @@ from .._ops.contract import Contract
 
 @cache
 def reader(contract: Contract) -> _host.Op:
-    return _host.Op(contract.names, contract.defaults)
+    return _host.Op(contract.name, contract.names, contract.defaults)

@@ -5,7 +5,7 @@
 #include <type_traits>
 #include <vector>
 
-#include "../../csrc/host/kernels/run.h"
+#include "layers/run.h"
 
 using namespace torch_pypto;
 
@@ -25,19 +25,25 @@ Matrix wave(Index rows, Index cols, float size) {
 }
 
 template <class T>
+Weight weight(Index outputs, Index inputs) {
+  return {Format::kFloat, outputs, inputs, wave<T>(outputs, inputs, 0.3f)};
+}
+
+template <class T>
 void print_layer() {
   constexpr Index kTokens = 7, kHidden = 50, kHeads = 6, kHeadDim = 22, kInner = 77, kPage = 40;
   const Index slots[] = {33, 34, 35, 36, 37, 38, 39}, lengths[] = {34, 35, 36, 37, 38, 39, 40};
   const Index zeros[kTokens] = {};
-  Call call{kDtype<T>, kTokens, kHeads, 2, kHeadDim, 1e-6f, 1e-6f, 0.2f};
+  Call call{Kernel::kGqaLayer, {}, kDtype<T>, kTokens, kHeads, 2, kHeadDim, 1e-6f, 1e-6f, 0.2f};
+  call.stages.qkv = call.stages.attention = call.stages.output = call.stages.mlp = true;
   for (Matrix* rows : {&call.hidden, &call.out}) *rows = wave<T>(kTokens, kHidden, 1);
   for (Norm* norm : {&call.attn_norm, &call.mlp_norm}) norm->weight = wave<T>(1, kHidden, 1);
   for (Matrix* table : {&call.cos, &call.sin}) *table = wave<float>(kTokens, kHeadDim, 1);
-  for (Projection* p : {&call.k, &call.v}) p->weight = wave<T>(2 * kHeadDim, kHidden, 0.3f);
-  for (Projection* p : {&call.gate, &call.up}) p->weight = wave<T>(kInner, kHidden, 0.3f);
-  call.q.weight = wave<T>(kHeads * kHeadDim, kHidden, 0.3f);
-  call.o.weight = wave<T>(kHidden, kHeads * kHeadDim, 0.3f);
-  call.down.weight = wave<T>(kHidden, kInner, 0.3f);
+  for (Weight* p : {&call.k, &call.v}) *p = weight<T>(2 * kHeadDim, kHidden);
+  for (Weight* p : {&call.gate, &call.up}) *p = weight<T>(kInner, kHidden);
+  call.q = weight<T>(kHeads * kHeadDim, kHidden);
+  call.o = weight<T>(kHidden, kHeads * kHeadDim);
+  call.down = weight<T>(kHidden, kInner);
   for (Cache* cache : {&call.keys, &call.values}) {
     *cache = {wave<T>(kPage, 2 * kHeadDim, 1).data, 0, 2 * kHeadDim, kHeadDim, kHeadDim, kDtype<T>};
   }

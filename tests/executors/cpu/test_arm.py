@@ -10,12 +10,13 @@ import torch
 from torch_pypto._ops.tolerance import TOLERANCE, error
 
 HERE = Path(__file__).parent
-SOURCES = [HERE / "one_layer.cpp", HERE.parents[2] / "csrc/host/scratch.cpp"]
+CSRC = HERE.parents[2] / "csrc"
+SOURCES = [HERE / "one_layer.cpp", CSRC / "threads/scratch.cpp"]
 COMPILER, EMULATOR = "aarch64-linux-gnu-g++", "qemu-aarch64"
 
 
 def results(program, compiler, *runner):
-    flags = ["-std=c++17", "-O1", "-fopenmp", "-static", "-w"]
+    flags = ["-std=c++17", "-O1", "-fopenmp", "-static", "-w", f"-I{CSRC}"]
     subprocess.run([compiler, *flags, *SOURCES, "-o", program], check=True)
     printed = subprocess.check_output([*runner, program], text=True)
     return [torch.tensor(list(map(float, line.split()))) for line in printed.splitlines()]

@@ -1,0 +1,82 @@
+// The ops of DeepSeek V4: a block between a read of the streams and a write to them.
+#pragma once
+
+#include "layers/deepseek_v4/attention.h"
+#include "layers/deepseek_v4/streams.h"
+#include "layers/feed_forward.h"
+
+namespace torch_pypto {
+namespace {
+
+class HyperAttention {
+ public:
+  explicit HyperAttention(const Setup& setup)
+      : tokens_(setup.call.tokens), chunk_(setup.chunk), streams_(setup), block_(setup) {}
+
+  static Index most_tokens(const Call&) { return kMqaChunkTokens; }
+
+  void run(Team& team) const {
+    const auto take = [&](Index i, float* normed) { block_.take(i, normed); };
+    // A token may see later tokens of the same call, so all the caches are written first.
+    in_chunks(tokens_, chunk_, [&](Range tokens) {
+      streams_.read(team, tokens, take);
+      block_.remember(team, tokens);
+    });
+    block_.close_groups(team);
+    in_chunks(tokens_, chunk_, [&](Range tokens) {
+      if (tokens_ > chunk_) streams_.read(team, tokens, take);
+      block_.run(team, tokens);
+      streams_.write(team, tokens, block_);
+    });
+  }
+
+ private:
+  const Index tokens_, chunk_;
+  const Streams streams_;
+  const CompressedAttention block_;
+};
+
+class HyperMoe {
+ public:
+  explicit HyperMoe(const Setup& setup)
+      : tokens_(setup.call.tokens), chunk_(setup.chunk), streams_(setup), block_(setup) {}
+
+  static Index most_tokens(const Call&) { return kChunkTokens; }
+
+  void run(Team& team) const {
+    in_chunks(tokens_, chunk_, [&](Range tokens) {
+      streams_.read(team, tokens, [&](Index i, float* normed) { block_.take(i, normed); });
+      block_.run(team, tokens);
+      streams_.write(team, tokens, block_);
+    });
+  }
+
+ private:
+  const Index tokens_, chunk_;
+  const Streams streams_;
+  const FeedForward block_;
+};
+
+class HyperHead {
+ public:
+  explicit HyperHead(const Setup& setup)
+      : call_(setup.call), chunk_(setup.chunk), streams_(setup) {}
+
+  static Index most_tokens(const Call&) { return kChunkTokens; }
+
+  void run(Team& team) const {
+    in_chunks(call_.tokens, chunk_, [&](Range tokens) {
+      streams_.read(team, tokens, [&](Index i, const float* normed) {
+        store_row(elements(call_.out, tokens.first + i), normed, call_.out.cols);
+      });
+    });
+  }
+
+ private:
+  const Call& call_;
+  const Index chunk_;
+  const Streams streams_;
+};
+
+}  // namespace
+}  // namespace torch_pypto

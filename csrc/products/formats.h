@@ -1,0 +1,26 @@
+// The table of weight formats. No layer tells them apart.
+#pragma once
+
+#include "products/float.h"
+#include "products/int8.h"
+
+namespace torch_pypto {
+namespace {
+
+struct FormatTraits {
+  Dtype (*input_dtype)(const Weight&, Dtype model);  // in which the product reads activations
+  bool has_gemm;                                     // whether it can read them interleaved
+  void (*multiply)(const Panel&);
+};
+
+// In the order of `Format`.
+constexpr FormatTraits kFormats[] = {
+    {[](const Weight& weight, Dtype) { return weight.values.dtype; }, true, multiply_float},
+    {[](const Weight&, Dtype) { return Dtype::kInt8; }, false, multiply_int8},
+};
+static_assert(sizeof kFormats / sizeof *kFormats == sizeof kFormatNames / sizeof *kFormatNames);
+
+inline const FormatTraits& traits(const Weight& weight) { return kFormats[int(weight.format)]; }
+
+}  // namespace
+}  // namespace torch_pypto

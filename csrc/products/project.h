@@ -1,0 +1,118 @@
+// Projections: a weight matrix streamed once against every token of a chunk.
+#pragma once
+
+#include "products/input.h"
+
+namespace torch_pypto {
+namespace {
+
+constexpr Index kPanelBytes = 64 << 10;
+
+// out[i] = weight @ input[rows.first + i], in fp32. A bias is left to whoever reads the result.
+struct Job {
+  Weight weight;
+  const Input* input;
+  Range rows;
+  Matrix out;
+};
+
+// A job as the team divides it: a share of the weight's rows for each thread, in panels.
+class Panels {
+ public:
+  NEVER_INLINE Panels(const Job& job, int threads) : job_(job) {
+    const Weight& weight = job.weight;
+    if (!weight) return;
+    // A panel stays in L2 while all the tokens pass over it.
+    steps_ = ceil_div(kPanelBytes * (job.rows.size() > kPanelTokens ? 4 : 1),
+                      kTileRows * weight.values.cols * size_of(weight.values.dtype));
+    if (job.input->is_interleaved(weight)) steps_ = ceil_div(steps_, kGemmRows / 2) * kGemmRows / 2;
+    quarter_ = ceil_div(weight.outputs, kTileRows * threads);
+    count_ = ceil_div(quarter_, steps_);
+  }
+
+  Index count() const { return count_; }
+
+  NEVER_INLINE void run(int owner, Index panel) const {
+    const Weight& weight = job_.weight;
+    const Index share = quarter_ * kTileRows;
+    const Range rows{owner * share, smaller((owner + 1) * share, weight.outputs)};
+    const Range steps{panel * steps_,
+                      smaller((panel + 1) * steps_, ceil_div(rows.size(), kTileRows))};
+    const Activations x = job_.input->for_reader(weight, job_.rows.first);
+    traits(weight).multiply({weight, rows, steps, x, job_.rows.size(), job_.out});
+  }
+
+ private:
+  Job job_;
+  Index steps_ = 0, quarter_ = 0, count_ = 0;
+};
+
+// Runs job(0) to job(count - 1) with no barrier between them.
+template <class JobAt>
+void run_jobs(Team& team, Index count, JobAt job) {
+  Index total = 0;
+  for (Index i = 0; i < count; ++i) total += Panels(job(i), team.size()).count();
+  Panels panels({}, team.size());
+  Index next = 0, first = 0;  // the job after `panels`, and how many panels come before them
+  team.share(total, [&](int owner, Index panel) {
+    if (panel < first) panels = {{}, team.size()}, next = first = 0;
+    while (panel >= first + panels.count()) {
+      first += panels.count();
+      panels = {job(next++), team.size()};
+    }
+    panels.run(owner, panel - first);
+  });
+}
+
+// A projection, which may be absent, and room for its results.
+struct Product {
+  const Weight& weight;
+  Matrix out;
+
+  Product(const Weight& of, const Matrix& room) : weight(of), out(room) {}
+  Product(const Weight& of, Index tokens, Arena& arena)
+      : weight(of), out(arena.matrix(of ? tokens : 0, of.outputs)) {}
+
+  // Some of a token's results. This adds their bias in place, so it is asked for each only once.
+  float* result(Index index, Range columns) const {
+    float* x = row<float>(out, index) + columns.first;
+    if (weight.bias) add(x, elements(weight.bias, 0) + columns.first, columns.size());
+    return x;
+  }
+  float* result(Index index) const { return result(index, {0, out.cols}); }
+};
+
+NEVER_INLINE void project(Team& team, const Input& x, Index tokens, const Product* const* products,
+                          Index count) {
+  run_jobs(team, count,
+           [&](Index i) { return Job{products[i]->weight, &x, {0, tokens}, products[i]->out}; });
+}
+
+// Projections of one input.
+template <int kCount>
+void project(Team& team, const Input& x, Index tokens, const Product* const (&products)[kCount]) {
+  project(team, x, tokens, products, kCount);
+}
+
+// A float weight whose rows fall into equal groups, each with an input of its own. Only the last
+// `used` rows of a group count. Row `group * tokens + i` of `x` is token i's input to that group.
+NEVER_INLINE void project_groups(Team& team, const Input& x, Index tokens, const Weight& weight,
+                                 Index groups, Index used, const Matrix& out) {
+  run_jobs(team, groups, [&](Index group) {
+    Job job{weight, &x, {group * tokens, (group + 1) * tokens}, out};
+    job.weight.values = from_row(weight.values, (group + 1) * (weight.outputs / groups) - used);
+    job.weight.outputs = used;
+    job.out.data = row<float>(out, 0) + group * used;
+    return job;
+  });
+}
+
+inline Weight expert(const Stack& stack, Index index) {
+  Weight weight = stack.first;
+  weight.values.data = (elements(weight.values, 0) + index * stack.values_stride).data;
+  weight.scale.data = (elements(weight.scale, 0) + index * stack.scale_stride).data;
+  return weight;
+}
+
+}  // namespace
+}  // namespace torch_pypto
