@@ -8,7 +8,7 @@ from torch.autograd import forward_ad
 
 from .contract import Contract, Sizes
 from .operands import PROJECTION_OF, SPECS, Kind, Operands
-from .weights import FORMATS, Weight
+from .weights import Weight
 
 MODEL_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -24,12 +24,13 @@ class _Axes:
         self.sizes.setdefault(axis, size)
         self.origins.setdefault(axis, origin)
 
-    def match(self, name: str, tensor: Tensor) -> None:
-        axes = SPECS[name].axes.split()
+    def match(self, name: str, tensor: Tensor, per_element: int = 1) -> None:
+        axes, shape = SPECS[name].axes.split(), [*tensor.shape]
+        shape[-1:] = [size * per_element for size in shape[-1:]]
         problem = ""
         if tensor.dim() != len(axes):
             problem = f"it must have {len(axes)} dimensions"
-        for axis, size in zip(axes if not problem else (), tensor.shape, strict=False):
+        for axis, size in zip(axes if not problem else (), shape, strict=False):
             self.define(axis, size, name)
             if size != self.sizes[axis]:
                 problem = f"{axis} is {self.sizes[axis]} in {self.origins[axis]}"
@@ -37,30 +38,11 @@ class _Axes:
                 problem = f"{axis} is empty"
         if problem:
             expected = ", ".join(axes)
-            raise ValueError(f"{name} must be [{expected}] and is {list(tensor.shape)}: {problem}")
+            raise ValueError(f"{name} must be [{expected}] and is {shape}: {problem}")
 
 
-def _check_format(name: str, weight: Weight) -> None:
-    form, values, scale, _ = weight
-    wanted = form.scale_shape(values.shape)
-    if wanted is None and scale is not None:
-        dtypes = " or ".join(str(x.dtype) for x in FORMATS if x.scale_shape(values.shape))
-        raise ValueError(
-            f"{name}_weight must be {dtypes}, since there is a {name}_weight_scale, "
-            f"and is {values.dtype}"
-        )
-    if wanted is not None and scale is None:
-        raise ValueError(f"{name}_weight is {values.dtype}, and so needs {name}_weight_scale")
-    if scale is not None and [*scale.shape] != wanted:
-        raise ValueError(
-            f"{name}_weight_scale must be {wanted}, for {name}_weight, and is {[*scale.shape]}"
-        )
-    if form.most_inputs and values.shape[-1] > form.most_inputs:
-        raise ValueError(f"{name}_weight is {form} and has more than {form.most_inputs} columns")
-
-
-def _check_types(tensors: dict[str, Tensor], coded: set[str]) -> None:
-    """`coded` are the weights whose formats have their own dtype."""
+def _check_types(tensors: dict[str, Tensor], coded: dict[str, Weight]) -> None:
+    """`coded` are the weights whose formats have their own dtype, by their schema's names."""
     first_name, first = next(iter(tensors.items()))
     if first.dtype not in MODEL_DTYPES:
         raise ValueError(f"{first_name} must be bfloat16, float16 or float32 and is {first.dtype}")
@@ -71,8 +53,10 @@ def _check_types(tensors: dict[str, Tensor], coded: set[str]) -> None:
         Kind.INDEX: ((torch.int32, torch.int64), Kind.INDEX.value),
     }
     for name, tensor in tensors.items():
-        dtypes, wanted = allowed[SPECS[name].kind]
-        if tensor.dtype not in dtypes and name not in coded:
+        dtypes, wanted = allowed.get(SPECS[name].kind, ((tensor.dtype,), ""))
+        if name in coded and (own := coded[name].format.dtype):
+            dtypes, wanted = (own,), f"{own}, in the format {coded[name].format},"
+        if tensor.dtype not in dtypes:
             raise ValueError(f"{name} must be {wanted} and is {tensor.dtype}")
         if tensor.device != first.device:
             raise ValueError(f"{name} is on {tensor.device} and {first_name} on {first.device}")
@@ -129,7 +113,8 @@ def check(contract: Contract, call: Operands) -> Sizes:
         if name in PROJECTION_OF and (weight := f"{PROJECTION_OF[name]}_weight") not in tensors:
             raise ValueError(f"{name} is given, and so {weight} must be too")
     weights = call.weights()
-    _check_types(tensors, {f"{name}_weight" for name, each in weights.items() if each.format.dtype})
+    coded = {f"{name}_weight": each for name, each in weights.items() if each.format.dtype}
+    _check_types(tensors, coded)
     _check_scalars(call)
     if call.final_norm_bias is not None and call.final_norm is None:
         raise ValueError("final_norm_bias needs final_norm")
@@ -142,11 +127,11 @@ def check(contract: Contract, call: Operands) -> Sizes:
         axes.define("sequences", axes.sizes["tokens"], f"{contract.names[0]}, one token each")
     for name, tensor in tensors.items():
         if SPECS[name].axes:
-            axes.match(name, tensor)
+            axes.match(name, tensor, coded[name].format.per_element if name in coded else 1)
         if name == "block_table":
             axes.define("sequences+1", axes.sizes["sequences"] + 1, name)
     for name, each in weights.items():
-        _check_format(name, each)
+        each.format.check(name, each)
     if "key_cache" in tensors:
         _check_heads(call, axes)
     for relate in contract.relations:

@@ -33,13 +33,16 @@ class Contract:
     ends_layer: bool = False
     # How many of its projections in a row take an input that it has computed, up to two.
     chained: int = 2
+    # PyTorch allows a schema 64 arguments, so not every op has room for its weights' `order`.
+    takes_orders: bool = True
 
     @cached_property
     def names(self) -> tuple[str, ...]:
         """A weight that may have a scale may be in any format, whose other tensors come last."""
         listed = (*self.required.split(), *self.optional.split())
-        weights = tuple(x.removesuffix("scale") for x in listed if x.endswith("_weight_scale"))
-        return *listed, *(x for x in PROJECTION_OF if x.startswith(weights) and x not in listed)
+        weights = [PROJECTION_OF[name] for name in listed if name.endswith("_weight_scale")]
+        ends = "_weight_format", *["_weight_order"] * self.takes_orders
+        return *listed, *(weight + end for end in ends for weight in weights)
 
     @cached_property
     def defaults(self) -> Arguments:
@@ -81,5 +84,7 @@ class Contract:
         if name in SPECS:
             kind = f"Tensor({SPECS[name].alias}!)" if name in self.written else "Tensor"
             return f"{kind} {name}" if is_required else f"{kind}? {name}=None"
+        if name in PROJECTION_OF:
+            return f"str? {name}=None"
         declared = f"{_SCALARS[_TYPES[name]]} {name}"
         return declared if is_required else f"{declared}={getattr(Operands, name)!r}"

@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Self, dataclass_transform
 import torch
 from torch import Tensor
 
-from .weights import T, Weight, format_of
+from .weights import SUFFIXES, T, Weight, format_of
 
 
 class Kind(enum.Enum):
@@ -18,6 +18,7 @@ class Kind(enum.Enum):
     FLOAT32 = "torch.float32"
     EITHER = "the dtype of the op's first argument, or torch.float32"
     INDEX = "torch.int32 or torch.int64"
+    OF_FORMAT = "what its weight's format says, as are its axes"
 
 
 @dataclass(frozen=True)
@@ -29,10 +30,9 @@ class Spec:
     alias: str = ""
 
 
-# Of each tensor in a schema. A weight's is that of the float format, and its scale has no axes:
-# its format gives their sizes.
+# Of each tensor in a schema. A weight's is that of the float format.
 SPECS: dict[str, Spec] = {}
-# The projection that a schema's tensor is a part of.
+# The projection that a schema's argument is a part of.
 PROJECTION_OF: dict[str, str] = {}
 
 
@@ -46,21 +46,21 @@ class _Tensor:
 
 
 class _Projection(_Tensor):
-    """The one place where a schema's `x_weight`, `x_weight_scale` and `x_bias` become a Weight."""
+    """The one place where a schema's `x_weight`, `x_weight_scale` and the rest become a Weight."""
 
     def __set_name__(self, owner: type, name: str) -> None:
-        scale, bias = Spec("", Kind.FLOAT32), Spec(self.spec.axes.split()[-2])
-        parts = Weight(format_of(torch.float32), self.spec, scale, bias).tensors()
-        self.names = [name + suffix for suffix in parts]
-        for own, spec in zip(self.names, parts.values(), strict=True):
-            _Tensor(spec).__set_name__(owner, own)
-            PROJECTION_OF[own] = name
+        self.names = [name + suffix for suffix in SUFFIXES]
+        PROJECTION_OF.update(dict.fromkeys(self.names, name))
+        setattr(owner, self.names[0], None)
+        own = {"_weight": self.spec, "_bias": Spec(self.spec.axes.split()[-2])}
+        for suffix in SUFFIXES[1:]:
+            _Tensor(own.get(suffix, Spec("", Kind.OF_FORMAT))).__set_name__(owner, name + suffix)
 
     def __get__(self, call: Any, owner: type) -> Any:
         if call is None:
             return self
-        values, *rest = map(call.__dict__.get, self.names)
-        return None if values is None else Weight(format_of(values.dtype), values, *rest)
+        name, values, *rest = map(call.__dict__.get, self.names)
+        return None if values is None else Weight(format_of(values.dtype, name), values, *rest)
 
 
 def _tensor(axes: str, kind: Kind = Kind.MODEL, alias: str = "") -> Any:

@@ -35,9 +35,15 @@ def token_matrix(b: Builder, e: Element, rows: list[Axis], width: Axis, dtype: t
 
 
 def weight(b: Builder, projection: Linear, dtype: torch.dtype) -> Weight[Node]:
-    form, values, scale, bias = projection.weight
-    scales = optional(b, scale, torch.float32)
-    return Weight(form, b.parameter(values, form.dtype or dtype), scales, optional(b, bias, dtype))
+    form, values, scale, bias, order = projection.weight
+    wide = nodes.value(scale.node).dtype if scale and form.is_named else torch.float32
+    return Weight(
+        form,
+        b.parameter(values, form.dtype or dtype),
+        optional(b, scale, wide),
+        optional(b, bias, dtype),
+        optional(b, order, torch.int32),
+    )
 
 
 def optional(b: Builder, rows: Rows | None, dtype: torch.dtype) -> Node | None:

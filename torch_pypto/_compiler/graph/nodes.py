@@ -20,8 +20,8 @@ OUT_OF_PLACE = (
     *("clamp", "index_copy", "scatter", "scatter_add"),
 )
 _OTHER_NAMES = {
-    "pypto.int8_linear.default": "int8_linear",
-    "_torch_pypto.int8_experts.default": "int8_experts",
+    "pypto.int8_linear.default": "quantized_linear",
+    "_torch_pypto.quantized_experts.default": "quantized_experts",
     # It stands in for PyTorch's, in dtypes that the latter cannot be traced in.
     "transformers.grouped_mm_fallback.default": "_grouped_mm",
 }

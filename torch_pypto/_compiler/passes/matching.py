@@ -12,7 +12,7 @@ from ..graph import nodes
 from ..graph.elements import Tracer
 from .region import Fusion, Region, enclose
 
-_HEAVY = ("linear", "int8_linear", "int8_experts", "addmm", "_grouped_mm")
+_HEAVY = ("linear", "quantized_linear", "quantized_experts", "addmm", "_grouped_mm")
 
 
 def is_fusable(node: Node) -> bool:

@@ -45,7 +45,6 @@ def _settled(contract: Contract, args: Arguments) -> Tensor:
 class _Comparison:
     def __init__(self, original: GraphModule, contract: Contract, what: str) -> None:
         self.original, self.contract, self.what, self.passed = original, contract, what, False
-        self.has_int8 = any(nodes.name(node).startswith("int8") for node in original.graph.nodes)
 
     def _by_token(self, out: Tensor, tokens: int) -> Tensor:
         is_heads_first = self.contract.result.axes.endswith("q_width")
@@ -68,12 +67,13 @@ class _Comparison:
         valid: Sequence[Tensor | None],
         args: Arguments,
     ) -> None:
-        is_decided = True
+        weights = self.contract.bind(args).weights().values()
+        is_decided, has_int8 = True, any(each.format.quantizes_inputs for each in weights)
         for want, got, rows in zip(expected or (), actual, valid, strict=False):
             if rows is not None:
                 want, got = (x.reshape(*rows.shape, -1)[rows] for x in (want, got))
             limit = _ALLOWANCE * max(TOLERANCE.get(each.dtype, 0) for each in actual)
-            limit = max(limit, 2 * INT8_TOLERANCE) if self.has_int8 else limit
+            limit = max(limit, 2 * INT8_TOLERANCE) if has_int8 else limit
             if (found := error(got, want)) > limit and got is actual[0]:
                 settled = _settled(self.contract, args)
                 want, got = (self._by_token(x, len(settled))[settled] for x in (want, got))

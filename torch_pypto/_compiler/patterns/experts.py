@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from ..._ops.weights import FLOAT, INT8, Weight
+from ..._ops.weights import FLOAT, FORMATS, Weight
 from ..graph import nodes
 from ..graph.elements import Element, Tracer
 from ..graph.indices import ZERO, Axis, Index, flatten
@@ -206,21 +206,24 @@ def experts(tracer: Tracer, e: Element, rows: list[Axis], slot: Axis, width: Axi
     return Experts(x, gate.depth, down.expert, gate.stack, down.stack, gated.limit)
 
 
-def int8_experts(tracer: Tracer, e: Element, width: Axis) -> tuple[Experts, Element, Axis] | None:
+def quantized_experts(
+    tracer: Tracer, e: Element, width: Axis
+) -> tuple[Experts, Element, Axis] | None:
     """With the weight of each slot, if `e` is their weighted sum in one node."""
-    if tracer.op(e) != "int8_experts" or not covers(e, 1, width):
+    if tracer.op(e) != "quantized_experts" or not covers(e, 1, width):
         return None
-    hidden, chosen, weights, *stacks, limit = nodes.arguments(e.node).values()
-    if any(each.op not in ("placeholder", "get_attr") for each in stacks):
+    hidden, chosen, weights, formats, *stacks, limit = nodes.arguments(e.node).values()
+    if any(x.op not in ("placeholder", "get_attr") for stack in stacks for x in stack if x):
         raise mismatch("the experts' weights are computed in the graph", e)
-    if any(nodes.shape(w)[:2] != nodes.shape(s)[:2] for w, s in (stacks[:2], stacks[2:])):
-        raise mismatch("the experts do not have one scale for each row", e)
     slot, depth = Axis("slot", nodes.shape(chosen)[1]), Axis("depth", width.size)
     x, expert, weight = (
         tracer.source(e.moved(arg, 1, axis.at))
         for arg, axis in ((hidden, depth), (chosen, slot), (weights, slot))
     )
-    gate_up, down = Weight(INT8, *stacks[:2]), Weight(INT8, *stacks[2:])
+    gate_up, down = (
+        Weight(FORMATS[name], values, scale, None, *rest)
+        for name, (values, scale, *rest) in zip(formats.split(), stacks, strict=True)
+    )
     return Experts(x, depth, expert, gate_up, down, limit), weight, slot
 
 

@@ -6,7 +6,7 @@ from ..graph import nodes
 from ..graph.elements import Element, Tracer
 from ..graph.indices import Axis
 from .choices import summed
-from .experts import Experts, experts, int8_experts, is_result, share
+from .experts import Experts, experts, is_result, quantized_experts, share
 from .primitives import Linear, both_orders, clamped_swiglu, linear, mismatch, rms_norm
 from .routing import Routing, routing
 
@@ -62,7 +62,7 @@ def _weighted(
 ) -> tuple[Experts, Element, Axis] | None:
     """With each slot's weight, if `e` is a weighted sum of experts' results."""
     if (total := summed(tracer, e, "slot")) is None:
-        return int8_experts(tracer, e, width)
+        return quantized_experts(tracer, e, width)
     term, slot = total
     for result, weight in both_orders(tracer.pair(term, "mul")):
         if is_result(tracer, result) and not weight.depends_on(width):

@@ -5,11 +5,11 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.fx import Node
 
-from ..._ops.weights import FLOAT, INT8, Weight
+from ..._ops.weights import FLOAT, Weight, format_of
 from ..._runtime.errors import DeclinedError, Reason
 from ..graph import nodes
 from ..graph.elements import Element, Rows, Tracer
-from ..graph.indices import ZERO, Axis, Index, Size
+from ..graph.indices import Axis, Index, Size
 
 T = TypeVar("T")
 
@@ -68,7 +68,25 @@ def parameter(tracer: Tracer, e: Element, feature: Index, count: Size, *rest: In
 def is_projection(node: Node) -> bool:
     if nodes.name(node) in ("matmul", "mm"):
         return len(nodes.shape(node.all_input_nodes[-1])) == 2
-    return nodes.name(node) in ("linear", "int8_linear")
+    return nodes.name(node) in ("linear", "quantized_linear")
+
+
+def _quantized(
+    tracer: Tracer, e: Element, feature: Index, count: Size, depth: Axis
+) -> Weight[Rows] | None:
+    """The weight of the op whose result `e` is, if all of it is among the graph's inputs."""
+    _, values, scale, _, _, name, order = nodes.arguments(e.node).values()
+
+    def rows(node: Node) -> Rows | None:
+        rest = [Axis(f"column{i}", size).at for i, size in enumerate(nodes.shape(node)[1:])]
+        found = parameter(tracer, Element(node, (e.at[-1], *rest)), feature, count, *rest)
+        return found if found and nodes.shape(found.node)[1:] == nodes.shape(node)[1:] else None
+
+    codes, scales = rows(values), rows(scale)
+    inputs = order and parameter(tracer, Element(order, (depth.at,)), depth.at, depth.size)
+    if not codes or not scales or (order and not inputs):
+        return None
+    return Weight(format_of(nodes.value(values).dtype, name), codes, scales, None, inputs)
 
 
 def linear(tracer: Tracer, e: Element, feature: Index, count: Size) -> Linear | None:
@@ -81,24 +99,22 @@ def linear(tracer: Tracer, e: Element, feature: Index, count: Size) -> Linear | 
     if not tracer.op(e) or not is_projection(e.node):
         return None
     x, matrix, *added_to = nodes.arguments(e.node).values()
-    form, scale = FLOAT, None
-    if tracer.op(e) == "int8_linear":
-        form, (column, *added_to, _) = INT8, added_to
-        if not (
-            scale := parameter(tracer, Element(column, (e.at[-1], ZERO)), feature, count, ZERO)
-        ):
-            return None
     depth = Axis("depth", nodes.shape(x)[-1])
-    at = (e.at[-1], depth.at) if tracer.op(e).endswith("linear") else (depth.at, e.at[-1])
-    if len(nodes.shape(matrix)) != 2:
+    if tracer.op(e) == "quantized_linear":
+        weight, added_to = _quantized(tracer, e, feature, count, depth), added_to[1:2]
+    elif len(nodes.shape(matrix)) == 2:
+        at = (e.at[-1], depth.at) if tracer.op(e) == "linear" else (depth.at, e.at[-1])
+        values = parameter(tracer, Element(matrix, at), feature, count, depth.at)
+        is_whole = values and nodes.shape(values.node)[1] == depth.size
+        weight = Weight(FLOAT, values) if values and is_whole else None
+    else:
         return None
-    weight = parameter(tracer, Element(matrix, at), feature, count, depth.at)
-    if weight is None or nodes.shape(weight.node)[1] != depth.size:
+    if weight is None:
         return None
     bias = None
     if any(added_to) and not (bias := parameter(tracer, e.operand(added_to[0]), feature, count)):
         return None
-    return Linear(tracer.source(e.moved(x, -1, depth.at)), depth, Weight(form, weight, scale, bias))
+    return Linear(tracer.source(e.moved(x, -1, depth.at)), depth, weight._replace(bias=bias))
 
 
 def both_orders(pair: tuple[Element, Element] | None) -> list[tuple[Element, Element]]:

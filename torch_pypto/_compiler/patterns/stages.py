@@ -150,7 +150,7 @@ def back(tracer: Tracer, node: Node, rows: list[Axis] | None = None) -> Back | N
         return None
     out, rows, width = result
     for residual, branch in both_orders(tracer.pair(out, "add")):
-        is_routed = summed(tracer, residual, "slot") or tracer.op(residual) == "int8_experts"
+        is_routed = summed(tracer, residual, "slot") or tracer.op(residual) == "quantized_experts"
         if is_routed or linear(tracer, residual, width.at, width.size):
             continue  # this sum joins routed experts and a shared one
         if block := mlp(tracer, branch, width) or mixture(tracer, branch, rows, width):

@@ -98,6 +98,8 @@ class Projection:
         programs = cdiv(tokens, height) * sum(cdiv(outputs, columns) for outputs in widths)
         depth = depth_bytes // max(weight.values.itemsize for weight in self._weights)
         weights = (
-            x for w in self._weights for x in (w.format.name, w.values, w.values.stride(0), *w[2:])
+            x
+            for w in self._weights
+            for x in (w.format.name, w.values, w.values.stride(0), w.scale, w.bias)
         )
         kernel[programs,](*self._input, *weights, *rest, width, height, columns, depth)

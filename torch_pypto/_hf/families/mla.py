@@ -70,7 +70,7 @@ def read(r: Reading, layer: Any) -> Layer:
         num_key_value_groups=1,
         kv_lora_rank=len(call.kv_norm),
         qk_nope_head_dim=head_dim - rope_dim,
-        v_head_dim=call.o.values.shape[1] // heads,
+        v_head_dim=call.o.inputs // heads,
     )
     front = blocks.Attention(call, [(mla.MLA_FRONT, "attended")], mla.MLA_BLOCK)
     stages = blocks.stages(r, layer, front)

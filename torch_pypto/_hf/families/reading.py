@@ -7,8 +7,9 @@ import torch
 from torch import Tensor, nn
 
 from ..._host import Watch
+from ..._ops.checks import MODEL_DTYPES
 from ..._ops.operands import SPECS, Kind, Operands
-from ..._ops.weights import Weight, format_of
+from ..._ops.weights import FLOAT, FORMATS, Weight
 from ..._runtime.errors import DeclinedError, Reason
 from .. import compat, parallel, provenance
 from ..provenance import Code
@@ -176,18 +177,22 @@ class Reading:
 
     def weight(self, module: Any, name: str = "weight") -> Weight:
         values = self.required(module, name)
-        form = format_of(values.dtype)
-        if (form.dtype is not None) != isinstance(module, QuantizedModule):
-            raise DeclinedError(Reason.DTYPE, f"a {type(module).__name__} holds {values.dtype}")
-        return Weight(
-            form, values, self.tensor(module, f"{name}_scale"), self.tensor(module, "bias")
+        form = (
+            FORMATS[self.value(module, f"{name}_format")]
+            if isinstance(module, QuantizedModule)
+            else FLOAT
         )
+        if values.dtype not in ((form.dtype,) if form.dtype else MODEL_DTYPES):
+            raise DeclinedError(Reason.DTYPE, f"a {type(module).__name__} holds {values.dtype}")
+        parts = f"{name}_scale", "bias", f"{name}_order"
+        return Weight(form, values, *(self.tensor(module, part) for part in parts))
 
     def check_dtypes(self, call: Operands) -> None:
         """A cast of a weight at every step would cost more than fusing saves."""
         for name, tensor in call.tensors().items():
-            may_be_wide = SPECS[name].kind is not Kind.MODEL and tensor.dtype == torch.float32
-            if not may_be_wide and tensor.dtype != (format_of(tensor.dtype).dtype or self.dtype):
+            is_float = tensor.is_floating_point() or not name.endswith("_weight")
+            dtypes = self.dtype, *[torch.float32] * (SPECS[name].kind is not Kind.MODEL)
+            if is_float and SPECS[name].kind is not Kind.OF_FORMAT and tensor.dtype not in dtypes:
                 raise DeclinedError(Reason.DTYPE, f"a weight is {tensor.dtype}, not {self.dtype}")
 
     def linear(self, owner: Any, name: str, style: str | None = None) -> Weight:

@@ -37,8 +37,8 @@ class _Changes(QuantizationConfigMixin):
 
 
 def _blank(weight: Tensor) -> Weight:
-    scale = weight.new_empty(INT8.scale_shape(weight.shape), dtype=torch.float32)
-    return Weight(INT8, weight.to(INT8.dtype), scale)
+    scale = weight.new_empty(*weight.shape[:-1], 1, dtype=torch.float32)
+    return Weight(INT8, weight.to(torch.int8), scale)
 
 
 @register_quantizer(_METHOD)

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from ..._ops.reference import swiglu
-from ..._ops.weights import FLOAT, Weight, format_of
+from ..._ops.weights import FLOAT, FORMATS, Weight
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -16,7 +16,7 @@ def frozen(tensor: Tensor) -> nn.Parameter:
 
 
 class QuantizedModule(nn.Module):
-    """Each of `WEIGHTS` holds codes, and has its scales under its name followed by `_scale`."""
+    """Each of `WEIGHTS` holds codes. The rest of that Weight is under its name and a suffix."""
 
     WEIGHTS: ClassVar[tuple[str, ...]]
     _hf_quantized_needs_local_tp = True  # split over ranks, it is given each rank's own tensors
@@ -26,8 +26,10 @@ class QuantizedModule(nn.Module):
         """Changes a float module in place, so that its hooks and whatever refers to it remain."""
         made = {name: encode(module.get_parameter(name)) for name in cls.WEIGHTS}
         for name, weight in made.items():
-            for suffix, tensor in weight.tensors().items():
-                setattr(module, name + suffix.removeprefix("_weight"), frozen(tensor))
+            setattr(module, f"{name}_format", weight.format.name)
+            parts = {"": weight.values, "_scale": weight.scale, "_order": weight.order}
+            for suffix, tensor in parts.items():
+                module.register_parameter(name + suffix, None if tensor is None else frozen(tensor))
         module.__class__ = cls
 
     def _save_to_state_dict(self, *args: Any) -> None:
@@ -42,7 +44,7 @@ class QuantizedModule(nn.Module):
         super()._save_to_state_dict(*args)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """A cast of the model leaves the scales in fp32."""
+        """A cast of the model leaves the scales as they are."""
         before = [getattr(self, f"{name}_scale").data for name in self.WEIGHTS]
         super()._apply(fn, recurse)
         for name, scale in zip(self.WEIGHTS, before, strict=True):
@@ -52,74 +54,92 @@ class QuantizedModule(nn.Module):
 
 
 class QuantizedLinear(QuantizedModule):
-    """weight: int8 [out, in]; weight_scale: fp32 [out, 1]. The names are compressed-tensors'."""
+    """In int8, its tensors have the names and shapes of compressed-tensors'."""
 
     WEIGHTS = ("weight",)
     in_features: int
     out_features: int
     weight: nn.Parameter
     weight_scale: nn.Parameter
+    weight_order: nn.Parameter | None
+    weight_format: str
     bias: nn.Parameter | None
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
         bias = None if self.bias is None else self.bias.to(input.dtype)  # differs under autocast
-        out = torch.ops.pypto.int8_linear.default(rows, self.weight, self.weight_scale, bias)
+        rest = self.weight_format, self.weight_order
+        out = torch.ops.pypto.int8_linear.default(
+            rows, self.weight, self.weight_scale, bias, "auto", *rest
+        )
         return out.view(*input.shape[:-1], out.shape[1])
 
     def extra_repr(self) -> str:
-        return nn.Linear.extra_repr(self)  # type: ignore[arg-type]
+        return f"{nn.Linear.extra_repr(self)}, format={self.weight_format}"  # type: ignore[arg-type]
 
 
 def weight_of(module: Any) -> Weight:
     """Of an `nn.Linear` or a `QuantizedLinear`."""
     if isinstance(module, QuantizedLinear):
-        return Weight(
-            format_of(module.weight.dtype), module.weight, module.weight_scale, module.bias
-        )
+        rest = module.weight_scale, module.bias, module.weight_order
+        return Weight(FORMATS[module.weight_format], module.weight, *rest)
     return Weight(FLOAT, module.weight, None, module.bias)
 
 
-@torch.library.custom_op("_torch_pypto::int8_experts", mutates_args=())
-def int8_experts(
+@torch.library.custom_op("_torch_pypto::quantized_experts", mutates_args=())
+def quantized_experts(
     hidden: Tensor,
     chosen: Tensor,
     weights: Tensor,
-    in_weight: Tensor,
-    in_scale: Tensor,
-    out_weight: Tensor,
-    out_scale: Tensor,
+    formats: str,
+    first: list[Tensor | None],
+    second: list[Tensor | None],
     limit: float | None,
 ) -> Tensor:
-    """What int8 experts run when no larger op has taken them in. One node, for the backend."""
-    project, out = (
-        torch.ops.pypto.int8_linear.default,
-        torch.zeros_like(hidden, dtype=torch.float32),
-    )
-    for expert in chosen[chosen < len(in_weight)].unique().tolist():
+    """What experts run when no larger op has taken them in. One node, for the backend.
+
+    `first` and `second` are each a stack's values, scale and order, and `formats` names both.
+    """
+
+    def project(x: Tensor, form: str, stack: list[Tensor | None], expert: int) -> Tensor:
+        values, scale, *rest = (None if each is None else each[expert] for each in stack)
+        return torch.ops.pypto.int8_linear.default(x, values, scale, None, "auto", form, *rest)
+
+    assert first[0] is not None
+    (in_format, out_format), out = formats.split(), torch.zeros_like(hidden, dtype=torch.float32)
+    for expert in chosen[chosen < len(first[0])].unique().tolist():
         tokens, places = (chosen == expert).nonzero(as_tuple=True)
-        gate, up = project(hidden[tokens], in_weight[expert], in_scale[expert]).chunk(2, 1)
-        result = project(swiglu(gate, up, limit), out_weight[expert], out_scale[expert])
+        gate, up = project(hidden[tokens], in_format, first, expert).chunk(2, 1)
+        result = project(swiglu(gate, up, limit), out_format, second, expert)
         out.index_add_(0, tokens, result.float() * weights[tokens, places, None])
     return out.to(hidden.dtype)
 
 
-int8_experts.register_fake(lambda hidden, *rest: torch.empty_like(hidden))
+quantized_experts.register_fake(lambda hidden, *rest: torch.empty_like(hidden))
 
 
 class QuantizedExperts(QuantizedModule):
-    """transformers' stacked experts with int8 weights, and an fp32 [experts, out, 1] scale each."""
+    """transformers' stacked experts."""
 
     WEIGHTS = ("gate_up_proj", "down_proj")
-    gate_up_proj: nn.Parameter
-    gate_up_proj_scale: nn.Parameter
-    down_proj: nn.Parameter
-    down_proj_scale: nn.Parameter
     limit: float | None = None
 
-    def forward(self, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor) -> Tensor:
-        weights = self.gate_up_proj, self.gate_up_proj_scale, self.down_proj, self.down_proj_scale
-        return int8_experts(hidden_states, top_k_index, top_k_weights, *weights, self.limit)
+    def forward(
+        self: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weights: Tensor
+    ) -> Tensor:
+        return quantized_experts(
+            hidden_states,
+            top_k_index,
+            top_k_weights,
+            f"{self.gate_up_proj_format} {self.down_proj_format}",
+            [
+                self.gate_up_proj,
+                self.gate_up_proj_scale,
+                self.gate_up_proj_order,
+            ],
+            [self.down_proj, self.down_proj_scale, self.down_proj_order],
+            self.limit,
+        )
 
 
 def quantized_twin(module: nn.Module | None) -> type[QuantizedModule] | None:

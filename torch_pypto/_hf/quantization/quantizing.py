@@ -40,7 +40,7 @@ def _encode(weight: Tensor) -> Weight:
         scale = quantize_rows(source)[1].to(weight.dtype).float().clamp(min=_LEAST_SCALE)
         target.copy_((source / scale).round().clamp(-127, 127))
         scales.append(scale)
-    return Weight(INT8, codes, torch.cat(scales).view(INT8.scale_shape(weight.shape)))
+    return Weight(INT8, codes, torch.cat(scales).view(*weight.shape[:-1], 1))
 
 
 def _is_projection(name: str) -> bool:

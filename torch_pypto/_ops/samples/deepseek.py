@@ -9,8 +9,8 @@ from ..contract import Contract
 from ..families import FAMILY_OF, mla
 from ..families.deepseek_v4 import attention
 from ..operands import PROJECTION_OF, Operands
-from ..weights import INT8
-from .making import Maker, Pages, rope_tables
+from ..weights import FLOAT, INT8
+from .making import Coding, Maker, Pages, rope_tables
 
 
 @dataclass(frozen=True)
@@ -58,6 +58,7 @@ class DeepseekSample:
     deinterleave: bool = True
     index_shift: int = 0  # latent positions, such as padding, that the index cache leaves out
     int8: bool = False
+    coding: Coding | None = None  # in place of int8 or float
     scoring: str = "sigmoid"
     groups: tuple[int, int] = (2, 4)  # the best so many of so many
     hashed: bool = False
@@ -89,7 +90,9 @@ class DeepseekSample:
             given |= self._shifted(maker, pages)
         if is_v4 and w.rate:
             given |= self._compressors(maker, pages)
-        formats = dict.fromkeys(PROJECTION_OF.values() if self.int8 else (), INT8)
+        formats = dict.fromkeys(
+            PROJECTION_OF.values(), self.coding or (INT8 if self.int8 else FLOAT)
+        )
         absent, sizes = self._absent(contract, is_v4), self._sizes(contract, is_v4)
         return maker.complete(given, absent, sizes, formats, self.wide)
 

@@ -7,7 +7,7 @@ import torch
 from ..contract import Contract
 from ..operands import Operands
 from ..weights import INT8
-from .making import Maker, Pages
+from .making import Coding, Formats, Maker, Pages
 
 PROJECTIONS = ("q", "k", "v", "o", "gate", "up", "down", "head")
 
@@ -38,6 +38,7 @@ class Sample:
     window: int = 0
     interleaved: bool = False
     int8: tuple[str, ...] = ()  # which of PROJECTIONS
+    coding: Coding | None = None  # of the other projections
     norm_biases: bool = False
     seed: int = 0
 
@@ -56,5 +57,6 @@ class Sample:
             if name.endswith("bias") and not (self.norm_biases if "norm" in name else self.biases):
                 absent.append(name)
         sizes = vars(w) | {"q_width": w.heads * w.head_dim, "kv_width": w.kv_heads * w.head_dim}
-        formats = dict.fromkeys((*self.int8, "linear"), INT8)
+        coded = dict.fromkeys((*PROJECTIONS, "linear"), self.coding) if self.coding else {}
+        formats: Formats = {"linear": INT8, **coded, **dict.fromkeys(self.int8, INT8)}
         return maker.complete(given, absent, sizes | {"outputs": w.inner}, formats, wide=False)

@@ -2,15 +2,36 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from itertools import accumulate
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..contract import Contract, Sizes
 from ..operands import SPECS, Kind, Operands
-from ..weights import Format
+from ..weights import Format, Grouped, Weight
 
-Formats = Mapping[str, Format]  # by projection; any other is float
+
+class Coding(NamedTuple):
+    """A format with groups, and which of its options a sample has. A `group` of 0 is a row."""
+
+    format: Grouped
+    group: int = 32
+    scale_dtype: torch.dtype = torch.float32
+    ordered: bool = False
+
+    def encode(self, matrix: Tensor) -> Weight:
+        generator, width = torch.Generator().manual_seed(matrix.numel()), matrix.shape[-1]
+        weight = self.format.encode(matrix, self.group or width)
+        assert weight.scale is not None
+        weight = weight._replace(scale=weight.scale.to(self.scale_dtype))
+        if self.ordered:
+            order = torch.rand(*matrix.shape[:-2], width, generator=generator).argsort()
+            weight = weight._replace(order=order.int())
+        return weight
+
+
+Formats = Mapping[str, Format | Coding]  # by projection; any other is float
 
 
 def rope_tables(positions: Tensor, width: int, interleaved: bool) -> tuple[Tensor, Tensor]:
@@ -77,7 +98,7 @@ class Maker:
         for name, weight in call.weights().items():
             if name in formats and f"{name}_weight_scale" in self.contract.names:
                 call |= Operands.of(formats[name].encode(weight.values).arguments(name).items())
-        return call
+        return self.contract.take(call)
 
     def _values(self, name: str, shape: list[int]) -> Tensor:
         values = self.normal(*shape)

@@ -10,7 +10,6 @@ from torch import Tensor
 from ..._executors.ascend.pypto.cost_model import Kernel
 from ..._ops.contract import Contract
 from ..._ops.operands import SPECS, Kind, Operands
-from ..._ops.weights import INT8
 
 PAGE_SIZE = 128
 _MOST_BATCH = 256
@@ -72,7 +71,7 @@ class Step:
             dtype = torch.float32 if SPECS[name].kind is Kind.FLOAT32 else torch.bfloat16
             if self.int8 and f"{name}_scale" in contract.names:
                 named[f"{name}_scale"], dtype = (
-                    torch.empty(INT8.scale_shape(shape), dtype=torch.float32),
+                    torch.empty(*shape[:-1], 1, dtype=torch.float32),
                     torch.int8,
                 )
             named[name] = torch.empty(shape, dtype=dtype)

@@ -72,9 +72,9 @@ def _match_heads(matcher: Matcher) -> None:
     projections = filter(is_projection, matcher.timeline.nodes)
     inputs = [behind_moves(each.all_input_nodes[0]) for each in projections]
     for node in matcher.free(lambda node: is_projection(node) and is_fusable(node)):
-        # An int8 projection takes a matrix. Only the view after it has the norm's axes.
+        # A quantised projection takes a matrix. Only the view after it has the norm's axes.
         views = [user for user in node.users if nodes.name(user) == "view"]
-        out = views[0] if nodes.name(node) == "int8_linear" and views else node
+        out = views[0] if nodes.name(node) == "quantized_linear" and views else node
         if head := stages.head(matcher.tracer(out), out):
             # A norm that feeds several projections is the start of a block that did not fuse.
             siblings = inputs.count(behind_moves(node.all_input_nodes[0]))

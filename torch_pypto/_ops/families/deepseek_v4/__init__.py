@@ -67,11 +67,14 @@ HYPER_ATTENTION = Contract(
     f"{_MIX} q_down_weight q_down_norm q_up_weight kv_down_weight kv_norm sinks o_down_weight "
     "o_up_weight cos sin latent_cache slots block_table lengths window",
     f"query_starts mask eps scale mix_eps sinkhorn_steps executor {attention.COMPRESSOR} "
-    f"{attention.COMPRESSOR_PAGING} {attention.INDEXER} top_k",
+    f"{attention.COMPRESSOR_PAGING} {attention.INDEXER} top_k "
+    "q_down_weight_scale q_up_weight_scale kv_down_weight_scale o_up_weight_scale "
+    "index_q_weight_scale",
     Spec("tokens streams hidden"),
     _around(attention.attention),
     (_relate(3), attention.relate),
     starts_layer=True,
+    takes_orders=False,
 )
 HYPER_MOE = Contract(
     "hyper_moe",
