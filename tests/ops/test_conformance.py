@@ -58,7 +58,7 @@ def test_an_op_has_cases_in_16_and_32_bits_and_in_each_format_that_it_takes(cont
     calls = [sample.operands(contract) for sample in samples]
     for scale in (name for name in contract.names if name.endswith("_weight_scale")):
         weights = filter(None, (getattr(call, PROJECTION_OF[scale]) for call in calls))
-        taken = set(FORMATS) - ({FLOAT} if scale in contract.required.split() else set())
+        taken = set(FORMATS.values()) - ({FLOAT} if scale in contract.required.split() else set())
         assert {weight.format for weight in weights} == taken, scale
 
 

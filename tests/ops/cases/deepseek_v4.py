@@ -3,6 +3,7 @@ from dataclasses import replace
 import torch
 
 from tests.helpers.calls import sample
+from tests.ops.cases.formats import in_each_format
 from tests.ops.cases.mla import PACKED
 from tests.ops.cases.moe import MIXTURES
 from torch_pypto._ops.families import deepseek_v4
@@ -16,11 +17,15 @@ COMPRESSED = {
     "sparse": sample(contexts=(300, 1, 129, 4), page_size=16),
     "sparse_packed": sample(contexts=(300, 9, 129), new_tokens=(20, 9, 5), page_size=32),
 }
+CODED = replace(COMPRESSED["sparse"], seed=2)
 HASHED = MIXTURES["hashed"]
 
 SAMPLES = {
-    deepseek_v4.HYPER_ATTENTION: COMPRESSED,
-    deepseek_v4.HYPER_MOE: {
+    deepseek_v4.HYPER_ATTENTION: in_each_format(CODED)
+    | {"int8": replace(CODED, int8=True)}
+    | COMPRESSED,
+    deepseek_v4.HYPER_MOE: in_each_format(HASHED)
+    | {
         "hashed": HASHED,
         "fp32": replace(HASHED, dtype=torch.float32),
         "int8": replace(HASHED, int8=True),

@@ -2,6 +2,7 @@ from dataclasses import replace
 
 import torch
 
+from tests.ops.cases.formats import in_each_format
 from torch_pypto._ops.families import gqa
 from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 
@@ -21,11 +22,13 @@ INT8 = {
         norm_biases=True,
     )
 }
+CODED = in_each_format(replace(INT8["int8"], int8=()))
 # The stages share their pieces with the layers, so only these have every option.
 LAYERS = STAGES | {
     "one": Sample(Widths(heads=4, kv_heads=1, head_dim=128), contexts=(131,), new_tokens=(3,)),
     "masked_by_head": replace(PLAIN, masked=True, head_major=True, page_size=200),
     "window": replace(PLAIN, window=40, page_size=48),
+    **CODED,
     **INT8,
 }
 A_BUCKET_AND_ONE_MORE = {
@@ -37,17 +40,18 @@ BLOCKS = {
     "ragged": Sample(),
     "fp32": Sample(dtype=torch.float32),
     "packed_int8": replace(PLAIN, biases=True, int8=PROJECTIONS),
+    **CODED,
     **INT8,
 }
 
 SAMPLES = {
     gqa.DECODE_LAYER: LAYERS | A_BUCKET_AND_ONE_MORE,
     gqa.PREFILL_LAYER: LAYERS | {"long": LONGER_THAN_A_CHUNK},
-    gqa.QKV_ROPE_CACHE: STAGES | INT8,
+    gqa.QKV_ROPE_CACHE: STAGES | CODED | INT8,
     gqa.PAGED_ATTENTION: STAGES,
-    gqa.OUTPUT_MLP: STAGES | INT8,
-    gqa.LM_HEAD: STAGES | INT8,
-    gqa.INT8_LINEAR: STAGES,
+    gqa.OUTPUT_MLP: STAGES | CODED | INT8,
+    gqa.LM_HEAD: STAGES | CODED | INT8,
+    gqa.INT8_LINEAR: STAGES | CODED,
     gqa.ATTENTION_BLOCK: BLOCKS,
     gqa.MLP_BLOCK: BLOCKS,
 }

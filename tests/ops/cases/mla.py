@@ -3,6 +3,7 @@ from dataclasses import replace
 import torch
 
 from tests.helpers.calls import sample
+from tests.ops.cases.formats import in_each_format
 from torch_pypto._ops.families import mla
 
 PACKED = {"new_tokens": (20, 1, 5)}
@@ -17,6 +18,7 @@ EVERY = SPARSE | {
     "no_indexer": sample({"top_k": 0}, page_size=48),
     "no_q_rank": sample({"top_k": 0, "q_rank": 0}, masked=True, **PACKED),
 }
+CODED = in_each_format(sample())
 
 
 def _named(*names):
@@ -24,11 +26,12 @@ def _named(*names):
 
 
 SAMPLES = {
-    mla.MLA_PROLOG: _named("ragged", "fp32", "int8", "no_q_rank"),
-    mla.LIGHTNING_INDEXER: SPARSE,
+    mla.MLA_PROLOG: CODED | _named("ragged", "fp32", "int8", "no_q_rank"),
+    mla.LIGHTNING_INDEXER: CODED | SPARSE,
     mla.LATENT_ATTENTION: _named("ragged", "fp32", "no_indexer"),
-    mla.MLA_FRONT: EVERY,
-    mla.MLA_BLOCK: {
+    mla.MLA_FRONT: CODED | EVERY,
+    mla.MLA_BLOCK: CODED
+    | {
         "shifted": SPARSE["shifted"],
         "fp32": replace(SPARSE["shifted"], dtype=torch.float32),
         **_named("int8", "no_indexer"),

@@ -1,6 +1,7 @@
 import torch
 
 from tests.helpers.calls import sample
+from tests.ops.cases.formats import in_each_format
 from torch_pypto._ops.families import moe
 
 MIXTURES = {
@@ -12,9 +13,11 @@ MIXTURES = {
     "some_held": sample(held=range(4, 12), residual=False),
     "int8": sample(int8=True),
 }
+CODED = in_each_format(sample())
 
 SAMPLES = {
-    moe.OUTPUT_MOE: MIXTURES,
-    moe.MOE_BLOCK: {name: MIXTURES[name] for name in ("grouped", "fp32", "int8", "some_held")},
+    moe.OUTPUT_MOE: CODED | MIXTURES,
+    moe.MOE_BLOCK: CODED
+    | {name: MIXTURES[name] for name in ("grouped", "fp32", "int8", "some_held")},
 }
 DECLINED = {"triton": {"*": "no kernel for this op"}}

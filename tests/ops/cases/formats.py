@@ -1,0 +1,20 @@
+"""Each format with groups, which between them have every option."""
+
+from dataclasses import replace
+
+import torch
+
+from torch_pypto._ops.samples.making import Coding
+from torch_pypto._ops.weights import FP4, FP8, INT4, UINT4, UINT8
+
+CODINGS = {
+    "fp8": Coding(FP8, 32),
+    "fp4": Coding(FP4, 32, torch.bfloat16),
+    "int4": Coding(INT4, 16, torch.bfloat16),
+    "uint4": Coding(UINT4, 32, torch.float16, ordered=True),
+    "uint8": Coding(UINT8, 0),
+}
+
+
+def in_each_format(sample):
+    return {f"in_{name}": replace(sample, coding=coding) for name, coding in CODINGS.items()}
