@@ -1,14 +1,16 @@
 """Projections by `[out, in]` weights. A program makes ROWS tokens by COLUMNS outputs.
 
-Each takes its input as `x` [tokens, WIDTH] for weights whose FORMAT is "float", and as `codes`
-[tokens, WIDTH] and `scales` [tokens] for "int8". With ROWS = 1 it applies the RMSNorm `norm` too.
+Each takes its input as `codes` [tokens, WIDTH] and `scales` [tokens] for weights whose FORMAT is
+"int8", and else as `x` [tokens, WIDTH]. With ROWS = 1 it applies the RMSNorm `norm` too. GROUP is 0
+unless the format has groups.
 Grid: (tiles of tokens * tiles of outputs,), with the tiles that share weights side by side.
 """
 
 import triton
 import triton.language as tl
 
-from .numbers import dot, read, write
+from .codes import expand
+from .numbers import dot, narrow, read, write
 
 
 @triton.jit
@@ -49,6 +51,14 @@ def _put(
 
 
 @triton.jit
+def _inputs(order: tl.tensor, at: tl.tensor, WIDTH: tl.constexpr) -> tl.tensor:
+    """Those that the weight's columns `at` multiply."""
+    if order is not None:
+        at = tl.minimum(tl.maximum(tl.load(order + at, at < WIDTH, 0), 0), WIDTH - 1)
+    return at
+
+
+@triton.jit
 def _project(
     x: tl.tensor,
     codes: tl.tensor,
@@ -56,10 +66,12 @@ def _project(
     norm: tl.tensor,
     eps: tl.tensor,
     FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
     weight: tl.tensor,
     stride: tl.tensor,
     weight_scale: tl.tensor,
     bias: tl.tensor,
+    order: tl.tensor,
     token: tl.tensor,
     tokens: tl.tensor,
     first: tl.tensor,
@@ -76,12 +88,21 @@ def _project(
         sums, squares = tl.zeros([COLUMNS, DEPTH], tl.float32), tl.zeros([DEPTH], tl.float32)
         for start in range(0, WIDTH, DEPTH):
             at = start + tl.arange(0, DEPTH)
-            vector = read(x + token * WIDTH + at, at < WIDTH)
+            inputs = _inputs(order, at, WIDTH)
+            vector = read(x + token * WIDTH + inputs, at < WIDTH)
             if norm is not None:
-                squares += vector * vector
-                vector *= read(norm + at, at < WIDTH)
-            w, inside = _block(weight, stride, first, start, OUTPUTS, WIDTH, COLUMNS, DEPTH)
-            sums += read(w, inside) * vector[None, :]
+                own = vector if order is None else read(x + token * WIDTH + at, at < WIDTH)
+                squares += own * own
+                vector *= read(norm + inputs, at < WIDTH)
+            if GROUP:
+                w = expand(
+                    FORMAT, GROUP, weight, stride, weight_scale,
+                    first, start, OUTPUTS, WIDTH, COLUMNS, DEPTH,
+                )  # fmt: skip
+            else:
+                w, inside = _block(weight, stride, first, start, OUTPUTS, WIDTH, COLUMNS, DEPTH)
+                w = read(w, inside)
+            sums += w * vector[None, :]
         y = tl.sum(sums, 1)[None, :]
         if norm is not None:
             y *= tl.rsqrt(tl.sum(squares) / WIDTH + eps)
@@ -92,8 +113,19 @@ def _project(
             source, y = x, tl.zeros([ROWS, COLUMNS], tl.float32)
         for start in tl.range(0, WIDTH, DEPTH, num_stages=4):
             a, real = _block(source, WIDTH, token, start, tokens, WIDTH, ROWS, DEPTH)
-            w, inside = _block(weight, stride, first, start, OUTPUTS, WIDTH, COLUMNS, DEPTH)
-            y = dot(tl.load(a, real, 0.0), tl.trans(tl.load(w, inside, 0.0)), y)
+            if order is not None:
+                at = start + tl.arange(0, DEPTH)
+                a += (_inputs(order, at, WIDTH) - at)[None, :]
+            if GROUP:
+                w = expand(
+                    FORMAT, GROUP, weight, stride, weight_scale,
+                    first, start, OUTPUTS, WIDTH, COLUMNS, DEPTH,
+                )  # fmt: skip
+                w = narrow(w, x.dtype.element_ty)
+            else:
+                w, inside = _block(weight, stride, first, start, OUTPUTS, WIDTH, COLUMNS, DEPTH)
+                w = tl.load(w, inside, 0.0)
+            y = dot(tl.load(a, real, 0.0), tl.trans(w), y)
         if FORMAT == "int8":
             rows = token + tl.arange(0, ROWS)
             y = y.to(tl.float32) * read(scales + rows, rows < tokens)[:, None]
@@ -111,10 +143,12 @@ def linear(
     norm: tl.tensor,
     eps: tl.tensor,
     FORMAT: tl.constexpr,
+    GROUP: tl.constexpr,
     weight: tl.tensor,
     stride: tl.tensor,
     weight_scale: tl.tensor,
     bias: tl.tensor,
+    order: tl.tensor,
     residual: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
@@ -128,7 +162,8 @@ def linear(
     token, tile = _place(tokens, ROWS)
     first = tile * COLUMNS
     y = _project(
-        x, codes, scales, norm, eps, FORMAT, weight, stride, weight_scale, bias,
+        x, codes, scales, norm, eps,
+        FORMAT, GROUP, weight, stride, weight_scale, bias, order,
         token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
     )  # fmt: skip
     if residual is not None:
@@ -145,15 +180,19 @@ def swiglu(
     norm: tl.tensor,
     eps: tl.tensor,
     GATE_FORMAT: tl.constexpr,
+    GATE_GROUP: tl.constexpr,
     gate_weight: tl.tensor,
     gate_stride: tl.tensor,
     gate_scale: tl.tensor,
     gate_bias: tl.tensor,
+    gate_order: tl.tensor,
     UP_FORMAT: tl.constexpr,
+    UP_GROUP: tl.constexpr,
     up_weight: tl.tensor,
     up_stride: tl.tensor,
     up_scale: tl.tensor,
     up_bias: tl.tensor,
+    up_order: tl.tensor,
     out: tl.tensor,
     tokens: tl.tensor,
     OUTPUTS: tl.constexpr,
@@ -166,11 +205,13 @@ def swiglu(
     token, tile = _place(tokens, ROWS)
     first = tile * COLUMNS
     gate = _project(
-        x, codes, scales, norm, eps, GATE_FORMAT, gate_weight, gate_stride, gate_scale, gate_bias,
+        x, codes, scales, norm, eps,
+        GATE_FORMAT, GATE_GROUP, gate_weight, gate_stride, gate_scale, gate_bias, gate_order,
         token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
     )  # fmt: skip
     up = _project(
-        x, codes, scales, norm, eps, UP_FORMAT, up_weight, up_stride, up_scale, up_bias,
+        x, codes, scales, norm, eps,
+        UP_FORMAT, UP_GROUP, up_weight, up_stride, up_scale, up_bias, up_order,
         token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
     )  # fmt: skip
     _put(out, gate / (1 + tl.exp(-gate)) * up, token, tokens, first, OUTPUTS)
@@ -184,20 +225,26 @@ def qkv(
     norm: tl.tensor,
     eps: tl.tensor,
     Q_FORMAT: tl.constexpr,
+    Q_GROUP: tl.constexpr,
     q_weight: tl.tensor,
     q_stride: tl.tensor,
     q_scale: tl.tensor,
     q_bias: tl.tensor,
+    q_order: tl.tensor,
     K_FORMAT: tl.constexpr,
+    K_GROUP: tl.constexpr,
     k_weight: tl.tensor,
     k_stride: tl.tensor,
     k_scale: tl.tensor,
     k_bias: tl.tensor,
+    k_order: tl.tensor,
     V_FORMAT: tl.constexpr,
+    V_GROUP: tl.constexpr,
     v_weight: tl.tensor,
     v_stride: tl.tensor,
     v_scale: tl.tensor,
     v_bias: tl.tensor,
+    v_order: tl.tensor,
     q: tl.tensor,
     k: tl.tensor,
     v: tl.tensor,
@@ -215,19 +262,22 @@ def qkv(
     v_tile = k_tile - (KV_WIDTH + COLUMNS - 1) // COLUMNS
     if k_tile < 0:
         y = _project(
-            x, codes, scales, norm, eps, Q_FORMAT, q_weight, q_stride, q_scale, q_bias,
+            x, codes, scales, norm, eps,
+            Q_FORMAT, Q_GROUP, q_weight, q_stride, q_scale, q_bias, q_order,
             token, tokens, tile * COLUMNS, Q_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
         _put(q, y, token, tokens, tile * COLUMNS, Q_WIDTH)
     if (k_tile >= 0) & (v_tile < 0):
         y = _project(
-            x, codes, scales, norm, eps, K_FORMAT, k_weight, k_stride, k_scale, k_bias,
+            x, codes, scales, norm, eps,
+            K_FORMAT, K_GROUP, k_weight, k_stride, k_scale, k_bias, k_order,
             token, tokens, k_tile * COLUMNS, KV_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
         _put(k, y, token, tokens, k_tile * COLUMNS, KV_WIDTH)
     if v_tile >= 0:
         y = _project(
-            x, codes, scales, norm, eps, V_FORMAT, v_weight, v_stride, v_scale, v_bias,
+            x, codes, scales, norm, eps,
+            V_FORMAT, V_GROUP, v_weight, v_stride, v_scale, v_bias, v_order,
             token, tokens, v_tile * COLUMNS, KV_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
         _put(v, y, token, tokens, v_tile * COLUMNS, KV_WIDTH)

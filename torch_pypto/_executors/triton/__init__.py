@@ -64,8 +64,8 @@ def declines(contract: Contract, call: Operands) -> str | None:
     if first.dtype not in (torch.bfloat16, torch.float16):
         return f"its kernels take bfloat16 and float16, not {first.dtype}"
     for name, weight in call.weights().items():
-        if weight.format not in FORMATS:
-            return f"{name}_weight is {weight.format}, for which it has no product"
+        if weight.format not in FORMATS[first.device.type]:
+            return f"{name}_weight is {weight.format}, which it does not take on {first.device}"
     for name, tensor in tensors.items():
         if _is_read_in_place(name) and tensor.stride(-1) != 1:
             return f"the last axis of {name} is not contiguous"

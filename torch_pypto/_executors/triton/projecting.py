@@ -9,10 +9,13 @@ from torch_pypto_kernels.triton import projections, rows
 from triton import cdiv, next_power_of_2
 
 from ..._ops.operands import Operands
-from ..._ops.weights import FLOAT, INT8, Weight
+from ..._ops.weights import FLOAT, FP4, FP8, INT4, INT8, UINT4, UINT8, Weight
 from .tiles import Tiles
 
-FORMATS = FLOAT, INT8  # those that `projections` has a product for
+# Those that `projections` has a product for. Ascend would move the others' codes one at a time.
+FORMATS = {"npu": (FLOAT, INT8)} | dict.fromkeys(
+    ("cuda", "cpu"), (FLOAT, INT8, FP8, FP4, INT4, UINT4, UINT8)
+)
 
 
 class _Input(NamedTuple):
@@ -23,6 +26,12 @@ class _Input(NamedTuple):
     scales: Tensor | None
     norm: Tensor | None
     eps: float
+
+
+def _arguments(weight: Weight) -> tuple[object, ...]:
+    form, values, scale, *rest = weight
+    group = weight.inputs // scale.shape[1] if scale is not None and form is not INT8 else 0
+    return form.name, group, values, values.stride(0), scale, *rest
 
 
 class Projection:
@@ -48,7 +57,7 @@ class Projection:
         self._by_vendor = tokens > tiles.vendor_tokens and are_floats and not in_fp32
         self._tile = tiles.few_tokens if tokens <= tiles.few_tokens.rows else tiles.many_tokens
         self._input = _Input(x, None, None, gain, call.eps)
-        if tokens == 1 and tiles.one_token and are_floats and bias is None:
+        if tokens == 1 and tiles.one_token and not any(coded) and bias is None:
             self._tile = tiles.one_token
         elif gain is not None or any(coded):
             self._input = _Input(
@@ -96,10 +105,6 @@ class Projection:
     def _launch(self, kernel: Any, widths: list[int], *rest: Any) -> None:
         (tokens, width), (height, columns, depth_bytes) = self._x.shape, self._tile
         programs = cdiv(tokens, height) * sum(cdiv(outputs, columns) for outputs in widths)
-        depth = depth_bytes // max(weight.values.itemsize for weight in self._weights)
-        weights = (
-            x
-            for w in self._weights
-            for x in (w.format.name, w.values, w.values.stride(0), w.scale, w.bias)
-        )
+        depth = depth_bytes // (1 if self._input.x is None else self._dtype.itemsize)
+        weights = (x for weight in self._weights for x in _arguments(weight))
         kernel[programs,](*self._input, *weights, *rest, width, height, columns, depth)
