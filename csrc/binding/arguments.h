@@ -129,6 +129,8 @@ class Arguments {
   Strides read_weight(Weight& field, const std::string& name) {
     const Strides strides{read_first(field.values, name + "_weight"),
                           read_first(field.scale, name + "_weight_scale")};
+    schema_[name + "_weight_format"];  // `formats_` has it, and those that dtypes tell
+    if (has(name + "_weight_order")) unknown(name + " in an order");
     if (has(name + "_weight")) field.format = format_of(name);
     field.outputs = field.values.rows;
     field.inputs = field.values.cols;
