@@ -21,8 +21,15 @@ struct Matrix {
 };
 
 // How a weight is stored. products/formats.h has a row for each.
-enum class Format { kFloat, kInt8 };
-constexpr const char* kFormatNames[] = {"float", "int8"};  // as Python's `Format.name`
+enum class Format { kFloat, kInt8, kFp8, kFp4, kInt4, kUint4, kUint8 };
+
+// As Python's `Format` has them.
+struct FormatLayout {
+  const char* name;
+  Index per_element;  // inputs in an element of `values`
+};
+constexpr FormatLayout kFormatLayouts[] = {{"float", 1}, {"int8", 1},  {"fp8", 1},  {"fp4", 2},
+                                           {"int4", 2},  {"uint4", 2}, {"uint8", 1}};
 
 // A projection. Only the format's product knows what `values` and `scale` mean.
 struct Weight {
@@ -31,7 +38,8 @@ struct Weight {
   Index inputs = 0;
   Matrix values;  // a row for each output
   Matrix scale;
-  Matrix bias;  // [1, outputs]
+  Matrix bias;                          // [1, outputs]
+  const std::int32_t* order = nullptr;  // the input that each column multiplies; unchecked
 
   explicit operator bool() const { return bool(values); }
 };
@@ -41,6 +49,7 @@ struct Stack {
   Weight first;
   Index values_stride = 0;
   Index scale_stride = 0;
+  Index order_stride = 0;
 };
 
 struct Norm {

@@ -88,6 +88,7 @@ class Arguments {
     const Strides strides = read_weight(field.first, name);
     field.values_stride = strides.values;
     field.scale_stride = strides.scale;
+    field.order_stride = strides.order;
   }
 
   // For a stage that reads a weight's values itself.
@@ -104,7 +105,7 @@ class Arguments {
 
  private:
   struct Strides {
-    Index values, scale;
+    Index values, scale, order;
   };
 
   // Has every call put the tensor's address in `pointer`.
@@ -117,31 +118,33 @@ class Arguments {
     return tensor;
   }
 
-  // The last two axes. Returns the stride between the matrices of a stack.
-  Index read_first(Matrix& field, const std::string& name) {
+  // A row holds all the axes after that of `rows`. Returns the stride between a stack's matrices.
+  Index read_first(Matrix& field, const std::string& name, int rows) {
     const Tensor t = locate(&field.data, name);
     if (!t) return 0;
-    const int rows = t.rank - 2;
-    field = {nullptr, t.shape[rows], t.shape[rows + 1], t.strides[rows], t.dtype()};
+    const Index cols = t.shape[rows + 1] * (t.rank > rows + 2 ? t.shape[rows + 2] : 1);
+    field = {nullptr, t.shape[rows], cols, t.strides[rows], t.dtype()};
     return t.strides[0];
   }
 
   Strides read_weight(Weight& field, const std::string& name) {
-    const Strides strides{read_first(field.values, name + "_weight"),
-                          read_first(field.scale, name + "_weight_scale")};
-    schema_[name + "_weight_format"];  // `formats_` has it, and those that dtypes tell
-    if (has(name + "_weight_order")) unknown(name + " in an order");
+    const int rows = tensor(name + "_weight").rank - 2;
+    const Tensor order = locate(&field.order, name + "_weight_order");
+    const Strides strides{read_first(field.values, name + "_weight", rows),
+                          read_first(field.scale, name + "_weight_scale", rows),
+                          order ? order.strides[0] : 0};
+    schema_[name + "_weight_format"];  // `formats_` has it, and also those that a dtype tells
     if (has(name + "_weight")) field.format = format_of(name);
     field.outputs = field.values.rows;
-    field.inputs = field.values.cols;
+    field.inputs = field.values.cols * kFormatLayouts[int(field.format)].per_element;
     return strides;
   }
 
   Format format_of(const std::string& name) const {
     const auto given = formats_.find(name);
     if (given == formats_.end()) unknown("the format of " + name);
-    for (std::size_t i = 0; i < std::size(kFormatNames); ++i) {
-      if (given->second == kFormatNames[i]) return Format(i);
+    for (std::size_t i = 0; i < std::size(kFormatLayouts); ++i) {
+      if (given->second == kFormatLayouts[i].name) return Format(i);
     }
     unknown(name + " in the format " + given->second);
   }

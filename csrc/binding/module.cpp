@@ -54,8 +54,9 @@ PYBIND11_MODULE(_host, module) {
 
   py::class_<InstructionSet>(module, "InstructionSet").def_readonly("name", &InstructionSet::name);
 
-  module.attr("FORMATS") =
-      std::vector<std::string>(std::begin(kFormatNames), std::end(kFormatNames));
+  py::list formats;
+  for (const FormatLayout& layout : kFormatLayouts) formats.append(layout.name);
+  module.attr("FORMATS") = formats;
 
   py::class_<Op>(module, "Op")
       .def(py::init<std::string, std::vector<std::string>, py::tuple>())

@@ -27,7 +27,8 @@ struct Tensor {
   void* start() const { return static_cast<char*>(data) + byte_offset; }
 
   Dtype dtype() const {
-    if (code == kInt) return bits == 8 ? Dtype::kInt8 : Dtype::kInt32;
+    if (bits == 8) return Dtype::kInt8;  // bytes of codes too
+    if (code == kInt) return Dtype::kInt32;
     if (code == kBFloat) return Dtype::kBFloat16;
     return bits == 16 ? Dtype::kFloat16 : Dtype::kFloat32;
   }

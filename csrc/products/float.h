@@ -8,11 +8,10 @@ namespace {
 
 template <class T>
 void multiply_interleaved(const Panel& panel) {
-  const Index start = panel.rows.first + panel.steps.first * kTileRows;
-  const Index end = smaller(start + panel.steps.size() * kTileRows, panel.rows.last);
+  const Range rows = panel.rows_together();
   in_chunks(panel.tokens, kBandTokens, [&](Range tokens) {
-    for (Index first = start; first < end; first += kGemmRows) {
-      gemm_tile<T>(panel.weight.values, {first, smaller(first + kGemmRows, end)},
+    for (Index first = rows.first; first < rows.last; first += kGemmRows) {
+      gemm_tile<T>(panel.weight.values, {first, smaller(first + kGemmRows, rows.last)},
                    *panel.x.interleaved, tokens, panel.out);
     }
   });

@@ -13,20 +13,26 @@ class Input {
   // `readers` are weights of one width, of which any may be absent.
   template <class... Readers>
   Input(Dtype model, Index rows, Arena& arena, const Readers&... readers) : model_(model) {
+    static_assert(sizeof...(readers) <= kMostReaders);
     (add_reader(readers, rows, arena), ...);
   }
 
   // For jobs that all start at the first row, which lets the rows be interleaved.
   template <class... Readers>
   static Input whole(Dtype model, Index rows, Arena& arena, const Readers&... readers) {
+    static_assert(sizeof...(readers) <= kMostReaders);
     Input input(model, rows, arena);
     input.uses_gemm_ = uses_gemm(rows);
     (input.add_reader(readers, rows, arena), ...);
     return input;
   }
 
-  // Every form is rounded to the model's dtype, except int8's.
-  NEVER_INLINE void fill(Index index, const float* x) const {
+  // Every form is rounded to the model's dtype, except int8's. An expert's order lies
+  // `order_offset` after that of the first one, which is the reader.
+  NEVER_INLINE void fill(Index index, const float* x, Index order_offset = 0) const {
+    for (int i = 0; i < orders_; ++i) {
+      gather(ordered_[i].rows.from_row(index), x, ordered_[i].order + order_offset);
+    }
     if (form(Dtype::kInt8).stride) packed<Int8>(Dtype::kInt8).quantize(index, x, width_);
     with_type(model_, [&](auto element) {
       if (interleaved_.tokens) interleaved_.fill<decltype(element)>(index, x, width_);
@@ -46,6 +52,10 @@ class Input {
   // The rows from `first` on.
   Activations for_reader(const Weight& reader, Index first) const {
     if (is_interleaved(reader)) return {&interleaved_, nullptr, 0, nullptr};
+    if (reader.order) {
+      const Packed<float> rows = ordered_[find(reader.order)].rows.from_row(first);
+      return {nullptr, rows.blocks, rows.stride, nullptr};
+    }
     const Form& found = form(dtype_for(reader));
     return {nullptr, static_cast<char*>(found.blocks) + first * found.row_bytes, found.stride,
             found.headers ? found.headers + first : nullptr};
@@ -58,6 +68,29 @@ class Input {
     Index row_bytes = 0;
     Packed<Int8>::Header* headers = nullptr;
   };
+
+  // In fp32, as the columns of the weights with this order meet them.
+  struct Ordered {
+    const std::int32_t* order;
+    Packed<float> rows;
+  };
+
+  static constexpr int kMostReaders = 5;
+
+  // `orders_` if it is not there.
+  int find(const std::int32_t* order) const {
+    int i = 0;
+    while (i < orders_ && ordered_[i].order != order) ++i;
+    return i;
+  }
+
+  // An entry that names no input counts as the nearest one that does.
+  void gather(Packed<float> row, const float* x, const std::int32_t* order) const {
+    row.blocks[(width_ - 1) / kBlock].pair = Pair{};
+    float* to = reinterpret_cast<float*>(row.blocks);
+    for (Index i = 0; i < width_; ++i) to[i] = x[smaller<Index>(larger(order[i], 0), width_ - 1)];
+    round_row(to, width_, model_);
+  }
 
   Dtype dtype_for(const Weight& reader) const { return traits(reader).input_dtype(reader, model_); }
   const Form& form(Dtype dtype) const { return forms_[int(dtype)]; }
@@ -79,6 +112,12 @@ class Input {
       if (!interleaved_.tokens) interleaved_ = {model_, rows, width_, arena};
       return;
     }
+    if (reader.order) {
+      if (find(reader.order) < orders_) return;
+      const Index stride = Packed<float>::stride_for(width_);
+      ordered_[orders_++] = {reader.order, {arena.take<Block<float>>(rows * stride), stride}};
+      return;
+    }
     const Dtype dtype = dtype_for(reader);
     Form& form = forms_[int(dtype)];
     if (form.stride) return;
@@ -97,6 +136,8 @@ class Input {
   Index width_ = 0;
   Form forms_[int(Dtype::kInt8) + 1];
   Interleaved interleaved_;
+  int orders_ = 0;
+  Ordered ordered_[kMostReaders];
 };
 
 }  // namespace

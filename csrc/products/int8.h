@@ -7,7 +7,6 @@ namespace torch_pypto {
 namespace {
 
 using Int8 = std::int8_t;
-using Ints = std::int32_t __attribute__((vector_size(kLanes * 4)));
 
 constexpr float kLeastScale = 1e-30f;  // of an all-zero row
 

@@ -15,14 +15,19 @@ struct Activations {
 };
 
 // The weights that a thread takes on at a time: out[tokens, outputs] = x @ weight[outputs].T, in
-// fp32 and without the bias. Its outputs are `steps` along each quarter of `rows` or, for
-// interleaved activations, as many that lie together.
+// fp32 and without the bias. Its outputs are `steps` along each quarter of `rows` or, if
+// the product prefers that for all of a job, as many that lie together.
 struct Panel {
   const Weight& weight;
   Range rows, steps;
   Activations x;
   Index tokens;
   const Matrix& out;
+
+  Range rows_together() const {
+    return {rows.first + steps.first * kTileRows,
+            smaller(rows.first + steps.last * kTileRows, rows.last)};
+  }
 };
 
 constexpr Index kPanelTokens = 16;
@@ -51,10 +56,7 @@ void multiply_tiles(const Panel& panel, Packed<T> x, Range tokens, Scaling scali
     const auto ahead = [&]() __attribute__((always_inline)) {
       if constexpr (kFromMemory) {
         for (const T* from : tile_rows) {
-          const std::uintptr_t address = std::uintptr_t(from) + offset;
-          next.level == Level::kL1   ? prefetch<Level::kL1>(address, kBlockBytes)
-          : next.level == Level::kL2 ? prefetch(address, kBlockBytes)
-                                     : prefetch<Level::kOnlyL1>(address, kBlockBytes);
+          prefetch(next.level, std::uintptr_t(from) + offset, kBlockBytes);
         }
         offset += pace;
       }

@@ -107,6 +107,7 @@ NEVER_INLINE void project_groups(Team& team, const Input& x, Index tokens, const
   });
 }
 
+// Its `order` stays the first expert's, by which an Input knows the whole stack.
 inline Weight expert(const Stack& stack, Index index) {
   Weight weight = stack.first;
   weight.values.data = (elements(weight.values, 0) + index * stack.values_stride).data;

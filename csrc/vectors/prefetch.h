@@ -22,6 +22,12 @@ ALWAYS_INLINE void prefetch(std::uintptr_t address, Index bytes) {
   }
 }
 
+ALWAYS_INLINE void prefetch(Level level, std::uintptr_t address, Index bytes) {
+  level == Level::kL1   ? prefetch<Level::kL1>(address, bytes)
+  : level == Level::kL2 ? prefetch(address, bytes)
+                        : prefetch<Level::kOnlyL1>(address, bytes);
+}
+
 // How a stream is prefetched, and how many bytes ahead.
 struct Prefetch {
   Level level;

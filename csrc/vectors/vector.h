@@ -32,6 +32,7 @@ constexpr float kMinusInfinity = -__builtin_inff();
 
 using Vec = float __attribute__((vector_size(kLanes * 4)));
 using Bits = std::uint32_t __attribute__((vector_size(kLanes * 4)));
+using Ints = std::int32_t __attribute__((vector_size(kLanes * 4)));
 using Shorts = std::uint16_t __attribute__((vector_size(kLanes * 2)));
 using Quad = float __attribute__((vector_size(16)));
 

@@ -13,7 +13,6 @@ from .._runtime import native
 from .._runtime.choice import Runner
 
 INSTRUCTION_SET_VARIABLE = "TORCH_PYPTO_CPU"
-_FLATTENED = ("query", "streams")  # the kernels read all of a token as one row
 
 
 def instruction_set() -> _host.InstructionSet:
@@ -31,20 +30,28 @@ def _is_large(name: str) -> bool:
     return name.endswith(("_weight", "_cache"))
 
 
-def _has_gaps(name: str, tensor: Tensor) -> bool:
+def _is_flattened(call: Operands, name: str, tensor: Tensor) -> bool:
+    """Whether the kernels read its last two axes as one, as they do scales with their zeros."""
+    if name.endswith("_weight_scale"):
+        return tensor.dim() > call.tensors()[name.removesuffix("_scale")].dim()
+    return name in ("query", "streams")
+
+
+def _has_gaps(call: Operands, name: str, tensor: Tensor) -> bool:
     """Whether the kernels cannot walk along a row of the tensor."""
     if SPECS[name].kind is Kind.INDEX:
         return False
-    if name in _FLATTENED and tensor.stride(1) != tensor.shape[2] and tensor.shape[1] != 1:
+    if tensor.stride(-1) != 1 and tensor.shape[-1] != 1:
         return True
-    return tensor.stride(-1) != 1 and tensor.shape[-1] != 1
+    is_flattened = _is_flattened(call, name, tensor)
+    return is_flattened and tensor.stride(-2) != tensor.shape[-1] and tensor.shape[-2] != 1
 
 
 def declines(contract: Contract, call: Operands) -> str | None:
     for name, tensor in call.tensors().items():
         if tensor.device.type != "cpu":
             return f"{name} is on {tensor.device}"
-        if _is_large(name) and _has_gaps(name, tensor):
+        if _is_large(name) and _has_gaps(call, name, tensor):
             return f"the last axis of {name} is not contiguous"
     for name, weight in call.weights().items():
         if weight.format.name not in _host.FORMATS:
@@ -64,7 +71,7 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
     shape, dtype = contract.result_type(call, sizes)
     allocate = partial(torch.empty, *shape, dtype=dtype, device=torch.device("cpu"))
     formats = {name: weight.format.name for name, weight in call.weights().items()}
-    gapped = {contract.names.index(n) for n, t in call.tensors().items() if _has_gaps(n, t)}
+    gapped = {contract.names.index(n) for n, t in call.tensors().items() if _has_gaps(call, n, t)}
 
     def without_gaps(args: Arguments) -> Arguments:
         return tuple(arg.contiguous() if i in gapped else arg for i, arg in enumerate(args))

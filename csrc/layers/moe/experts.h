@@ -17,7 +17,7 @@ class Experts {
         chosen_(setup.arena.matrix(setup.chunk, moe_.top, Dtype::kInt32)),
         weights_(setup.arena.matrix(setup.chunk, moe_.top)),
         visits_(setup.arena.matrix(setup.chunk, moe_.top, Dtype::kInt32)),
-        visitors_(setup.arena.take<Index>(setup.chunk * moe_.top)),
+        visitors_(setup.arena.take<Visitor>(setup.chunk * moe_.top)),
         visits_to_(setup.arena.take<Range>(moe_.held)),
         visited_(setup.arena.take<Index>(moe_.held)),
         counts_(setup.arena.take<Counts>(1)),
@@ -38,12 +38,15 @@ class Experts {
     if (team.rank() == 0) plan(tokens.size());
     team.barrier();
     const Index visits = counts_->visits, inner = moe_.out.first.inputs;
-    team.split(visits,
-               [&](Index visit) { normed_.fill(visit, row<float>(inputs_, visitors_[visit])); });
+    team.split(visits, [&](Index visit) {
+      const auto [token, expert] = visitors_[visit];
+      normed_.fill(visit, row<float>(inputs_, token), expert * moe_.in.order_stride);
+    });
     project_visited(team, moe_.in, normed_, in_.out);
     team.split(visits, [&](Index visit) {
       float* gate = in_.result(visit);
-      activated_.fill(visit, swiglu(gate, gate + inner, inner, call_.swiglu_limit));
+      activated_.fill(visit, swiglu(gate, gate + inner, inner, call_.swiglu_limit),
+                      visitors_[visit].expert * moe_.out.order_stride);
     });
     project_visited(team, moe_.out, activated_, out_.out);
   }
@@ -57,6 +60,9 @@ class Experts {
   }
 
  private:
+  struct Visitor {
+    Index token, expert;  // within the chunk, and among those held
+  };
   struct Counts {
     Index visits, visited;
   };
@@ -87,7 +93,7 @@ class Experts {
       for (Index j = 0; j < moe_.top; ++j) {
         Range* visits = visits_to(i, j);
         row<std::int32_t>(visits_, i)[j] = visits ? visits->last : -1;
-        if (visits) visitors_[visits->last++] = i;
+        if (visits) visitors_[visits->last++] = {i, visits - visits_to_};
       }
     }
   }
@@ -105,7 +111,7 @@ class Experts {
   const Router router_;
   const Matrix inputs_;
   const Matrix chosen_, weights_, visits_;  // [chunk, top]
-  Index* const visitors_;                   // each visit's token
+  Visitor* const visitors_;                 // each visit
   Range* const visits_to_;                  // each held expert
   Index* const visited_;                    // the held experts that have visits
   Counts* const counts_;
