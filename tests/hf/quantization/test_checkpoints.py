@@ -288,14 +288,14 @@ def _group(weights, inputs):
 @pytest.mark.parametrize(
     ("changes", "named"),
     [
-        ({"quant_method": "awq"}, "awq"),
-        ({"quant_method": "fp8"}, "fp8"),
-        (_group({"type": "float"}, {"type": "float"}), "FP8"),
-        (_group({"num_bits": 4}, {"num_bits": 8}), "W4A8"),
-        (_group({"num_bits": 8}, None), "W8A16"),
-        (_group({"strategy": "group"}, {"num_bits": 8}), "W8A8 with a weight scale for each group"),
-        ({"format": "pack-quantized"}, "the format pack-quantized"),
-        ({"kv_cache_scheme": {"num_bits": 8}}, "a quantised KV cache"),
+        ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
+        (_group({"type": "float", "num_bits": 4}, None), "WFP4A16"),
+        (_group({"num_bits": 4}, {"num_bits": 4}), "W4A4"),
+        (
+            _group({"strategy": "tensor_group"}, {"num_bits": 8}),
+            "W8A8 with strategy='tensor_group'",
+        ),
+        ({"format": "marlin-24"}, "the format marlin-24"),
     ],
 )
 def test_another_scheme_is_named(changes, named, tmp_path):
@@ -306,8 +306,8 @@ def test_another_scheme_is_named(changes, named, tmp_path):
 
 
 def test_another_modelslim_label_is_named(tmp_path):
-    as_modelslim(tiny_int8(), tmp_path, "W4A8_DYNAMIC")
-    with pytest.raises(ValueError, match="is quantised with W4A8_DYNAMIC"):
+    as_modelslim(tiny_int8(), tmp_path, "W4A4_DYNAMIC")
+    with pytest.raises(ValueError, match="is quantised with W4A4_DYNAMIC"):
         from_pretrained(tmp_path)
 
 

@@ -1,44 +1,45 @@
-"""Has transformers build a model around int8 tensors, so that the float model never exists."""
+"""Has transformers build a model around a checkpoint's codes, so that no float model exists."""
 
-import re
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
-from ..._ops.weights import INT8, Weight
-from ..parallel import is_split
-from . import experts
-from .modules import (
-    BiasedRMSNorm,
-    QuantizedExperts,
-    QuantizedLinear,
-    frozen,
-    quantized_twin,
-    stays_float,
-)
-from .readers.files import State
-from .readers.projections import int8_projections
+from ..._ops.weights import FORMATS, Weight
+from .arranging import arrange
+from .lazy import Held, Lazy
+from .modules import BiasedRMSNorm, QuantizedLinear, frozen, quantized_twin
+from .readers import Checkpoint
+from .readers.files import DTYPES
 
 _METHOD = "torch_pypto"
 
 
+class _Blank(NamedTuple):
+    """A Weight without its data, in terms that a config can hold."""
+
+    format: str
+    tensors: list[
+        tuple[str, list[int]]
+    ]  # the dtype and shape of values, and of any scale and order
+
+    def weight(self) -> Weight:
+        values, *rest = (torch.empty(s, dtype=DTYPES[d], device="meta") for d, s in self.tensors)
+        scale, order = (*rest, None, None)[:2]
+        return Weight(FORMATS[self.format], values, scale, None, order)
+
+
 @register_quantization_config(_METHOD)
 class _Changes(QuantizationConfigMixin):
-    """The modules that are int8, and those with a bias that the architecture lacks."""
+    """The modules that are quantised, and those with a bias that the architecture lacks."""
 
-    def __init__(self, int8: list[str], biased: list[str], **_: Any) -> None:
+    def __init__(self, blanks: dict[str, dict[str, _Blank]], biased: list[str], **_: Any) -> None:
         self.quant_method: Any = _METHOD
-        self.int8, self.biased = int8, biased
-
-
-def _blank(weight: Tensor) -> Weight:
-    scale = weight.new_empty(*weight.shape[:-1], 1, dtype=torch.float32)
-    return Weight(INT8, weight.to(torch.int8), scale)
+        self.blanks, self.biased = blanks, biased
 
 
 @register_quantizer(_METHOD)
@@ -56,99 +57,69 @@ class _Quantizer(HfQuantizer):
                 module.bias = frozen(module.weight.new_empty(module.out_features))
             else:
                 model.set_submodule(name, BiasedRMSNorm(module))
-        for module in map(model.get_submodule, changes.int8):
-            (quantized_twin(module) or QuantizedLinear).convert(module, _blank)
-        # The scales of experts are split over ranks as their weights are.
-        plan = getattr(model, "_ep_plan", None) or {}
-        for name in dict(model.named_parameters()):
-            rule = re.sub(r"\.\d+\.", ".*.", name)  # one that names a layer is ignored
-            if style := plan.get(rule.removesuffix("_scale")):
-                plan[rule] = style
+        for name, blanks in changes.blanks.items():
+            module = model.get_submodule(name)
+            weights = {weight: _Blank(*blank).weight() for weight, blank in blanks.items()}
+            (quantized_twin(module) or QuantizedLinear).hold(module, weights)
 
     def _process_model_after_weight_loading(self, model: Any, **_: Any) -> Any:
-        for module in list[Any](model.modules()):
-            # A plan that splits a weight's columns does so to its one column of scales too.
-            scale: Any = module.weight_scale if type(module) is QuantizedLinear else None
-            if scale is not None and is_split(scale) and scale.placements[0].is_shard(1):
-                module.weight_scale = frozen(scale.full_tensor())
         self.remove_quantization_config(model)  # as `quantize` leaves a model
         return model
 
 
-def _added_biases(skeleton: nn.Module, state: State) -> list[str]:
-    """Removes those that are zero: msModelSlim gives one to every norm."""
-    found = []
-    for name, module in skeleton.named_modules():
-        takes_one = type(module) is nn.Linear or hasattr(module, "variance_epsilon")
-        if takes_one and getattr(module, "bias", None) is None and f"{name}.bias" in state:
-            if state[f"{name}.bias"].any():
-                found.append(name)
-            else:
-                del state[f"{name}.bias"]
-    return found
+def _split_of(arguments: dict[str, Any]) -> Any:
+    """The DistributedConfig, if it gives a rank a part of some weights."""
+    split = arguments.get("distributed_config")
+    plan = {name: arguments.get(name) for name in ("tp_plan", "tp_size")}
+    if split is None and not any(plan.values()):
+        return None
+    from transformers.distributed.configuration_utils import DistributedConfig
+
+    if not isinstance(split, DistributedConfig):
+        split = DistributedConfig.from_dict(plan if split is None else split)
+    if split.tp_size == split.ep_size == 1:
+        return None
+    if split.dp_size > 1:
+        raise ValueError("a quantised checkpoint cannot be split with FSDP as well as by a plan")
+    return split
 
 
-def _drop_ignored(skeleton: Any, state: State) -> None:
-    """Such as DeepSeek's layer for multi-token prediction."""
-    for pattern in skeleton._keys_to_ignore_on_load_unexpected or ():
-        for name in [name for name in state if re.search(pattern, name)]:
-            del state[name]
+def _add_the_ranks_scales(model: nn.Module, name: str, held: Held, values: Lazy) -> None:
+    """A plan would split scales and orders along a weight's axes, which are not theirs."""
+    if len(values.asked) > 1:
+        raise ValueError(f"the plan gives a rank several pieces of {name}, which is quantised")
+    owner, _, weight = name.rpartition(".")
+    for index in values.asked:  # none, if the module is in another stage of a pipeline
+        module = model.get_submodule(owner)
+        for suffix, lazy in held.beside(*index).items():
+            setattr(module, weight + suffix, frozen(lazy[...].to(getattr(module, weight).device)))
 
 
-def _widen(state: State, projection: str) -> None:
-    codes, scale = state[f"{projection}.weight"], state.pop(f"{projection}.weight_scale")
-    state[f"{projection}.weight"] = codes * scale
-
-
-def _int8_modules(skeleton: nn.Module, state: State) -> list[str]:
-    """Brings the tensors to the form that these modules take."""
-    modules, int8, found = dict(skeleton.named_modules()), set(int8_projections(state)), []
-    for name in sorted({experts.owner(name) or name for name in int8}):
-        twin = quantized_twin(modules.get(name))
-        if stays_float(name):
-            _widen(state, name)
-            continue
-        if twin is None:
-            raise ValueError(f"{name} is int8, and is neither a torch.nn.Linear nor experts")
-        if twin is QuantizedExperts:
-            count = len(modules[name].get_parameter("down_proj"))
-            if others := set(experts.projections(name, count)) - int8:
-                raise ValueError(f"{min(others)} is missing or not int8, unlike the other experts")
-            experts.stack_scales(state, name, count)
-        found.append(name)
-    return found
-
-
-def _check_shapes(skeleton: nn.Module, state: State) -> None:
-    for name, wanted in skeleton.state_dict().items():
-        if name in state and state[name].shape != wanted.shape:
-            shapes = list(state[name].shape), list(wanted.shape)
-            raise ValueError("{} is {}, and config.json makes it {}".format(name, *shapes))
-
-
-def _untie_if_stored_apart(config: Any, skeleton: Any, state: State) -> None:
-    names = {module: f"{name}.weight" for name, module in skeleton.named_modules()}
-    ends = skeleton.get_input_embeddings(), skeleton.get_output_embeddings()
-    embedding, head = (state.get(names.get(module, "")) for module in ends)
-    if config.tie_word_embeddings and embedding is not None and head is not None:
-        config.tie_word_embeddings = head.dtype == embedding.dtype and head.equal(embedding)
-
-
-def build(config: Any, state: State, trust_remote_code: bool, **arguments: Any) -> Any:
+def build(config: Any, checkpoint: Checkpoint, trust_remote_code: bool, **arguments: Any) -> Any:
     """`arguments` are those of transformers' `from_pretrained`."""
-    vars(config).pop("quantization_config", None)
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    if config.dtype is None:
+        floats = (stored for stored in checkpoint.tensors.values() if stored.is_float)
+        config.dtype = next((stored.dtype for stored in floats if len(stored.shape) == 2), None)
     with torch.device("meta"):
         skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
-    _drop_ignored(skeleton, state)
-    int8 = _int8_modules(skeleton, state)
-    _check_shapes(skeleton, state)
-    _untie_if_stored_apart(config, skeleton, state)
-    config.quantization_config = _Changes(int8, _added_biases(skeleton, state)).to_dict()
+    split = _split_of(arguments)
+    state, quantized, biased = arrange(checkpoint, skeleton, split)
+    config, blanks = skeleton.config, {name: dict[str, _Blank]() for name in quantized}
+    for name, weights in quantized.items():
+        for weight, held in weights.items():
+            parts = {"": held.values()} | ({} if split else held.beside())
+            state |= {f"{name}.{weight}{suffix}": lazy for suffix, lazy in parts.items()}
+            tensors = [(lazy.get_dtype(), lazy.get_shape()) for lazy in parts.values()]
+            blanks[name][weight] = _Blank(held.first.format.name, tensors)
+    config.quantization_config = _Changes(blanks, biased).to_dict()
     model, report = type(skeleton).from_pretrained(
-        None, config=config, state_dict=state, output_loading_info=True, **arguments
+        None, config=config, state_dict=dict(state), output_loading_info=True, **arguments
     )
-    if missing := report["missing_keys"]:
-        raise ValueError(f"the checkpoint has no {min(missing)}")
-    if unexpected := report["unexpected_keys"]:
-        raise ValueError(f"the checkpoint has {min(unexpected)}, which is no part of a W8A8 model")
+    if wrong := {*report["missing_keys"], *report["unexpected_keys"]}:
+        raise ValueError(f"transformers did not load {min(wrong)}")
+    for name, weights in quantized.items() if split else ():
+        for weight, held in weights.items():
+            _add_the_ranks_scales(model, f"{name}.{weight}", held, state[f"{name}.{weight}"])
     return model.requires_grad_(False)

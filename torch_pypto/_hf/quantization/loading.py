@@ -14,8 +14,8 @@ from .. import compat
 from ..parallel import check_divides
 from ..patch import patch
 from . import building
-from .readers import compressed_tensors, modelslim
-from .readers.files import State, only, read_json, read_tensors
+from .readers import Checkpoint, check_no_codes, modelslim, open_checkpoint, scheme_of
+from .readers.files import list_tensors, read_json, shards
 from .saving import save_as_int8_from_now_on
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
@@ -44,36 +44,23 @@ class Source:
             patterns = [os.path.join(self.subfolder, each) for each in ("*.json", "*.safetensors")]
             snapshot_download(self.name, allow_patterns=patterns, **self.hub)
 
+    def open(self) -> Checkpoint | None:
+        """None unless it is quantised. Its scheme is checked before its weights are downloaded."""
+        if (config := self.find("config.json")) is None:
+            return None
+        self.find(modelslim.DESCRIPTION)
+        if (scheme := scheme_of(config.parent, self.name)) is None:
+            return None
+        self.download()
+        return open_checkpoint(config.parent, scheme)
 
-def _int8_tensors(source: Source, config: Path) -> State | None:
-    """None for a checkpoint that is not quantised."""
-    folder, scheme = config.parent, read_json(config).get("quantization_config")
-    listed = source.find(modelslim.DESCRIPTION) or only(folder, modelslim.DESCRIPTIONS)
-    if listed:
-        scheme = read_json(listed)
-    elif not scheme:
-        return None
-    is_modelslim = listed or "model_quant_type" in scheme
-    if is_modelslim:
-        other = modelslim.unsupported(scheme)
-    elif (method := scheme.get("quant_method")) == compressed_tensors.METHOD:
-        other = compressed_tensors.unsupported(scheme)
-    else:
-        other = str(method or "a method that config.json does not name")
-    if other is not None:
-        raise ValueError(
-            f"{source.name} is quantised with {other}, and torch_pypto reads only int8 W8A8, "
-            "from compressed-tensors or msModelSlim"
-        )
+
+def _load_quantized(name: str, checkpoint: Checkpoint, arguments: dict[str, Any]) -> Any:
     if not compat.LOADS_INT8:
-        raise ImportError(f"{source.name} is an int8 checkpoint, which needs transformers 5")
-    source.download()
-    return modelslim.read(folder, scheme) if is_modelslim else compressed_tensors.read(folder)
-
-
-def _load_int8(name: str, folder: Path, state: State, arguments: dict[str, Any]) -> Any:
+        raise ImportError(f"{name} is a quantised checkpoint, which needs transformers 5")
     if (variant := arguments.get("variant")) is not None:
-        raise ValueError(f"{name} is an int8 checkpoint, which has no variant {variant!r}")
+        raise ValueError(f"{name} is a quantised checkpoint, which has no variant {variant!r}")
+    folder = checkpoint.folder
     for key in (*_HUB_ARGUMENTS, "subfolder", "use_safetensors"):
         arguments.pop(key, None)
     trust, dtype = arguments.pop("trust_remote_code"), arguments.pop("dtype")
@@ -81,11 +68,24 @@ def _load_int8(name: str, folder: Path, state: State, arguments: dict[str, Any])
         config, arguments = AutoConfig.from_pretrained(
             folder, trust_remote_code=trust, return_unused_kwargs=True, **arguments
         )
-    model = building.build(config, state, trust, dtype=dtype, **arguments)
+    model = building.build(config, checkpoint, trust, dtype=dtype, **arguments)
     model.name_or_path = model.config.name_or_path = name
     if "generation_config" not in arguments and (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
     save_as_int8_from_now_on(model)
+    return model
+
+
+def _load_plain(name: str, folder: Path | None, arguments: dict[str, Any]) -> Any:
+    def check() -> None:
+        if folder and arguments.get("variant") is None and shards(folder, "model"):
+            check_no_codes(list_tensors(folder, "model"))
+
+    if is_local := os.path.isdir(name):
+        check()
+    model = AutoModelForCausalLM.from_pretrained(name, **arguments)
+    if not is_local:  # only now are the files here
+        check()
     return model
 
 
@@ -99,18 +99,17 @@ def load(name_or_folder: str | os.PathLike[str], **arguments: Any) -> Any:
     if config and (split := arguments.get("distributed_config")) is not None:
         trust = arguments["trust_remote_code"]
         check_divides(AutoConfig.from_pretrained(config.parent, trust_remote_code=trust), split)
-    state = _int8_tensors(source, config) if config else None
     try:
-        if config and state is not None:
-            return _load_int8(name, config.parent, state, arguments)
-        return AutoModelForCausalLM.from_pretrained(name, **arguments)
+        if checkpoint := source.open():
+            return _load_quantized(name, checkpoint, arguments)
+        return _load_plain(name, config and config.parent, arguments)
     except KeyError as error:
         if not config or error.args != (read_json(config).get("hidden_act"),):
             raise
         raise ValueError(f"{config} has hidden_act {error}, unknown to transformers") from None
     except SafetensorError as error:
         if config:
-            read_tensors(config.parent, "model")  # which says which file it is
+            list_tensors(config.parent, "model")  # which says which file it is
         raise ValueError(f"a weights file of {name} is damaged or cut short: {error}") from None
 
 
@@ -122,7 +121,7 @@ def from_pretrained(
     mode: str | None = None,
     **arguments: Any,
 ) -> Any:
-    """Loads a causal language model from a plain or a W8A8 checkpoint, and returns it patched.
+    """Loads a causal language model from a plain or quantised checkpoint, and returns it patched.
 
     `executor`, `strict` and `mode` are `patch`'s. The other arguments are transformers'.
     """

@@ -24,8 +24,11 @@ class QuantizedModule(nn.Module):
     @classmethod
     def convert(cls, module: nn.Module, encode: Callable[[Tensor], Weight]) -> None:
         """Changes a float module in place, so that its hooks and whatever refers to it remain."""
-        made = {name: encode(module.get_parameter(name)) for name in cls.WEIGHTS}
-        for name, weight in made.items():
+        cls.hold(module, {name: encode(module.get_parameter(name)) for name in cls.WEIGHTS})
+
+    @classmethod
+    def hold(cls, module: nn.Module, weights: dict[str, Weight]) -> None:
+        for name, weight in weights.items():
             setattr(module, f"{name}_format", weight.format.name)
             parts = {"": weight.values, "_scale": weight.scale, "_order": weight.order}
             for suffix, tensor in parts.items():

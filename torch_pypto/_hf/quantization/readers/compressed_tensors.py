@@ -1,56 +1,183 @@
-"""Reads compressed-tensors' W8A8, as llmcompressor writes it."""
+"""Reads compressed-tensors' FP8, W8A8, W8A16, W4A16 and W4A8, as llmcompressor writes them."""
 
-from pathlib import Path
-from typing import Any
+import re
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
-from . import projections
-from .files import State, read_tensors
+import torch
+from torch import Tensor
+
+from ...._ops.weights import FP8, INT4, INT8, UINT4, UINT8
+from .files import Tensors
+from .parts import (
+    E4M3,
+    E8M0,
+    FLOATS,
+    Options,
+    Parts,
+    blocks,
+    bytewise,
+    fields,
+    holders,
+    is_block,
+    is_size,
+    unknown_option,
+    with_zeros,
+)
+from .projections import Projection, Scales
 
 METHOD = "compressed-tensors"
-_FORMATS = ("int-quantized", "naive-quantized", "mixed-precision")
+_FORMATS = "int-quantized", "float-quantized", "naive-quantized", "pack-quantized"
+_NAMES = "FP8", "WFP8A16", "W8A8", "W8A16", "W4A16", "W4A8", "W4AFP8"
+_CACHE_PARTS = tuple(f".self_attn.{x}_{part}" for x in "qkv" for part in ("scale", "zero_point"))
 
 
-def _scheme_name(group: dict[str, Any]) -> str:
-    def side(arguments: dict[str, Any] | None) -> str:
+def _groups(scheme: Options) -> Iterator[tuple[str, Options]]:
+    for key, group in (scheme.get("config_groups") or {}).items():
+        if isinstance(group, dict):
+            yield _scheme_name(group), group
+        else:  # a preset's name, with a list of targets
+            w8a8 = {"targets": group, "weights": {}, "input_activations": {"num_bits": 8}}
+            yield "W8A8" if key.upper() in ("W8A8", "INT8") else f"the preset {key}", w8a8
+
+
+def _scheme_name(group: Options) -> str:
+    def side(arguments: Options | None) -> str:
         if not arguments:
             return "16"
-        return ("FP" if arguments.get("type") == "float" else "") + str(
-            arguments.get("num_bits", 8)
-        )
+        return "FP" * (arguments.get("type") == "float") + str(arguments.get("num_bits", 8))
 
     weights, inputs = side(group.get("weights")), side(group.get("input_activations"))
     return weights if weights == inputs and weights.startswith("FP") else f"W{weights}A{inputs}"
 
 
-def unsupported(config: dict[str, Any]) -> str | None:
-    """What `quantization_config` describes, unless it is W8A8."""
-    for key, group in (config.get("config_groups") or {}).items():
-        is_preset = not isinstance(group, dict)  # a preset's name, with a list of targets
-        if (name := key.upper() if is_preset else _scheme_name(group)) not in ("W8A8", "INT8"):
+def _strategy(weights: Options) -> str:
+    return weights.get("strategy") or ("group" if is_size(weights.get("group_size")) else "channel")
+
+
+def _unknown_in(group: Options) -> str | None:
+    weights = group["weights"]
+    size, block = weights.get("group_size"), weights.get("block_structure")
+    return unknown_option(
+        group, "targets weights input_activations", format=_FORMATS
+    ) or unknown_option(
+        weights,
+        "num_bits observer observer_kwargs scale_dtype zp_dtype",
+        type=("int", "float"),
+        symmetric=(True, weights.get("type") == "float"),
+        strategy=("tensor", "channel", *["group"] * is_size(size), *["block"] * is_block(block)),
+        group_size=(-1, *filter(is_size, [size])),
+        block_structure=[block],
+        dynamic=(False,),
+        actorder=(False, True, "weight", "static", "group", "dynamic"),
+    )
+
+
+def unsupported(scheme: Options) -> str | None:
+    for name, group in _groups(scheme):
+        if name not in _NAMES:
             return name
-        if is_preset:
-            continue
-        if (strategy := group["weights"].get("strategy")) not in ("channel", "tensor", None):
-            return f"W8A8 with a weight scale for each {strategy}"
-        if group.get("output_activations"):
-            return "W8A8 with quantised outputs"
-    if config.get("format") not in _FORMATS:
-        return f"the format {config.get('format')}"
-    if config.get("kv_cache_scheme"):
-        return "a quantised KV cache"
-    if (sparse := (config.get("sparsity_config") or {}).get("format", "dense")) != "dense":
+        if other := _unknown_in(group):
+            return f"{name} with {other}"
+    if scheme.get("format") not in (*_FORMATS, "mixed-precision"):
+        return f"the format {scheme.get('format')}"
+    if (sparse := (scheme.get("sparsity_config") or {}).get("format", "dense")) != "dense":
         return f"the format {sparse}"
-    for group in (config.get("transform_config") or {}).get("config_groups", {}).values():
+    for group in (scheme.get("transform_config") or {}).get("config_groups", {}).values():
         if any(not each["location"].startswith("weight_") for each in group["apply"]):
             return f"a {group['type']} transform at run time"
-    return None
+    free = """
+        quant_method config_groups format ignore kv_cache_scheme global_compression_ratio
+        quantization_status sparsity_config transform_config version
+    """
+    other = unknown_option(scheme, free)
+    return other and f"compressed-tensors with {other}"
 
 
-def read(folder: Path) -> State:
-    state = read_tensors(folder, "model")
-    for name in projections.int8_projections(state):
-        projections.set_scale(state, name, projections.take(state, name, "weight_scale"))
-        projections.drop_zero_point(state, name, "weight_zero_point")
-        # Activations get a scale for each token at run time, also where a static one is stored.
-        projections.drop(state, name, "input_scale", "input_zero_point")
-    return state
+def _matcher(scheme: Options) -> Callable[[str], tuple[str, Options]]:
+    """A module's own name comes before a pattern, and that before its class."""
+    targets = {x: each for each in _groups(scheme) for x in each[1].get("targets") or ["Linear"]}
+    patterns = sorted(target for target in targets if target.startswith("re:"))
+
+    def group_of(name: str) -> tuple[str, Options]:
+        matching = (each for each in patterns if re.match(each.removeprefix("re:"), name))
+        if (target := name if name in targets else next(matching, "Linear")) not in targets:
+            raise ValueError(f"{name} is quantised, and is no target of quantization_config")
+        return targets[target]
+
+    return group_of
+
+
+def _scales(parts: Parts, weights: Options, shape: tuple[int, ...]) -> Scales:
+    blocks = {"group": (1, weights.get("group_size")), "block": weights.get("block_structure")}
+    return parts.scales("weight_scale", shape, blocks.get(_strategy(weights)), (*FLOATS, E8M0))
+
+
+def _with_stored_zeros(
+    parts: Parts, weights: Options, shape: tuple[int, ...], is_packed: bool
+) -> Scales:
+    """Codes and zeros are both signed, and are offset to be unsigned where they are packed."""
+    scales, bits = _scales(parts, weights, shape), weights.get("num_bits", 8)
+    if weights.get("symmetric") is not False:
+        scales = parts.without_zeros("weight_zero_point", scales)
+        return with_zeros(scales, lambda: 128) if bits == 8 else scales
+    rows, groups = blocks(shape[0], scales.rows), blocks(shape[1], scales.columns)
+    found = parts.peek("weight_zero_point")
+    if is_packed and found and found.dtype == torch.int32:
+        words = parts.take("weight_zero_point", (torch.int32,), (blocks(rows * bits, 32), groups))
+        return with_zeros(scales, lambda: fields(words.read().T, bits)[:, :rows].T)
+    signed = parts.scales("weight_zero_point", shape, (scales.rows, scales.columns), (torch.int8,))
+    return with_zeros(scales, lambda: signed.read().int() + (1 << bits - 1))
+
+
+def _packed(parts: Parts, weights: Options) -> Projection:
+    bits = weights.get("num_bits", 8)
+    shape = parts.take("weight_shape", (torch.int64, torch.int32), (2,))
+    outputs, inputs = shape.read().tolist()
+    if min(outputs, inputs) < 1 or inputs * bits % 8:
+        raise ValueError(f"{shape.name} is {[outputs, inputs]}, which fills no whole bytes")
+    words = parts.take("weight_packed", (torch.int32,), (outputs, blocks(inputs * bits, 32)))
+    stored = words._replace(dtype=torch.uint8, shape=(outputs, 4 * words.shape[1]))
+
+    def codes(rows: slice, columns: slice) -> Tensor:
+        return stored.read(rows, slice(columns.start * bits // 8, columns.stop * bits // 8))
+
+    form = UINT8 if bits == 8 else UINT4 if weights.get("symmetric") is False else INT4
+    scales = _with_stored_zeros(parts, weights, (outputs, inputs), True)
+    return Projection(parts.name, form, outputs, inputs, codes, scales)
+
+
+def _projection(parts: Parts, name: str, weights: Options) -> Projection:
+    is_float, is_symmetric = weights.get("type") == "float", weights.get("symmetric") is not False
+    if parts.peek("weight_packed") and not is_float:
+        return _packed(parts, weights)
+    stored = parts.take("weight", (E4M3 if is_float else torch.int8,))
+    if is_float or (
+        name == "W8A8" and is_symmetric and _strategy(weights) in ("channel", "tensor")
+    ):
+        scales = parts.without_zeros("weight_zero_point", _scales(parts, weights, stored.shape))
+        return bytewise(parts, FP8 if is_float else INT8, stored, scales)
+    scales = _with_stored_zeros(parts, weights, stored.shape, False)
+    if weights.get("num_bits", 8) == 8:
+        return bytewise(parts, UINT8, stored, scales)
+    return replace(bytewise(parts, INT4, stored, scales), format=INT4 if is_symmetric else UINT4)
+
+
+def read(tensors: Tensors, scheme: Options, config: Options) -> Iterator[Projection]:
+    for name in [name for name in tensors if name.endswith(_CACHE_PARTS)]:
+        del tensors[name]
+    group_of = _matcher(scheme)
+    for parts in holders(tensors, "weight", "weight_packed"):
+        name, group = group_of(parts.name)
+        found = _projection(parts, name, weights := group["weights"])
+        # Activations stay floats, or get a scale for each token at run time.
+        parts.drop("input_scale", "input_zero_point")
+        has_order = parts.peek("weight_g_idx") or weights.get("actorder") in (
+            True,
+            "group",
+            "dynamic",
+        )
+        if has_order and _strategy(weights) == "group":
+            order = parts.order("weight_g_idx", found.inputs, found.scales.columns)
+            found = replace(found, order=order)
+        yield found

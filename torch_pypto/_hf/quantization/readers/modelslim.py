@@ -1,61 +1,159 @@
-"""Reads the W8A8 checkpoints of Ascend's msModelSlim."""
+"""Reads the checkpoints of Ascend's msModelSlim, whose description labels each tensor."""
 
-from pathlib import Path
-from typing import Any
+from collections.abc import Callable, Iterator
+from dataclasses import replace
 
 import torch
+from torch import Tensor
 
-from . import projections
-from .files import State, read_tensors
+from ...._ops.weights import FP8, INT4, INT8, UINT8
+from .files import Tensors
+from .parts import E4M3, FLOATS, Options, Parts, bytewise, holders, is_size, with_zeros
+from .projections import Projection, Scales
 
+METHOD = "ascend"
+STEMS = "quant_model_weight*", "model"
 DESCRIPTION = "quant_model_description.json"
 DESCRIPTIONS = "quant_model_description*.json"  # earlier versions add the scheme to each name
-_INT8_LABELS = ("W8A8", "W8A8_DYNAMIC", "W8A8_MIX")
-_STATIC_PARTS = ("input_scale", "input_offset", "deq_scale", "quant_bias")
+# The cache and the sums over ranks stay in floating point, whatever these say of them.
+_HEADINGS = "version", "metadata", "optional", "group_size", "quant_method", "kv_cache_type"
+_CACHE_LABELS = "C8", "FAQuant"
+_CACHE_PARTS = ".kv_cache_scale", ".kv_cache_offset"
+_MX_GROUP = 32
 
 
-def _labels(description: dict[str, Any]) -> dict[str, Any]:
-    """The entries that are about a tensor. The rest are about the whole checkpoint."""
-    return {name: label for name, label in description.items() if "." in name}
+def _block(parts: Parts, part: str, inputs: int, description: Options) -> tuple[int, int] | None:
+    """None unless a row has several scales."""
+    found, group = parts.peek(part), description.get("group_size")
+    if found is None or len(found.shape) != 2 or found.shape[1] < 2:
+        return None
+    return 1, group if is_size(group) else max(inputs // found.shape[1], 1)
 
 
-def unsupported(description: dict[str, Any]) -> str | None:
-    """The first label that is neither float nor W8A8."""
-    for name, label in _labels(description).items():
-        if label not in ("FLOAT", *_INT8_LABELS):
+def _symmetric(
+    parts: Parts, shape: tuple[int, ...], block: tuple[int, int] | None = None
+) -> Scales:
+    return parts.without_zeros("weight_offset", parts.scales("weight_scale", shape, block))
+
+
+def _dynamic(parts: Parts, description: Options) -> Projection:
+    stored = parts.take("weight", (torch.int8,))
+    block = _block(parts, "weight_scale", stored.shape[1], description)
+    if block and is_size(description.get("group_size")):
+        scales = with_zeros(_symmetric(parts, stored.shape, block), lambda: 128)
+        return bytewise(parts, UINT8, stored, scales)
+    return bytewise(parts, INT8, stored, _symmetric(parts, stored.shape))
+
+
+def _static(parts: Parts, description: Options) -> Projection:
+    """Takes the activations' static scale and offset back out of `deq_scale` and `quant_bias`."""
+    stored = parts.take("weight", (torch.int8,))
+    outputs, inputs = stored.shape
+    shapes = (outputs,), (outputs, 1), (1,), (1, 1), ()
+    input_scale = parts.take("input_scale", FLOATS, *shapes[2:])
+    offset = parts.take("input_offset", (*FLOATS, torch.int8, torch.int32), *shapes[2:])
+    products = parts.take("deq_scale", (*FLOATS, torch.int64), *shapes)
+    int_bias = parts.take("quant_bias", (torch.int32, torch.int64, *FLOATS), *shapes)
+
+    def product() -> Tensor:
+        found = products.read().view(-1, 1).expand(outputs, 1)
+        # An fp16 model's has the bits of an fp32 in the low half.
+        return found.int().view(torch.float32) if found.dtype == torch.int64 else found
+
+    def bias() -> Tensor | None:
+        sums = torch.cat([x.sum(1, dtype=torch.int32) for x in stored.read().split(256)])
+        steps = int_bias.read().flatten() + sums * offset.read().double().flatten()
+        is_rounding = steps.abs().max() <= 1
+        return None if is_rounding else (steps * product().flatten()).float()
+
+    if parts.peek("weight_scale"):  # which has not been rounded in a product
+        scales = _symmetric(parts, stored.shape)
+    else:
+        scales = Scales(lambda: product() / input_scale.read(), torch.float32, 1, inputs)
+        scales = parts.without_zeros("weight_offset", scales)
+    return replace(bytewise(parts, INT8, stored, scales), bias=None if parts.peek("bias") else bias)
+
+
+def _w8a16(parts: Parts, description: Options) -> Projection:
+    stored = parts.take("weight", (torch.int8,))
+    block = _block(parts, "weight_scale", stored.shape[1], description)
+    scales = parts.scales("weight_scale", stored.shape, block)
+    offsets = parts.scales("weight_offset", stored.shape, (scales.rows, scales.columns))
+
+    def zeros() -> Tensor:
+        found = offsets.read().float() + 128
+        if not torch.equal(found.to(scales.dtype).float(), found):
+            raise ValueError(f"{parts.name}.weight_offset does not hold int8's zero points")
+        return found
+
+    return bytewise(parts, UINT8, stored, with_zeros(scales, zeros))
+
+
+def _w4a8(parts: Parts, description: Options) -> Projection:
+    """From version 1.0.0, a byte holds the codes of two outputs, in two's complement."""
+    stored, is_packed = parts.take("weight", (torch.int8,)), description.get("version") == "1.0.0"
+    shape = stored.shape[0] * (1 + is_packed), stored.shape[1]
+    scales = rows = _symmetric(parts, shape)
+    if parts.peek("weight_scale_second") or parts.peek("weight_offset_second"):
+        block = _block(parts, "weight_scale_second", shape[1], description)
+        groups = parts.scales("weight_scale_second", shape, block or (1, shape[1]))
+        groups = parts.without_zeros("weight_offset_second", groups)
+        scales = Scales(
+            lambda: rows.read().float() * groups.read(), torch.float32, 1, groups.columns
+        )
+    parts.drop("scale_bias")  # undoes an offset that Ascend's kernel gives the activations
+
+    def codes(rows: slice, columns: slice) -> Tensor:
+        pairs = (
+            stored.read(slice(rows.start // 2, rows.stop // 2), columns).view(torch.uint8) ^ 0x88
+        )
+        return INT4.pack(torch.stack([pairs & 15, pairs >> 4], 1).flatten(0, 1))
+
+    found = bytewise(parts, INT4, stored, scales)
+    return replace(found, outputs=shape[0], codes=codes) if is_packed else found
+
+
+def _fp8(parts: Parts, description: Options) -> Projection:
+    stored = parts.take("weight", (E4M3,))
+    return bytewise(parts, FP8, stored, _symmetric(parts, stored.shape))
+
+
+def _mxfp8(parts: Parts, description: Options) -> Projection:
+    stored = parts.take("weight", (E4M3,))
+    scales = parts.scales("weight_scale", stored.shape, (1, _MX_GROUP), (torch.uint8,))
+    return bytewise(parts, FP8, stored, scales)
+
+
+_READERS: dict[str, Callable[[Parts, Options], Projection]] = {
+    "W8A8": _static,
+    "W8A8_MIX": _static,
+    "W8A8_DYNAMIC": _dynamic,
+    "W8A16": _w8a16,
+    "W4A8_DYNAMIC": _w4a8,
+    "WFP8AFP8_DYNAMIC": _fp8,
+    "W8A8_MXFP8": _mxfp8,
+}
+
+
+def unsupported(description: Options) -> str | None:
+    for name, label in description.items():
+        is_heading = label is None or name in _HEADINGS or name.endswith("quant_type")
+        if not is_heading and label not in ("FLOAT", *_CACHE_LABELS, *_READERS):
             return f"{label} ({name})"
+    if (version := description.get("version")) not in (None, "0", "1.0.0"):
+        return f"version {version} of msModelSlim's format"
     return None
 
 
-def _read_static(state: State, name: str) -> None:
-    """Takes the activations' static scale and offset back out of `deq_scale` and `quant_bias`."""
-    input_scale, offset, product, int_bias = (
-        projections.take(state, name, part) for part in _STATIC_PARTS
-    )
-    if product.dtype == torch.int64:  # an fp16 model's, with the bits of an fp32 in the low half
-        product = product.to(torch.int32).view(torch.float32)
-    # Where the weight's own scale is stored too, it has not been rounded in a product.
-    is_stored = f"{name}.weight_scale" in state
-    scale = projections.take(state, name, "weight_scale") if is_stored else product / input_scale
-    projections.set_scale(state, name, scale)
-    if f"{name}.bias" not in state:
-        sums = state[f"{name}.weight"].sum(1, keepdim=True, dtype=torch.int32)
-        steps = int_bias + sums * offset.double()
-        if steps.abs().max() > 1:  # less is what rounding left
-            state[f"{name}.bias"] = (steps * product).float().flatten()
-
-
-def read(folder: Path, description: dict[str, Any]) -> State:
-    state, labels = read_tensors(folder, "quant_model_weight*", "model"), _labels(description)
-    for name in list(state):
+def read(tensors: Tensors, description: Options, config: Options) -> Iterator[Projection]:
+    for name in list(tensors):
         if name.endswith((".module.weight", ".module.bias")):  # a norm's, stored a second time
-            state.setdefault(name.replace(".module.", "."), state.pop(name))
-    for name in projections.int8_projections(state):
-        if (label := labels.get(f"{name}.weight")) not in _INT8_LABELS:
-            raise ValueError(f"{name}.weight is int8, and its label in the description is {label}")
-        projections.drop_zero_point(state, name, "weight_offset")
-        if label == "W8A8_DYNAMIC":
-            projections.set_scale(state, name, projections.take(state, name, "weight_scale"))
-        else:
-            _read_static(state, name)
-    return state
+            tensors.setdefault(name.replace(".module.", "."), tensors.pop(name))
+        elif name.endswith(_CACHE_PARTS) or description.get(name) in _CACHE_LABELS:
+            del tensors[name]
+    for parts in holders(tensors, "weight"):
+        name = f"{parts.name}.weight"
+        if (label := description.get(name)) not in _READERS:
+            dtype = tensors[name].dtype
+            raise ValueError(f"{name} is {dtype}, and its label in the description is {label}")
+        yield _READERS[label](parts, description)

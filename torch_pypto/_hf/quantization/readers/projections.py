@@ -1,40 +1,127 @@
-"""What both formats share: int8 weights, and the small tensors that stand beside each."""
+"""What a reader makes of a quantised projection: a `Weight` that is read when it is asked for."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
 
-from .files import State
+from ...._ops.weights import FP8, LEAST_GROUP, Format, Grouped, Weight
+
+ALL = slice(None)
+WORD = 8  # codes. No layout packs more into one element
+_CHUNK_CODES = 1 << 21  # that are unpacked at once
 
 
-def int8_projections(state: State) -> list[str]:
-    weights = (name for name, tensor in state.items() if tensor.dtype == torch.int8)
-    return [name.removesuffix(".weight") for name in weights if name.endswith(".weight")]
+def _whole_words(span: range, size: int) -> slice:
+    return slice(span.start // WORD * WORD, min(-(-span.stop // WORD) * WORD, size))
 
 
-def take(state: State, projection: str, part: str) -> Tensor:
-    """Removes a tensor with one value, or one for each output. Returns it as [out, 1]."""
-    name, outputs = f"{projection}.{part}", len(state[f"{projection}.weight"])
-    if name not in state:
-        raise ValueError(f"{projection}.weight is int8, and the checkpoint has no {name}")
-    values = state.pop(name)
-    if values.numel() not in (1, outputs):
-        raise ValueError(
-            f"{name} is {list(values.shape)}, and W8A8 has one for each of {outputs} outputs"
+@dataclass(frozen=True)
+class Scales:
+    """`read` gives one for each block, or [..., 2] with zeros. A last block may be short."""
+
+    read: Callable[[], Tensor]
+    dtype: torch.dtype
+    rows: int
+    columns: int
+
+
+@dataclass(frozen=True)
+class Projection:
+    """`codes(rows, columns)` gives that part of `values`, with its columns in the inputs' order.
+
+    Both of its slices start at a multiple of `WORD`, and stop at one or at the end.
+    """
+
+    name: str  # in the files
+    format: Format
+    outputs: int
+    inputs: int
+    codes: Callable[[slice, slice], Tensor]
+    scales: Scales
+    order: Callable[[], Tensor] | None = None
+    # For a bias that is no tensor of its own, and may turn out to be zero.
+    bias: Callable[[], Tensor | None] | None = None
+    # An order can be moved to the outputs of the projections before: these are its two ends.
+    has_sorted_inputs: bool = False
+    row_order: Callable[[], Tensor] | None = None
+
+    @property
+    def has_order(self) -> bool:
+        return self.order is not None and not self.has_sorted_inputs
+
+    def weight_order(self) -> Tensor:
+        if self.order and self.has_order:
+            return self.order()
+        return torch.arange(self.inputs, dtype=torch.int32, device="cpu")
+
+    def group(self, columns: slice = ALL) -> int:
+        """How many of these columns have each scale, once a short block is evened out."""
+        span, block = range(self.inputs)[columns], self.scales.columns
+        is_in_one = span.start // block == (span.stop - 1) // block
+        return len(span) if is_in_one else math.gcd(block, span.start, span.stop)
+
+    def fits(self, columns: slice = ALL) -> bool:
+        """Whether the ops take these columns as codes."""
+        return not isinstance(self.format, Grouped) or self.group(columns) % LEAST_GROUP == 0
+
+    def checked_scales(self) -> Tensor:
+        scales = self.scales.read().to(self.scales.dtype)
+        if not torch.stack(scales.aminmax()).isfinite().all():
+            raise ValueError(f"the scale of {self.name} is not all finite floats")
+        return scales
+
+    def scale(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        scales, group = self.checked_scales(), self.group(columns)
+        down = self.row_order() if self.row_order else torch.arange(self.outputs, device="cpu")
+        across = torch.arange(self.inputs, device="cpu")[columns][::group] // self.scales.columns
+        if not torch.equal(across, torch.arange(scales.shape[1], device="cpu")):
+            scales = scales.index_select(1, across)
+        return scales.index_select(0, down[rows] // self.scales.rows)
+
+    def _chunks(self, rows: slice) -> Iterator[tuple[range, slice]]:
+        """Some of the rows, and their place among all of those."""
+        span, step = range(self.outputs)[rows], max(_CHUNK_CODES // self.inputs // WORD, 1) * WORD
+        for start in range(0, len(span), step):
+            yield span[start : start + step], slice(start, start + step)
+
+    def _read_codes(self, rows: range, columns: range, order: Tensor | None) -> Tensor:
+        form, down = self.format, _whole_words(rows, self.outputs)
+        across = _whole_words(columns if order is None else range(self.inputs), self.inputs)
+        values = self.codes(down, across)[rows.start - down.start : rows.stop - down.start]
+        if order is not None and isinstance(form, Grouped):
+            values = form.pack(form.unpack(values).gather(1, order.expand(len(values), -1)))
+        if form is FP8 and (values.max() == 0xFF or values.view(torch.int8).max() == 0x7F):
+            raise ValueError(f"{self.name} holds FP8's code for NaN")
+        start, stop = (
+            (x - across.start) // form.per_element for x in (columns.start, columns.stop)
         )
-    return values.reshape(-1, 1).expand(outputs, 1)
+        return values[:, start:stop]
 
+    def values(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        if self.row_order:
+            return replace(self, row_order=None).values(ALL, columns)[self.row_order()[rows]]
+        span, order = range(self.inputs)[columns], self.order().long() if self.order else None
+        shape = len(range(self.outputs)[rows]), len(span) // self.format.per_element
+        values = torch.empty(shape, dtype=self.format.dtype, device="cpu")
+        for chunk, place in self._chunks(rows):
+            values[place] = self._read_codes(chunk, span, order)
+        return values
 
-def set_scale(state: State, projection: str, scale: Tensor) -> None:
-    if not scale.is_floating_point() or not scale.isfinite().all():
-        raise ValueError(f"the scale of {projection}.weight is not all finite floats")
-    state[f"{projection}.weight_scale"] = scale.float().contiguous()
+    def read(self, rows: slice = ALL) -> Weight:
+        """Without its bias. `format.decode` takes it even where it does not fit the ops."""
+        order = self.weight_order() if self.has_order else None
+        return Weight(self.format, self.values(rows), self.scale(rows), None, order)
 
-
-def drop_zero_point(state: State, projection: str, part: str) -> None:
-    if f"{projection}.{part}" in state and take(state, projection, part).any():
-        raise ValueError(f"{projection}.{part} is not zero: asymmetric weights are not supported")
-
-
-def drop(state: State, projection: str, *parts: str) -> None:
-    for part in parts:
-        state.pop(f"{projection}.{part}", None)
+    def matrix(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
+        """The fp32 numbers that the codes stand for."""
+        weight = self.read(rows)
+        assert weight.scale is not None
+        shape = len(weight.values), len(range(self.inputs)[columns])
+        matrix = torch.empty(shape, dtype=torch.float32, device="cpu")
+        for _, place in self._chunks(rows):
+            part = weight._replace(values=weight.values[place], scale=weight.scale[place])
+            matrix[place] = self.format.decode(part)[:, columns]
+        return matrix

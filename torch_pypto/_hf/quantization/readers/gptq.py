@@ -1,0 +1,105 @@
+"""Reads GPTQ, as AutoGPTQ, GPTQModel and optimum write it."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+from torch import Tensor
+
+from ...._ops.weights import INT4, UINT4, UINT8
+from .files import Tensors
+from .parts import (
+    FLOATS,
+    Options,
+    Parts,
+    blocks,
+    fields,
+    holders,
+    is_size,
+    unknown_option,
+    with_zeros,
+)
+from .projections import Projection, Scales
+
+METHOD = "gptq"
+# Those about how the codes were found, which modules have them, or which kernel is to run them.
+FREE_OPTIONS = """
+    quant_method method meta act_group_aware batch_size damp_auto_increment damp_percent dataset
+    mse pad_token_id static_groups tokenizer true_sequential block_name_to_quantize lm_head
+    cache_block_outputs model_file_base_name model_name_or_path model_seqlen max_input_length
+    module_name_preceding_first_block modules_in_block_to_quantize modules_to_not_convert
+    disable_exllama exllama_config use_cuda_fp16 use_exllama
+"""
+_VERSIONS = "gptq", "gptq_v2"
+
+
+def _version(scheme: Options) -> str:
+    return scheme.get("checkpoint_format") or scheme.get("format") or "gptq"
+
+
+def group_sizes(scheme: Options) -> list[int]:
+    """Those allowed: its own if that is a size, and -1 for a whole row."""
+    return [-1, *filter(is_size, [scheme.get("group_size")])]
+
+
+def unsupported(scheme: Options) -> str | None:
+    rules = scheme.get("dynamic")
+    only_exclude = isinstance(rules, dict) and all(rule.startswith("-:") for rule in rules)
+    version = [each for each in _VERSIONS if each == _version(scheme)]
+    other = unknown_option(
+        scheme,
+        f"{FREE_OPTIONS} backend",
+        bits=(4, 8),
+        group_size=group_sizes(scheme),
+        desc_act=(False, True),
+        sym=(False, True),
+        checkpoint_format=version,
+        format=version,
+        pack_dtype=("int32",),
+        is_marlin_format=(False,),
+        dynamic=[rules] * only_exclude,
+    )
+    return other and f"GPTQ with {other}"
+
+
+def transposed_scales(parts: Parts, scheme: Options, outputs: int, inputs: int) -> Scales:
+    group = scheme.get("group_size") or 128
+    group = inputs if group == -1 else group
+    stored = parts.take("scales", FLOATS, (blocks(inputs, group), outputs))
+    return Scales(lambda: stored.read().T, stored.dtype, 1, group)
+
+
+def _projection(parts: Parts, scheme: Options) -> Projection:
+    bits, stored = scheme.get("bits") or 4, parts.take("qweight", (torch.int32,))
+    per_word = 32 // bits
+    outputs, inputs = stored.shape[1], stored.shape[0] * per_word
+    scales = transposed_scales(parts, scheme, outputs, inputs)
+    shape = blocks(inputs, scales.columns), blocks(outputs, per_word)
+    packed = parts.take("qzeros", (torch.int32,), shape)
+    has_order = parts.peek("g_idx") or scheme.get("desc_act")
+    order = parts.order("g_idx", inputs, scales.columns) if has_order else None
+
+    def codes(rows: slice, columns: slice) -> Tensor:
+        words = stored.read(slice(columns.start // per_word, columns.stop // per_word), rows).T
+        return words.flatten().view(torch.uint8).view(len(words), -1)
+
+    def zeros() -> Tensor:
+        """The first version stores each less one, so that 0 wraps around."""
+        found = fields(packed.read(), bits)[:, :outputs].T
+        return found + (_version(scheme) == "gptq") & (1 << bits) - 1
+
+    def symmetric() -> Tensor:
+        if (zeros() != 8).any():
+            detail = f"sym=True and checkpoint_format={_version(scheme)!r}"
+            raise ValueError(f"{packed.name} does not hold the zeros of {detail}")
+        return scales.read()
+
+    if bits == 4 and scheme.get("sym"):
+        form, held = INT4, replace(scales, read=symmetric)
+    else:
+        form, held = UINT4 if bits == 4 else UINT8, with_zeros(scales, zeros)
+    return Projection(parts.name, form, outputs, inputs, codes, held, order)
+
+
+def read(tensors: Tensors, scheme: Options, config: Options) -> Iterator[Projection]:
+    return (_projection(parts, scheme) for parts in holders(tensors, "qweight"))

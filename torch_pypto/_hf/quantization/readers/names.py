@@ -1,0 +1,37 @@
+"""transformers' names for the tensors that DeepSeek V4's checkpoints have under DeepSeek's own."""
+
+import re
+
+# In order. None changes a name that is transformers' already.
+_DEEPSEEK_V4 = [
+    (re.compile(pattern), replacement)
+    for pattern, replacement in (
+        (r"^(model\.)?head\.", "lm_head."),
+        (r"^(?!model\.|lm_head\.)", "model."),
+        (r"^model\.embed\.", "model.embed_tokens."),
+        (r"\.hc_head_", ".hc_head.hc_"),
+        (r"\.hc_(attn|ffn)_", r".\1_hc."),
+        (r"\.attn\.", ".self_attn."),
+        (r"\.ffn\.", ".mlp."),
+        (r"\.attn_norm\.", ".input_layernorm."),
+        (r"\.ffn_norm\.", ".post_attention_layernorm."),
+        (r"\.self_attn\.indexer\.(compressor\.)?", ".self_attn.compressor.indexer."),
+        (r"\.indexer\.weights_proj\b", ".indexer.scorer.weights_proj"),
+        (r"(?<!^model)\.norm\.", ".kv_norm."),
+        (r"\.q_norm\.", ".q_a_norm."),
+        (r"\.attn_sink$", ".sinks"),
+        (r"\.ape$", ".position_bias"),
+        (r"\.gate\.bias$", ".gate.e_score_correction_bias"),
+        (r"\.w(q_a|q_b|kv|gate|o_a|o_b)\b", r".\1_proj"),
+        (r"\.w1\b", ".gate_proj"),
+        (r"\.w2\b", ".down_proj"),
+        (r"\.w3\b", ".up_proj"),
+    )
+]
+_RULES = {"deepseek_v4": _DEEPSEEK_V4}
+
+
+def in_transformers(name: str, model_type: str) -> str:
+    for pattern, replacement in _RULES.get(model_type, ()):
+        name = pattern.sub(replacement, name)
+    return name
