@@ -8,10 +8,11 @@ import shutil
 import pytest
 import torch
 import transformers
-from safetensors.torch import load_file, save_file
+from safetensors.torch import save_file
 from torch import nn
 from transformers import AutoModelForCausalLM
 
+from tests.helpers.checkpoints import edit_json, edit_tensors
 from tests.helpers.int8 import (
     assert_right_in_int8,
     dequantized,
@@ -29,18 +30,6 @@ loads_int8 = pytest.mark.skipif(not compat.LOADS_INT8, reason="needs transformer
 
 def logits(model):
     return model(IDS).logits.float()
-
-
-def edit_json(path, change):
-    content = json.loads(path.read_text())
-    change(content)
-    path.write_text(json.dumps(content))
-
-
-def edit_tensors(path, change):
-    state = {name: tensor.clone() for name, tensor in load_file(path).items()}
-    change(state)
-    save_file(state, path, {"format": "pt"})
 
 
 def written_by_the_library(folder, weights=None, inputs=None, ignore=(), **saving):

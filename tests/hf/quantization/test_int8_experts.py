@@ -7,11 +7,11 @@ import pytest
 import torch
 from safetensors.torch import load_file
 
+from tests.helpers.checkpoints import edit_tensors
 from tests.helpers.deepseek import tiny
 from tests.helpers.int8 import assert_right_in_int8, int8_names, is_same_state
 from tests.helpers.models import forced_logits, prompts
 from tests.hf.families.test_deepseek import EXECUTOR, launches
-from tests.hf.quantization.test_checkpoints import edit_tensors
 from torch_pypto import from_pretrained, patch, quantize
 from torch_pypto._ops.weights import quantize_rows
 

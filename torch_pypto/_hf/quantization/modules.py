@@ -154,8 +154,12 @@ def quantized_twin(module: nn.Module | None) -> type[QuantizedModule] | None:
 
 
 def stays_float(name: str) -> bool:
-    """Routers and the indexer's head weights make choices, and attention absorbs kv_b_proj."""
-    return name.endswith((".gate", ".weights_proj", ".kv_b_proj"))
+    """Routers and the indexer's head weights make choices, and attention absorbs kv_b_proj.
+
+    The ops also take DeepSeek V4's grouped output projection and its compressors only as floats.
+    """
+    compressors = (f".{x}.{y}_proj" for x in ("compressor", "indexer") for y in ("kv", "gate"))
+    return name.endswith((".gate", ".weights_proj", ".kv_b_proj", ".o_a_proj", *compressors))
 
 
 class BiasedRMSNorm(nn.Module):

@@ -109,8 +109,10 @@ def _matcher(scheme: Options) -> Callable[[str], tuple[str, Options]]:
 
 
 def _scales(parts: Parts, weights: Options, shape: tuple[int, ...]) -> Scales:
-    blocks = {"group": (1, weights.get("group_size")), "block": weights.get("block_structure")}
-    return parts.scales("weight_scale", shape, blocks.get(_strategy(weights)), (*FLOATS, E8M0))
+    strategy = _strategy(weights)
+    block = weights["block_structure"] if strategy == "block" else None
+    block = (1, weights["group_size"]) if strategy == "group" else block
+    return parts.scales("weight_scale", shape, block, (*FLOATS, E8M0))
 
 
 def _with_stored_zeros(
