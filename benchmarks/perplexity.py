@@ -1,4 +1,4 @@
-"""Measures what int8 costs a model in perplexity: python -m benchmarks.perplexity TEXT_FILE"""
+"""Measures what quantising costs in perplexity: python -m benchmarks.perplexity TEXT_FILE"""
 
 import argparse
 import copy
@@ -13,13 +13,25 @@ from torch import Tensor
 from tqdm import tqdm
 
 import torch_pypto
+from torch_pypto._hf.quantization.quantizing import checked_twin, choose
+from torch_pypto._ops.weights import INT4, Weight
 from torch_pypto._tools.explain import table
 
 SETTINGS: dict[str, dict[str, Any]] = {
     "int8": {},
     "int8 with the LM head": {"lm_head": True},
     "int8 but down_proj": {"skip": "down_proj"},
+    "4 bits": {"bits": 4},
+    "4 bits with the LM head": {"bits": 4, "lm_head": True},
 }
+
+
+def q4_0(matrix: Tensor) -> Weight:
+    """llama.cpp's rounding: a group's largest element, with its sign, is -8 steps."""
+    groups = matrix.float().unflatten(-1, (-1, 32))
+    step = groups.gather(-1, groups.abs().argmax(-1, keepdim=True)) / -8
+    codes = (groups * (1 / step).where(step != 0, 0) + 8.5).floor().clamp(max=15)
+    return Weight(INT4, INT4.pack(codes.flatten(-2)), step[..., 0].half())
 
 
 def perplexity(model: Any, windows: Tensor) -> float:
@@ -49,6 +61,9 @@ def main() -> None:
     found = {"bf16": perplexity(model, windows)}
     for name, arguments in SETTINGS.items():
         found[name] = perplexity(torch_pypto.quantize(copy.deepcopy(model), **arguments), windows)
+    for name, module in choose(model, (), lm_head=False).items():
+        checked_twin(name, module, INT4).convert(module, q4_0)
+    found["4 bits by llama.cpp's Q4_0"] = perplexity(model, windows)
     rows = [[name, f"{p:.2f}", f"{p / found['bf16'] - 1:+.1%}"] for name, p in found.items()]
     print(*table([["", "perplexity", "on bf16"], *rows]), sep="\n")
 

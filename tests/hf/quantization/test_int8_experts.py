@@ -43,8 +43,6 @@ def test_what_becomes_int8():
 
 
 def test_what_is_refused():
-    with pytest.raises(ValueError, match="and not DeepseekV4Model"):
-        quantize(tiny("deepseek_v4"))
     with pytest.raises(ValueError, match="int8 experts use SiLU"):
         quantize(tiny("qwen3_moe", hidden_act="gelu"))
 

@@ -23,7 +23,6 @@ class Decoder(NamedTuple):
     model_type: str
     read: Callable[[Reading, Any], Layer]
     counts_key: str | None = None
-    can_be_quantized: bool = True
 
 
 class Attention(NamedTuple):

@@ -164,5 +164,4 @@ def read(r: Reading, layer: Any) -> Layer:
     )
 
 
-# Its attention takes float weights only.
-DECODERS = [Decoder("DeepseekV4Model", "deepseek_v4", read, "compression", can_be_quantized=False)]
+DECODERS = [Decoder("DeepseekV4Model", "deepseek_v4", read, "compression")]

@@ -16,7 +16,7 @@ from ..patch import patch
 from . import building
 from .readers import Checkpoint, check_no_codes, modelslim, open_checkpoint, scheme_of
 from .readers.files import list_tensors, read_json, shards
-from .saving import save_as_int8_from_now_on
+from .saving import save_as_quantized_from_now_on
 
 _HUB_ARGUMENTS = ("cache_dir", "force_download", "local_files_only", "revision", "token")
 
@@ -72,7 +72,7 @@ def _load_quantized(name: str, checkpoint: Checkpoint, arguments: dict[str, Any]
     model.name_or_path = model.config.name_or_path = name
     if "generation_config" not in arguments and (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
-    save_as_int8_from_now_on(model)
+    save_as_quantized_from_now_on(model)
     return model
 
 

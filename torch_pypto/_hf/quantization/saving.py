@@ -1,11 +1,10 @@
-"""Writes an int8 model as a compressed-tensors checkpoint: all of it, or nothing."""
+"""Writes a quantised model as a compressed-tensors checkpoint: all of it, or nothing."""
 
 import copy
 import inspect
 import os
 from collections.abc import Iterator
 from functools import cache
-from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -14,22 +13,15 @@ from safetensors import SafetensorError
 from torch import nn
 from transformers import PreTrainedModel
 
+from ..._ops.weights import FLOAT, FORMATS, Weight, expert
 from ..parallel import is_split
-from . import experts
-from .modules import QuantizedExperts, QuantizedLinear, quantized_twin, stays_float
+from . import experts, writing
+from .modules import QuantizedExperts, QuantizedLinear, quantized_twin
 from .readers.files import State
 from .staging import check_is_free, staged
 
 # Those of `save_pretrained` that leave the files' names and format as readers expect them.
 _OPTIONS = ("is_main_process", "max_shard_size", "state_dict", "token")
-
-
-def check_can_save(folder: Path) -> None:
-    if find_spec("compressed_tensors") is None:
-        raise ImportError(
-            "saving an int8 model needs compressed-tensors: install torch_pypto's `quantize` extra"
-        )
-    check_is_free(folder)
 
 
 def _options(model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
@@ -42,68 +34,80 @@ def _options(model: Any, *args: Any, **kwargs: Any) -> dict[str, Any]:
     }
     for name, value in list(given.items())[2:]:
         if name == "push_to_hub" and value:
-            raise ValueError("save an int8 model first, and then upload the folder")
+            raise ValueError("save a quantised model first, and then upload the folder")
         if name not in _OPTIONS and value != defaults.get(name):
-            raise ValueError(f"an int8 model cannot be saved with {name}={value!r}")
+            raise ValueError(f"a quantised model cannot be saved with {name}={value!r}")
     return {name: given[name] for name in _OPTIONS if given.get(name) is not None}
 
 
 def _check_fits_the_format(model: Any, state: State) -> None:
     if any(map(is_split, model.parameters())):
-        raise ValueError("an int8 model that is split over ranks cannot be saved")
+        raise ValueError("a quantised model that is split over ranks cannot be saved")
     own = {name: (tensor.shape, tensor.dtype) for name, tensor in model.state_dict().items()}
     if own != {name: (tensor.shape, tensor.dtype) for name, tensor in state.items()}:
-        raise ValueError("state_dict must have all the tensors of an int8 model, as they are")
+        raise ValueError("state_dict must have all the tensors of a quantised model, as they are")
     if not model.can_generate() and any(type(each) is QuantizedExperts for each in model.modules()):
-        raise ValueError("int8 experts load only in a causal language model: save the whole model")
+        raise ValueError("quantised experts load only in a causal language model: save all of it")
     with torch.device("meta"):
         known = type(model)(copy.deepcopy(model.config)).state_dict()
     for name in state:
         if name.endswith(".bias") and name not in known:
-            raise ValueError(
-                f"{name} cannot be saved: the architecture has no such bias, so that readers of "
-                "compressed-tensors would drop it"
-            )
+            raise writing.added_bias(name)
 
 
-def _in_floating_point(model: nn.Module) -> Iterator[str]:
-    """What a reader would take for a Linear."""
+def _take(state: State, module: nn.Module, owner: str, name: str) -> Weight:
+    form = FORMATS[getattr(module, f"{name}_format", FLOAT.name)]
+    scale, order = (state.pop(f"{owner}.{name}_{part}", None) for part in ("scale", "order"))
+    return Weight(form, state.pop(f"{owner}.{name}"), scale, None, order)
+
+
+def _take_matrices(model: nn.Module, state: State) -> Iterator[tuple[str, Weight]]:
+    """Removes the quantised projections and all experts, and yields each expert's apart."""
     for name, module in model.named_modules():
-        if isinstance(module, nn.Linear) or stays_float(name):
-            yield name
-        elif quantized_twin(module) is QuantizedExperts:
-            yield from experts.projections(name, len(module.get_parameter("down_proj")))
+        if type(module) is QuantizedLinear:
+            yield name, _take(state, module, name, "weight")
+        elif QuantizedExperts in (type(module), quantized_twin(module)):
+            for stack, names in experts.stacks(name, len(state[f"{name}.down_proj"])).items():
+                whole = _take(state, module, name, stack)
+                for index, parts in enumerate(names):
+                    yield from writing.split(parts, expert(whole, index))
 
 
-def write(model: Any, folder: Path, **options: Any) -> None:
+def _save(model: Any, folder: Path, state_dict: State | None = None, **options: Any) -> None:
     """The options are `save_pretrained`'s."""
-    from compressed_tensors.compressors import ModelCompressor
-    from compressed_tensors.quantization import QuantizationConfig, preset_name_to_scheme
-
-    state = options.pop("state_dict", None)
-    _check_fits_the_format(model, state := model.state_dict() if state is None else dict(state))
-    # To vLLM, the LM head is not a Linear.
-    head = ["re:.*lm_head"] if type(model.get_output_embeddings()) is QuantizedLinear else []
-    config = QuantizationConfig(
-        config_groups={"group_0": preset_name_to_scheme("W8A8", ["Linear", *head])},
-        ignore=list(_in_floating_point(model)),
-        format="int-quantized",
-        quantization_status="compressed",
-    )
-    try:
-        state = experts.unstacked(model, state)
-        model._float_class.save_pretrained(model, folder, state_dict=state, **options)
-    except SafetensorError as error:  # such as a full disk
-        raise OSError(f"the weights could not be written: {error}") from None
-    ModelCompressor(quantization_config=config).update_config(folder)
+    writing.check_can_write()
+    check_is_free(folder)
+    state = model.state_dict() if state_dict is None else dict(state_dict)
+    _check_fits_the_format(model, state)
+    schemes = {}
+    for name, weight in _take_matrices(model, state):
+        if weight.format is FLOAT:
+            state[f"{name}.weight"] = weight.values
+            continue
+        if other := writing.unwritable(weight):
+            raise ValueError(
+                f"{name} has {other}, which cannot be saved: keep the checkpoint that it came "
+                "from, or convert that with `torch-pypto quantize`"
+            )
+        schemes[name] = writing.scheme_of(weight)
+        state |= writing.stored(name, weight)
+    with staged(folder) as hidden:
+        try:
+            # config.json names the modules as transformers does, and so must the files.
+            model._float_class.save_pretrained(
+                model, hidden, state_dict=state, save_original_format=False, **options
+            )
+        except SafetensorError as error:  # such as a full disk
+            raise OSError(f"the weights could not be written: {error}") from None
+        writing.describe(hidden, schemes, writing.matrices(model))
 
 
 def _new(architecture: type) -> object:
-    return object.__new__(_int8_class(architecture))
+    return object.__new__(_quantized_class(architecture))
 
 
 @cache
-def _int8_class(architecture: type) -> type:
+def _quantized_class(architecture: type) -> type:
     """A subclass, since a method stored on the model would keep its weights alive in a cycle."""
 
     def save_pretrained(
@@ -113,9 +117,7 @@ def _int8_class(architecture: type) -> type:
         options = _options(self, *args, **kwargs)
         is_main = options.pop("is_main_process", True)
         if is_main and getattr(self, "should_save_on_this_rank", bool)(True):
-            check_can_save(Path(save_directory))
-            with staged(Path(save_directory)) as folder:
-                write(self, folder, **options)
+            _save(self, Path(save_directory), **options)
 
     members = {
         "save_pretrained": save_pretrained,
@@ -126,8 +128,8 @@ def _int8_class(architecture: type) -> type:
     return type(architecture.__name__, (architecture,), members)
 
 
-def save_as_int8_from_now_on(model: Any) -> None:
+def save_as_quantized_from_now_on(model: Any) -> None:
     """The model, and each part of it that can be saved on its own."""
     for part in model.modules():
         if hasattr(part, "save_pretrained"):
-            part.__class__ = _int8_class(getattr(part, "_float_class", part.__class__))
+            part.__class__ = _quantized_class(getattr(part, "_float_class", part.__class__))

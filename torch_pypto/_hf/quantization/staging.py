@@ -31,6 +31,11 @@ def check_is_free(folder: Path) -> None:
         )
 
 
+def _remove_if_empty(folder: Path) -> None:
+    with suppress(OSError):
+        folder.rmdir()
+
+
 @contextmanager
 def _locked(folder: Path) -> Iterator[None]:
     """The lock goes with its process, so whoever has it finds only the files of dead ones."""
@@ -51,9 +56,10 @@ def staged(folder: Path) -> Iterator[Path]:
     """A hidden folder, whose files move to `folder` if the block completes."""
     check_is_free(folder)
     with ExitStack() as undo:
-        if not folder.exists():
-            folder.mkdir(parents=True)
-            undo.callback(folder.rmdir)
+        for path in (*reversed(folder.parents), folder):
+            if not path.exists():
+                path.mkdir(exist_ok=True)
+                undo.callback(_remove_if_empty, path)
         with _locked(folder):
             check_is_free(folder)
             for path in _left_behind(folder):

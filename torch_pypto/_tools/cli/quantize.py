@@ -1,19 +1,27 @@
-"""Write a model as an int8 W8A8 checkpoint, in compressed-tensors format."""
+"""Write a checkpoint in int8 or in four bits, in compressed-tensors format."""
 
 import argparse
 import json
 import signal
-from contextlib import ExitStack
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
+
+import torch
 
 from . import loading
 
 _TOKENIZER_FILES = ("tokenizer_config.json", "tokenizer.json")
+_LINE_BYTES = 10**9
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     loading.add_checkpoint_arguments(parser)
     parser.add_argument("folder", type=Path, help="where to write; it must hold no checkpoint")
+    parser.add_argument(
+        "--bits", type=int, choices=(8, 4), default=8, help="8 is W8A8, the default; 4 is W4A16"
+    )
     parser.add_argument(
         "--skip",
         action="append",
@@ -21,35 +29,63 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="leave these in floating point, such as down_proj or layers.0; may be repeated",
     )
-    parser.add_argument("--lm-head", action="store_true", help="make the LM head int8 too")
+    parser.add_argument("--lm-head", action="store_true", help="quantise the LM head too")
+
+
+@contextmanager
+def _progress(total: int) -> Iterator[Callable[[int], None]]:
+    """A bar on a terminal, and in a log a line now and then."""
+    from transformers.utils.logging import tqdm
+
+    done = 0
+
+    def advance(count: int) -> None:
+        nonlocal done
+        bar.update(count)
+        if (done := done + count) % _LINE_BYTES < count and not sys.stderr.isatty():
+            loading.note(f"Quantised {done / 1e6:,.0f} of {total / 1e6:,.0f} MB")
+
+    with tqdm(total=total, desc="Quantising", unit="B", unit_scale=True) as bar:
+        yield advance
 
 
 def run(options: argparse.Namespace) -> int:
     transformers = loading.import_transformers(options.model)
-    from ..._hf.quantization import saving, staging
-    from ..._hf.quantization.loading import Source, load
-    from ..._hf.quantization.modules import QuantizedModule
-    from ..._hf.quantization.quantizing import quantize
+    from ..._hf.quantization import staging, writing
+    from ..._hf.quantization.converting import Conversion
+    from ..._hf.quantization.loading import Source
 
-    saving.check_can_save(options.folder)
-    trust = {"trust_remote_code": options.trust_remote_code}
-    model, tokenizer = load(options.model, dtype=options.dtype, **trust), None
+    writing.check_can_write()
+    staging.check_is_free(options.folder)
+    trust, tokenizer = {"trust_remote_code": options.trust_remote_code}, None
     if any(map(Source(options.model, {}).find, _TOKENIZER_FILES)):
         tokenizer = transformers.AutoTokenizer.from_pretrained(options.model, **trust)
-    quantize(model, skip=options.skip, lm_head=options.lm_head)
     with ExitStack() as stack:
         # By default SIGTERM ends the process with no cleaning up.
         before = signal.signal(signal.SIGTERM, signal.default_int_handler)
         stack.callback(signal.signal, signal.SIGTERM, before)
+        # What a killed run left is removed before the free space is measured.
         folder = stack.enter_context(staging.staged(options.folder))
+        conversion = Conversion(
+            options.model,
+            options.folder,
+            bits=options.bits,
+            skip=options.skip,
+            lm_head=options.lm_head,
+            dtype=None if options.dtype == "auto" else getattr(torch, options.dtype),
+            **trust,
+        )
         if tokenizer is not None:
             tokenizer.save_pretrained(folder)
-        saving.write(model, folder)
+        with _progress(conversion.size()) as advance:
+            conversion.write(folder, advance)
 
-    count = sum(isinstance(module, QuantizedModule) for module in model.modules())
+    count, kind = conversion.projections, f"int{options.bits}"
     size = sum(path.stat().st_size for path in options.folder.glob("*.safetensors"))
     if options.json:
-        print(json.dumps({"folder": str(options.folder), "int8_projections": count, "bytes": size}))
+        found = {"folder": str(options.folder), f"{kind}_projections": count, "bytes": size}
+        print(json.dumps(found))
     else:
-        print(f"Wrote {options.folder}: {count} int8 projections, {size / 1e6:,.0f} MB of weights.")
+        megabytes = f"{size / 1e6:,.0f} MB"
+        print(f"Wrote {options.folder}: {count} {kind} projections, {megabytes} of weights.")
     return 0

@@ -1,0 +1,61 @@
+"""Estimates how large each input of a projection tends to be, from the weights alone.
+
+A few channels of the residual stream are far larger than the rest, whatever the text, and an error
+in their columns costs most. The MLPs make them. So a sample of the vocabulary passes through the
+norms and MLPs, without attention or routed experts, and needs neither a model nor a text.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+from transformers.utils.logging import tqdm
+
+# Some rows of a module's weight, in fp32.
+Read = Callable[[str, slice], Tensor]
+
+_TOKENS = 128
+_FLOOR = 0.1  # of the mean. The sample is small, so no input counts for nothing
+_CHUNK_ELEMENTS = 1 << 22
+_AFTER_THE_NORM = "q_proj", "k_proj", "v_proj", "q_a_proj", "kv_proj", "kv_a_proj_with_mqa"
+
+
+def _unit(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=1e-12)
+
+
+def _importance(x: Tensor) -> Tensor:
+    return _unit(x).square().mean(0).nan_to_num(1, 1).cpu() + _FLOOR
+
+
+def estimate(model: Any, read: Read) -> dict[str, Tensor]:
+    """[inputs] by a weight's name, where one is known. Of `model`, only the shapes are used."""
+    modules = dict(model.named_modules())
+    names = {module: name for name, module in modules.items()}
+
+    def norm(x: Tensor, name: str) -> Tensor:
+        return _unit(x) * read(name, slice(None)).to(x.device)
+
+    def project(x: Tensor, name: str) -> Tensor:
+        step = max(_CHUNK_ELEMENTS // x.shape[1], 1)
+        parts = (read(name, slice(i, i + step)) for i in range(0, modules[name].out_features, step))
+        return torch.cat([F.linear(x.to(part.device), part) for part in parts], 1)
+
+    embedding, found = model.get_input_embeddings(), dict[str, Tensor]()
+    tokens = ((2 * i + 1) * embedding.num_embeddings // (2 * _TOKENS) for i in range(_TOKENS))
+    x = torch.cat([read(names[embedding], slice(token, token + 1)) for token in tokens])
+    for layer in tqdm([names[each] for each in model.base_model.layers], desc="Weighing inputs"):
+        first = _importance(norm(x, f"{layer}.input_layernorm"))
+        found |= {f"{layer}.self_attn.{name}.weight": first for name in _AFTER_THE_NORM}
+        hidden = norm(x, f"{layer}.post_attention_layernorm")
+        found[f"{layer}.mlp.experts.gate_up_proj"] = second = _importance(hidden)
+        for mlp in (f"{layer}.mlp", f"{layer}.mlp.shared_experts"):
+            gate, up, down = (f"{mlp}.{name}_proj" for name in ("gate", "up", "down"))
+            if down in modules:
+                inner = F.silu(project(hidden, gate)) * project(hidden, up)
+                found[f"{gate}.weight"] = found[f"{up}.weight"] = second
+                found[f"{down}.weight"] = _importance(inner)
+                x = x + project(inner, down).to(x.device)
+    return found | {"lm_head.weight": _importance(norm(x, names[model.base_model.norm]))}
