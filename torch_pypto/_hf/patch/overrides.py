@@ -15,7 +15,7 @@ from .. import compat, handles, parallel, provenance
 from ..cache import PagedCache
 from ..families import DECODERS, deepseek_v4
 from ..families.reading import Reading, only_moves_inputs
-from ..quantization.modules import QuantizedLinear
+from ..quantization.modules import QuantizedLinear, weight_of
 from . import metadata, plan, refusals, step
 from .settings import Settings
 
@@ -174,12 +174,11 @@ class HeadForward(Override):
         if refusal := self.current(self, input.dtype).refusal:
             self.settings.refuse([refusal])
             return self.plain(input)
-        weight, bias, split = module.weight, module.bias, None
-        scale = module.weight_scale if kind is QuantizedLinear else None
+        (form, weight, scale, bias, order), split = weight_of(module), None
         if self.displaced is not None and parallel.is_gathered(module, self.displaced):
             split = parallel.Split()
             weight, scale, bias = (
-                x if x is None else split.local(x) for x in (weight, scale, bias)
+                split.local(x) if parallel.is_split(x) else x for x in (weight, scale, bias)
             )
         elif self.displaced is not None and only_moves_inputs(module, self.displaced):
             input = input.to(weight.device)
@@ -188,12 +187,13 @@ class HeadForward(Override):
         if (
             input.device != weight.device
             or weight.layout is not torch.strided
-            or (scale is None and input.dtype != weight.dtype)
+            or (form.dtype is None and input.dtype != weight.dtype)
             or (bias is not None and (bias.shape, bias.dtype) != (weight.shape[:1], input.dtype))
             or not 0 < input.numel() <= _MOST_HEAD_ROWS * input.shape[-1]
         ):
             return self.plain(input)
         args = [input.reshape(-1, input.shape[-1]), weight, None, bias, 0.0, "", scale]
+        args += [None, form.name, order] if form.is_named else []
         logits = self.settings.launch(torch.ops.pypto.lm_head.default, "lm_head", args)
         logits = logits.to(input.dtype)
         logits = logits if split is None else split.gather(logits)
