@@ -57,9 +57,17 @@ def test_a_mix_of_formats_is_read_back_here_and_by_transformers(tmp_path):
 
 
 @pytest.mark.parametrize("form", [FP8, UINT4], ids=str)
-def test_experts(form, tmp_path):
+def test_experts_are_saved_without_a_copy(form, tmp_path, monkeypatch):
     model = holding(deepseek.tiny("qwen3_moe"), experts=form.encode, q_proj=INT8.encode)
+    save, places = transformers.modeling_utils.safe_save_file, set()
+
+    def watched(tensors, *args, **kwargs):
+        places.update(tensor.data_ptr() for tensor in tensors.values())
+        save(tensors, *args, **kwargs)
+
+    monkeypatch.setattr(transformers.modeling_utils, "safe_save_file", watched)
     model.save_pretrained(tmp_path)
+    assert model.model.layers[0].mlp.experts.down_proj[3].data_ptr() in places
     assert_same_values(from_pretrained(tmp_path), model)
 
 

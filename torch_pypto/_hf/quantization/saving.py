@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError
-from torch import nn
+from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from ..._ops.weights import FLOAT, FORMATS, Weight, expert
@@ -55,6 +55,11 @@ def _check_fits_the_format(model: Any, state: State) -> None:
             raise writing.added_bias(name)
 
 
+def _alias(view: Tensor) -> Tensor:
+    """transformers would copy all tensors that share a storage, and so hold the experts twice."""
+    return torch.from_dlpack(view) if view.is_cpu else view
+
+
 def _take(state: State, module: nn.Module, owner: str, name: str) -> Weight:
     form = FORMATS[getattr(module, f"{name}_format", FLOAT.name)]
     scale, order = (state.pop(f"{owner}.{name}_{part}", None) for part in ("scale", "order"))
@@ -70,7 +75,8 @@ def _take_matrices(model: nn.Module, state: State) -> Iterator[tuple[str, Weight
             for stack, names in experts.stacks(name, len(state[f"{name}.down_proj"])).items():
                 whole = _take(state, module, name, stack)
                 for index, parts in enumerate(names):
-                    yield from writing.split(parts, expert(whole, index))
+                    for part, weight in writing.split(parts, expert(whole, index)):
+                        yield part, weight.map(_alias)
 
 
 def _save(model: Any, folder: Path, state_dict: State | None = None, **options: Any) -> None:
