@@ -289,7 +289,8 @@ def save(state, folder, stem="model", shards=1):
         own = {n: state[n].contiguous().clone() for n in state if places[n] == file}
         save_file(own, folder / file, {"format": "pt"})
     if shards > 1:
-        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
+        index = {"metadata": {}, "weight_map": places}
+        (folder / f"{stem}.safetensors.index.json").write_text(json.dumps(index))
 
 
 @torch.no_grad()

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -11,7 +11,7 @@ from ...._ops.weights import FP8, LEAST_GROUP, Format, Grouped, Weight
 
 ALL = slice(None)
 WORD = 8  # codes. No layout packs more into one element
-_CHUNK_CODES = 1 << 21  # that are unpacked at once
+_CHUNK_CODES = 1 << 20  # that are unpacked at once
 
 
 def _whole_words(span: range, size: int) -> slice:
@@ -101,13 +101,17 @@ class Projection:
         return values[:, start:stop]
 
     def values(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
-        if self.row_order:
-            return replace(self, row_order=None).values(ALL, columns)[self.row_order()[rows]]
         span, order = range(self.inputs)[columns], self.order().long() if self.order else None
         shape = len(range(self.outputs)[rows]), len(span) // self.format.per_element
         values = torch.empty(shape, dtype=self.format.dtype, device="cpu")
-        for chunk, place in self._chunks(rows):
-            values[place] = self._read_codes(chunk, span, order)
+        wanted = self.row_order()[rows] if self.row_order else None
+        for chunk, place in self._chunks(rows if wanted is None else ALL):
+            codes = self._read_codes(chunk, span, order)
+            if wanted is None:
+                values[place] = codes
+            else:
+                here = (chunk.start <= wanted) & (wanted < chunk.stop)
+                values[here] = codes[wanted[here] - chunk.start]
         return values
 
     def read(self, rows: slice = ALL) -> Weight:
