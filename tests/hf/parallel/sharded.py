@@ -2,6 +2,7 @@
 
 import os
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 from transformers.distributed import DistributedConfig
@@ -9,6 +10,7 @@ from transformers.distributed import DistributedConfig
 import torch_pypto
 from tests.helpers.models import forced_logits
 from torch_pypto._hf.quantization.loading import load
+from torch_pypto._hf.quantization.readers.files import Stored
 from torch_pypto._runtime import events
 
 
@@ -23,6 +25,19 @@ class Outcome(NamedTuple):
 def load_shard(folder, experts=None, **plan):
     split = DistributedConfig(**{"tp_plan": "auto"} | plan)
     return load(folder, distributed_config=split, experts_implementation=experts)
+
+
+def bytes_of_codes_read(folder, plan):
+    read, sizes = Stored.read, []
+
+    def counted(stored, *index):
+        part = read(stored, *index)
+        sizes.append(part.nbytes * (stored.name.endswith("weight") and not stored.is_float))
+        return part
+
+    with mock.patch.object(Stored, "read", counted):
+        load_shard(folder, **plan)
+    return sum(sizes)
 
 
 def layer_bytes(model):

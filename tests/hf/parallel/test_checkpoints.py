@@ -54,6 +54,12 @@ def test_models_with_experts(family, name, plan, layers, ranks, tmp_path):
     assert_close_in_fp32(outcomes[0].logits, run(oracle))
 
 
+def test_a_rank_reads_only_its_codes(ranks, tmp_path):
+    write(plain := deepseek.tiny("qwen3_moe"), tmp_path, WRITERS["awq"])
+    codes = sum(each.numel() for name, each in plain.named_parameters() if "_proj" in name)
+    assert ranks(sharded.bytes_of_codes_read, tmp_path, BY_EXPERTS) == [codes // 2 // 2] * 2
+
+
 @thorough
 def test_a_share_that_no_format_holds_is_widened(ranks, tmp_path):
     oracle = write(models.tiny(intermediate_size=176), tmp_path, WRITERS["awq"])

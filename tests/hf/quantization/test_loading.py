@@ -76,6 +76,8 @@ def test_in_16_bits_codes_stay_codes(name, dtype, tmp_path, ran):
     oracle = write(plain, tmp_path, WRITERS[name])
     model, actual = fused(tmp_path)
     assert (model.dtype, ran.launches[-3:]) == (dtype, step())
+    stored = torch.float32 if name == "fp8" else torch.float16
+    assert model.get_submodule(UP).weight_scale.dtype == stored
     size = sum(tensor.nbytes for tensor in model.state_dict().values())
     assert size <= 1.05 * (tmp_path / "model.safetensors").stat().st_size
     exact = run(oracle)
@@ -138,6 +140,7 @@ EXPERT = "model.layers.1.mlp.experts.1.up_proj"
         (_edit(lambda s: s[f"{EXPERT}.bias"].fill_(1)), f"has {EXPERT}.bias, which is no part"),
         (_edit(lambda s: s[f"{EXPERT}.g_idx"].neg_().add_(1)), "differ in their act-order"),
         (_configure(lambda c: c.update(moe_intermediate_size=32)), r"makes it \[32, 128\]"),
+        (_configure(lambda c: c.update(hidden_act="gelu")), "quantised experts use SiLU"),
         (_configure(lambda c: c.update(num_hidden_layers=1)), "has model.layers.1.* no part"),
         (_configure(lambda c: c.pop("quantization_config")), "no quantization_config describes"),
     ],

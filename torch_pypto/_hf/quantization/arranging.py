@@ -8,6 +8,8 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from transformers.activations import ACT2CLS
+from transformers.utils.logging import tqdm
 
 from ..._ops.weights import FLOAT
 from . import experts
@@ -73,6 +75,8 @@ def _held(name: str, module: nn.Module, projections: Projections) -> dict[str, H
         return {"weight": Held([[projections[name]]], False)}
     stacks = experts.stacks(name, len(module.get_parameter("down_proj")))
     found = {k: [[projections[x] for x in ns] for ns in names] for k, names in stacks.items()}
+    if type(activation := module.act_fn) is not ACT2CLS["silu"]:
+        raise ValueError(f"{name} use {type(activation).__name__}, and quantised experts use SiLU")
     for gate, up in found["gate_up_proj"]:
         if (gate.order or up.order) and not torch.equal(gate.weight_order(), up.weight_order()):
             raise ValueError(f"{gate.name} and {up.name} differ in their act-order")
@@ -159,9 +163,9 @@ def _checked(name: str, stored: Stored, wanted: State, modules: dict[str, Any]) 
 
 
 def _implied_biases(projections: Projections, wanted: State) -> Iterator[tuple[str, Lazy]]:
-    for name, found in projections.items():
-        bias = found.bias() if found.bias else None
-        if found.bias and bias is None and f"{name}.bias" in wanted:
+    implied = [(name, found, found.bias) for name, found in projections.items() if found.bias]
+    for name, found, read in tqdm(implied, desc="Finding biases", leave=False) if implied else ():
+        if (bias := read()) is None and f"{name}.bias" in wanted:
             bias = torch.zeros(found.outputs)
         if bias is not None and f"{name}.weight" not in wanted:
             raise ValueError(f"{found.name} has a bias, and experts take none")

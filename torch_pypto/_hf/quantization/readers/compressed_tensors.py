@@ -64,7 +64,7 @@ def _unknown_in(group: Options) -> str | None:
         weights,
         "num_bits observer observer_kwargs scale_dtype zp_dtype",
         type=("int", "float"),
-        symmetric=(True, weights.get("type") == "float"),
+        symmetric=(True,) if weights.get("type") == "float" else (True, False),
         strategy=("tensor", "channel", *["group"] * is_size(size), *["block"] * is_block(block)),
         group_size=(-1, *filter(is_size, [size])),
         block_structure=[block],

@@ -14,6 +14,9 @@ State = dict[str, Tensor]
 DTYPES = {
     "BOOL": torch.bool,
     "U8": torch.uint8,
+    "U16": torch.uint16,
+    "U32": torch.uint32,
+    "U64": torch.uint64,
     "I8": torch.int8,
     "I16": torch.int16,
     "I32": torch.int32,
@@ -80,6 +83,8 @@ def only(folder: Path, pattern: str) -> Path | None:
 def shards(folder: Path, *stems: str) -> list[Path]:
     """Those of the first stem that has any."""
     for stem in stems:
+        if (whole := folder / f"{stem}.safetensors").is_file():  # as transformers prefers it
+            return [whole]
         if index := only(folder, f"{stem}.safetensors.index.json"):
             places = read_json(index).get("weight_map")
             if not isinstance(places, dict) or not places:

@@ -93,13 +93,13 @@ def _w4a8(parts: Parts, description: Options) -> Projection:
     """From version 1.0.0, a byte holds the codes of two outputs, in two's complement."""
     stored, is_packed = parts.take("weight", (torch.int8,)), description.get("version") == "1.0.0"
     shape = stored.shape[0] * (1 + is_packed), stored.shape[1]
-    scales = rows = _symmetric(parts, shape)
+    scales = first = _symmetric(parts, shape)
     if parts.peek("weight_scale_second") or parts.peek("weight_offset_second"):
         block = _block(parts, "weight_scale_second", shape[1], description)
         groups = parts.scales("weight_scale_second", shape, block or (1, shape[1]))
         groups = parts.without_zeros("weight_offset_second", groups)
         scales = Scales(
-            lambda: rows.read().float() * groups.read(), torch.float32, 1, groups.columns
+            lambda: first.read().float() * groups.read(), torch.float32, 1, groups.columns
         )
     parts.drop("scale_bias")  # undoes an offset that Ascend's kernel gives the activations
 
