@@ -156,7 +156,16 @@ struct HyperArguments {
 };
 
 // layers/run.h has a case for each.
-enum class Kernel { kLinear, kGqaLayer, kMlaLayer, kHyperAttention, kHyperMoe, kHyperHead };
+enum class Kernel {
+  kLinear,
+  kGqaLayer,
+  kMlaLayer,
+  kHyperAttention,
+  kHyperMoe,
+  kHyperBlock,
+  kHyperWrite,
+  kHyperHead,
+};
 
 // The parts of a decoder layer that an op runs.
 struct Stages {

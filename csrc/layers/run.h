@@ -30,6 +30,10 @@ NEVER_INLINE void walk(const Call& call, int threads, Arena& arena, Team* team) 
       return walk_as<HyperAttention>(call, threads, arena, team);
     case Kernel::kHyperMoe:
       return walk_as<HyperMoe>(call, threads, arena, team);
+    case Kernel::kHyperBlock:
+      return walk_as<HyperBlock>(call, threads, arena, team);
+    case Kernel::kHyperWrite:
+      return walk_as<HyperWrite>(call, threads, arena, team);
     case Kernel::kHyperHead:
       return walk_as<HyperHead>(call, threads, arena, team);
   }

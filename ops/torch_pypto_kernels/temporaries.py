@@ -65,7 +65,7 @@ def _latent(spec: KernelSpec, shapes: Shapes) -> Iterator[Temporary]:
 def _hyper(spec: KernelSpec, shapes: Shapes) -> Iterator[Temporary]:
     assert spec.mixing is not None
     yield Temporary("mixes", (1, shapes["mix_weight"][0]), "float32")
-    if spec.op != "hyper_head":
+    if spec.op in ("hyper_attention", "hyper_moe", "hyper_write"):
         yield Temporary("carried", (1, shapes["streams"][1]), "float32")
         yield Temporary("shares", (1, spec.mixing.streams), "float32")
     if spec.op == "hyper_attention":

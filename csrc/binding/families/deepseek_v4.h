@@ -18,6 +18,11 @@ inline void streams(Arguments& args, Call& call) {
   call.hyper.count = args.tensor("streams").shape[1];
 }
 
+inline void mlp(Arguments& args, Call& call) {
+  gqa::mlp(args, call);
+  args.read(call.swiglu_limit, "swiglu_limit");
+}
+
 inline void read_compressor(Arguments& args, CompressorArguments& to, const std::string& prefix) {
   args.read(to.kv, prefix + "pool_kv");
   args.read(to.gate, prefix + "pool_gate");
@@ -78,6 +83,9 @@ inline std::vector<Definition> ops() {
        {streams, attention},
        {mla::pages, compressor_pages}},
       {"hyper_moe", Kernel::kHyperMoe, {streams, moe::experts}, {moe::choices}},
+      {"hyper_moe_block", Kernel::kHyperBlock, {streams, moe::experts}, {moe::choices}},
+      {"hyper_mlp_block", Kernel::kHyperBlock, {streams, mlp}},
+      {"hyper_write", Kernel::kHyperWrite, {streams, gqa::read_hidden}},
       {"hyper_head", Kernel::kHyperHead, {streams}},
   };
 }

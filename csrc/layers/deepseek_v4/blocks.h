@@ -26,7 +26,7 @@ class HyperAttention {
     in_chunks(tokens_, chunk_, [&](Range tokens) {
       if (tokens_ > chunk_) streams_.read(team, tokens, take);
       block_.run(team, tokens);
-      streams_.write(team, tokens, block_);
+      streams_.write(team, tokens, [&](Index i, float* sum) { block_.add_result(i, sum); });
     });
   }
 
@@ -47,7 +47,7 @@ class HyperMoe {
     in_chunks(tokens_, chunk_, [&](Range tokens) {
       streams_.read(team, tokens, [&](Index i, float* normed) { block_.take(i, normed); });
       block_.run(team, tokens);
-      streams_.write(team, tokens, block_);
+      streams_.write(team, tokens, [&](Index i, float* sum) { block_.add_result(i, sum); });
     });
   }
 
@@ -55,6 +55,53 @@ class HyperMoe {
   const Index tokens_, chunk_;
   const Streams streams_;
   const FeedForward block_;
+};
+
+// A rank's part of a feed-forward block. HyperWrite takes the sum of the parts.
+class HyperBlock {
+ public:
+  explicit HyperBlock(const Setup& setup)
+      : call_(setup.call), chunk_(setup.chunk), streams_(setup), block_(setup) {}
+
+  static Index most_tokens(const Call&) { return kChunkTokens; }
+
+  void run(Team& team) const {
+    in_chunks(call_.tokens, chunk_, [&](Range tokens) {
+      streams_.read(team, tokens, [&](Index i, float* normed) { block_.take(i, normed); });
+      block_.run(team, tokens);
+      team.split(tokens.size(), [&](Index i) {
+        block_.add_result(i, set(row<float>(call_.out, tokens.first + i), call_.out.cols, 0));
+      });
+    });
+  }
+
+ private:
+  const Call& call_;
+  const Index chunk_;
+  const Streams streams_;
+  const FeedForward block_;
+};
+
+class HyperWrite {
+ public:
+  explicit HyperWrite(const Setup& setup)
+      : call_(setup.call), chunk_(setup.chunk), streams_(setup) {}
+
+  static Index most_tokens(const Call&) { return kChunkTokens; }
+
+  void run(Team& team) const {
+    in_chunks(call_.tokens, chunk_, [&](Range tokens) {
+      streams_.mix(team, tokens);
+      streams_.write(team, tokens, [&](Index i, float* sum) {
+        load_row(sum, elements(call_.hidden, tokens.first + i), call_.hidden.cols);
+      });
+    });
+  }
+
+ private:
+  const Call& call_;
+  const Index chunk_;
+  const Streams streams_;
 };
 
 class HyperHead {

@@ -25,19 +25,14 @@ class Streams {
     team.split(tokens.size(), [&](Index i) { take(i, collapse(team, i, tokens.first + i)); });
   }
 
-  // After `read` of the same tokens, and the block's `run`.
-  template <class Block>
-  void write(Team& team, Range tokens, const Block& block) const {
+  // After `read` or `mix` of the same tokens. add_result(i, zeros) adds the block's result.
+  template <class AddResult>
+  void write(Team& team, Range tokens, AddResult add_result) const {
     team.split(tokens.size(), [&](Index i) {
       float* result = set(own_row(staging_, team), width_, 0);
-      block.add_result(i, result);
+      add_result(i, result);
       expand(i, tokens.first + i, result, result + width_);
     });
-  }
-
- private:
-  Elements stream(Index token, Index index) const {
-    return elements(hyper_.streams, token) + index * width_;
   }
 
   // The norm comes after the projection, since the streams themselves need no rounding to enter it.
@@ -48,6 +43,11 @@ class Streams {
       flat_.fill(i, flat);
     });
     project(team, flat_, tokens.size(), {&mixes_});
+  }
+
+ private:
+  Elements stream(Index token, Index index) const {
+    return elements(hyper_.streams, token) + index * width_;
   }
 
   // Part 0 is how the streams are read, 1 how they are written, and 2 how they are carried over.

@@ -100,7 +100,7 @@ def _plan(t: Tensors, routing: Routing, rows: Rows, normed: Tensor, like: Tensor
     return _Plan(x, gates, order, pypto.cast(experts, DT_INT32))
 
 
-def _with_shared(t: Tensors, routing: Routing, normed: Tensor, residual: Tensor | None) -> Tensor:
+def with_shared(t: Tensors, routing: Routing, normed: Tensor, residual: Tensor | None) -> Tensor:
     if "gate_weight" not in vars(t):
         tiles.for_whole_rows(normed.shape[1])
         return pypto.full(normed.shape, 0.0, DT_FP32) if residual is None else residual + 0.0
@@ -135,7 +135,7 @@ def mixture(
 
     def start(rows: Rows, total: Tensor) -> _Plan:
         normed, residual = inputs(rows)
-        total[:] = _with_shared(t, routing, normed, residual)
+        total[:] = with_shared(t, routing, normed, residual)
         return _plan(t, routing, rows, normed, like)
 
     for rows in chunks(tokens, spec.rows, "mixture"):

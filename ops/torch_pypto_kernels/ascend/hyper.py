@@ -15,11 +15,11 @@ from ..selection import SELECTED_STRETCH
 from ..spec import KernelSpec
 from . import cache, stream_tiles, tiles
 from .compressor import Compressor, compress
-from .experts import mixture
+from .experts import mixture, with_shared
 from .indexer import Index, Label, select
 from .latent_pieces import project_narrow
 from .paged_rows import Selection, after_earlier_work, reshaped
-from .pieces import Projection, normed_input, project, round_like
+from .pieces import Projection, normed_input, project, round_like, widen
 from .sparse import Entries, HeadRows, attend
 from .streams import Connection
 from .tails import Tail
@@ -146,6 +146,36 @@ def hyper_moe(t: Tensors, spec: KernelSpec) -> None:
     mixture(t, spec, t.streams, lambda rows: (connection.read(rows), None), connection.write)
 
 
+def hyper_moe_block(t: Tensors, spec: KernelSpec) -> None:
+    connection = Connection(t, spec)
+
+    def store(rows: Rows, y: Tensor) -> None:
+        rows.store(y + 0.0, t.out)
+
+    mixture(t, spec, t.streams, lambda rows: (connection.read(rows), None), store)
+
+
+def hyper_mlp_block(t: Tensors, spec: KernelSpec) -> None:
+    connection, routing = Connection(t, spec), spec.routing
+    assert routing is not None
+
+    def block(rows: Rows) -> None:
+        rows.store(with_shared(t, routing, connection.read(rows), None), t.out)
+
+    _stage(t, spec, "mlp", block)
+
+
+def hyper_write(t: Tensors, spec: KernelSpec) -> None:
+    connection = Connection(t, spec)
+
+    def write(rows: Rows) -> None:
+        tiles.for_whole_rows(t.hidden.shape[1])
+        connection.write(rows, widen(rows.of(t.hidden)))
+
+    connection.carry()
+    _stage(t, spec, "write", write, barrier=True)
+
+
 def hyper_head(t: Tensors, spec: KernelSpec) -> None:
     connection = Connection(t, spec)
     _stage(
@@ -156,5 +186,8 @@ def hyper_head(t: Tensors, spec: KernelSpec) -> None:
 KERNELS: dict[str, Callable[[Tensors, KernelSpec], None]] = {
     "hyper_attention": hyper_attention,
     "hyper_moe": hyper_moe,
+    "hyper_moe_block": hyper_moe_block,
+    "hyper_mlp_block": hyper_mlp_block,
+    "hyper_write": hyper_write,
     "hyper_head": hyper_head,
 }

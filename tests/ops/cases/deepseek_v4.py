@@ -19,6 +19,12 @@ COMPRESSED = {
 }
 CODED = replace(COMPRESSED["sparse"], seed=2)
 HASHED = MIXTURES["hashed"]
+PART = replace(HASHED, held=range(4, 12))
+PARTS = in_each_format(PART) | {
+    "fp32": replace(PART, dtype=torch.float32),
+    "int8": replace(PART, int8=True),
+    "hashed": PART,
+}
 
 SAMPLES = {
     deepseek_v4.HYPER_ATTENTION: in_each_format(CODED)
@@ -31,6 +37,9 @@ SAMPLES = {
         "int8": replace(HASHED, int8=True),
         "ranked": replace(HASHED, hashed=False),
     },
+    deepseek_v4.HYPER_MOE_BLOCK: PARTS,
+    deepseek_v4.HYPER_MLP_BLOCK: PARTS,
+    deepseek_v4.HYPER_WRITE: {"ragged": sample(), "fp32": sample(dtype=torch.float32)},
     deepseek_v4.HYPER_HEAD: {"ragged": sample(), "fp32": sample(dtype=torch.float32)},
 }
 DECLINED = {

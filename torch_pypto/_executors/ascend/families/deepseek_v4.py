@@ -150,7 +150,7 @@ def kernel_spec(
         lowering.kernel_spec(contract, call, sizes, tensors),
         parameters=lowering.parameters(tensors, sizes["tokens"], _BY_TOKEN, _DYNAMIC_AXES),
         mixing=Mixing(sizes["streams"], call.mix_eps, call.sinkhorn_steps),
-        routing=moe.routing(call) if _is_mixture(call) else None,
+        routing=moe.routing(call) if "swiglu_limit" in contract.names else None,
     )
     if not _attends(call):
         return spec

@@ -7,8 +7,8 @@ from torch import Tensor
 
 from ...checks import require
 from ...contract import Contract
-from ...operands import Operands, Spec
-from ...reference import rms_norm
+from ...operands import Kind, Operands, Spec
+from ...reference import mlp, rms_norm
 from .. import moe
 from . import attention
 
@@ -25,21 +25,18 @@ def _mixes(call: Operands) -> list[Tensor]:
     return [x * scale.float() + base for x, scale, base in logits]
 
 
-def _read(call: Operands, logits: Tensor) -> Tensor:
-    collapsed = ((logits.sigmoid() + call.mix_eps)[..., None] * call.streams).sum(1)
+def _read(call: Operands) -> Tensor:
+    collapsed = ((_mixes(call)[0].sigmoid() + call.mix_eps)[..., None] * call.streams).sum(1)
     return rms_norm(collapsed, call.block_norm, call.eps)
 
 
-def _around(block: Callable[[Operands, Tensor], Tensor]) -> Callable[[Operands], Tensor]:
-    def run(call: Operands) -> Tensor:
-        read, write, carry = _mixes(call)
-        carry = carry.unflatten(1, (read.shape[1], -1)).softmax(2) + call.mix_eps
-        for step in range(2 * call.sinkhorn_steps - 1):
-            carry = carry / (carry.sum(1 + step % 2, keepdim=True) + call.mix_eps)
-        written = 2 * write.sigmoid()[..., None] * block(call, _read(call, read))[:, None]
-        return (written + carry.mT @ call.streams.float()).to(call.dtype())
-
-    return run
+def _write(call: Operands, result: Tensor) -> Tensor:
+    _, write, carry = _mixes(call)
+    carry = carry.unflatten(1, (write.shape[1], -1)).softmax(2) + call.mix_eps
+    for step in range(2 * call.sinkhorn_steps - 1):
+        carry = carry / (carry.sum(1 + step % 2, keepdim=True) + call.mix_eps)
+    written = 2 * write.sigmoid()[..., None] * result[:, None]
+    return (written + carry.mT @ call.streams.float()).to(call.dtype())
 
 
 def _relate(parts: int) -> Callable[[Operands, dict[str, int]], None]:
@@ -71,7 +68,7 @@ HYPER_ATTENTION = Contract(
     "q_down_weight_scale q_up_weight_scale kv_down_weight_scale o_up_weight_scale "
     "index_q_weight_scale",
     Spec("tokens streams hidden"),
-    _around(attention.attention),
+    lambda call: _write(call, attention.attention(call, _read(call))),
     (_relate(3), attention.relate),
     starts_layer=True,
     takes_orders=False,
@@ -81,8 +78,34 @@ HYPER_MOE = Contract(
     f"{_MIX} {moe.REQUIRED}",
     f"{moe.OPTIONS} mix_eps sinkhorn_steps",
     Spec("tokens streams hidden"),
-    _around(moe.mixture),
+    lambda call: _write(call, moe.mixture(call, _read(call))),
     (_relate(3), moe.relate),
+    ends_layer=True,
+)
+# Over ranks, `hyper_moe` is cut where the parts of its block are summed: a stream wide, not four.
+HYPER_MOE_BLOCK = Contract(
+    "hyper_moe_block",
+    HYPER_MOE.required,
+    f"{moe.OPTIONS} mix_eps",
+    Spec("tokens hidden", Kind.FLOAT32),
+    lambda call: moe.mixture(call, _read(call)),
+    HYPER_MOE.relations,
+)
+HYPER_MLP_BLOCK = Contract(
+    "hyper_mlp_block",
+    f"{_MIX} gate_weight up_weight down_weight",
+    "swiglu_limit eps mix_eps executor gate_weight_scale up_weight_scale down_weight_scale",
+    Spec("tokens hidden", Kind.FLOAT32),
+    lambda call: mlp(call, _read(call)),
+    (_relate(3),),
+)
+HYPER_WRITE = Contract(
+    "hyper_write",
+    _MIX.replace("block_norm", "hidden"),
+    "eps mix_eps sinkhorn_steps executor",
+    Spec("tokens streams hidden"),
+    lambda call: _write(call, call.hidden),
+    (_relate(3),),
     ends_layer=True,
 )
 HYPER_HEAD = Contract(
@@ -90,8 +113,8 @@ HYPER_HEAD = Contract(
     _MIX.removesuffix(" block_norm"),
     "block_norm eps mix_eps executor",
     Spec("tokens hidden"),
-    lambda call: _read(call, _mixes(call)[0]).to(call.dtype()),
+    lambda call: _read(call).to(call.dtype()),
     (_relate(1),),
 )
 
-CONTRACTS = (HYPER_ATTENTION, HYPER_MOE, HYPER_HEAD)
+CONTRACTS = (HYPER_ATTENTION, HYPER_MOE, HYPER_MOE_BLOCK, HYPER_MLP_BLOCK, HYPER_WRITE, HYPER_HEAD)
