@@ -89,6 +89,12 @@ def tiny(family, dtype=torch.float32, attention=None, seed=0, **overrides):
     return model.eval()
 
 
+def v4(*layers, dtype=torch.float32, **overrides):
+    routers = ["hash_moe"] * (len(layers) - 1) + ["moe"]
+    shape = {"layer_types": list(layers), "mlp_layer_types": routers, "hc_sinkhorn_iters": 2}
+    return tiny("deepseek_v4", dtype, num_hidden_layers=len(layers), **shape | overrides)
+
+
 class _Margins(TorchFunctionMode):
     """At each call of the model, how near each sequence's last token came to a tie in any topk."""
 

@@ -4,16 +4,10 @@ import pytest
 import torch
 
 import torch_pypto
-from tests.helpers.deepseek import HEAVY, SLIDING, SPARSE, assert_right, tiny
+from tests.helpers.deepseek import HEAVY, SLIDING, SPARSE, assert_right, v4
 from tests.helpers.models import YARN, assert_close_in_fp32, forced_logits, prompts
 
 pytestmark = pytest.mark.slow
-
-
-def v4(*layers, dtype=torch.float32, **overrides):
-    routers = ["hash_moe"] * (len(layers) - 1) + ["moe"]
-    shape = {"layer_types": list(layers), "mlp_layer_types": routers, "hc_sinkhorn_iters": 2}
-    return tiny("deepseek_v4", dtype, num_hidden_layers=len(layers), **shape | overrides)
 
 
 def compiled(model, dynamic=None, **options):

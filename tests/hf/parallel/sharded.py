@@ -55,8 +55,9 @@ def patched(folder, plan, executor, ids, mask, steps):
     with events.record() as record:
         logits = forced_logits(model, ids, mask, steps, cache)
     held, embedded = cache_bytes(cache), model.model.embed_tokens(ids[:, :1])
+    model.model.embed_tokens.forward = lambda _: embedded  # it may be split too
     with torch.profiler.profile() as profile:
-        model.model(inputs_embeds=embedded, cache=torch_pypto.PagedCache())
+        model.model(ids[:, :1], cache=torch_pypto.PagedCache())
     collectives = sum(event.name.startswith("c10d::") for event in profile.events())
     return Outcome(logits, record.launches, collectives, layer_bytes(model), held)
 

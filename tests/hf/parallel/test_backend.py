@@ -21,14 +21,14 @@ def run(model):
 
 @pytest.fixture
 def split(ranks, tmp_path):
-    def logits(model, ops, plan=None, cache="static", dynamic=None):
+    def logits(model, ops, plan=None, cache="static", dynamic=None, sums=2):
         model.save_pretrained(tmp_path)
         outcomes = ranks(sharded.compiled, tmp_path, plan or {}, cache, dynamic, IDS, MASK, STEPS)
         for found, launches, collectives in outcomes:
             assert torch.equal(found, outcomes[0][0])
             assert launches == [(op, "cpu") for op in (*ops, "lm_head")]
             # One each for the embedding and the LM head, which are split too.
-            assert collectives == 2 * model.config.num_hidden_layers + 2
+            assert collectives == sums * model.config.num_hidden_layers + 2
         return outcomes[0][0]
 
     return logits
@@ -63,6 +63,24 @@ def test_a_dense_model_with_biases_in_bf16(split):
 def test_latent_attention_by_heads_and_mixtures_by_experts(family, plan, experts, ops, split):
     plain = deepseek.tiny(family, **ONE_LAYER)
     deepseek.assert_right(split(plain, ops, plan | {"experts": experts}), plain, run)
+
+
+@pytest.mark.parametrize(
+    ("plan", "dtype", "blocks"),
+    [
+        (BY_EXPERTS, torch.float32, ["moe"]),
+        pytest.param(BY_EXPERTS, torch.bfloat16, ["moe"], marks=pytest.mark.thorough),
+        pytest.param({}, torch.float32, ["moe", "mlp"], marks=pytest.mark.thorough),
+        pytest.param(
+            BY_EXPERTS | {"tp_plan": {}}, torch.float32, ["moe", "mlp"], marks=pytest.mark.thorough
+        ),
+    ],
+    ids=str,
+)
+def test_hyper_connections_are_written_once_after_the_sum(plan, dtype, blocks, split):
+    plain = deepseek.v4(deepseek.SLIDING, dtype=dtype)
+    ops = ["hyper_attention", *(f"hyper_{x}_block" for x in blocks), "hyper_write", "hyper_head"]
+    deepseek.assert_right(split(plain, ops, plan, sums=1), plain, run)
 
 
 @pytest.mark.thorough

@@ -9,6 +9,7 @@ from tests.hf.parallel import sharded
 from tests.hf.parallel.test_patch import (
     BY_EXPERTS,
     DENSE,
+    HYPER,
     IDS,
     LATENT,
     MASK,
@@ -73,3 +74,15 @@ def test_through_the_backend(ranks, tmp_path):
     logits, launches, _ = ranks(sharded.compiled, tmp_path, {}, "static", None, IDS, MASK, 5)[0]
     assert launches == [(op, "cpu") for op in (*DENSE, "lm_head")]
     assert_close_in_fp32(logits, run(oracle))
+
+
+@pytest.mark.parametrize("is_compiled", [False, pytest.param(True, marks=thorough)])
+def test_v4_as_it_is_published(is_compiled, ranks, tmp_path):
+    oracle = write(deepseek.v4(deepseek.SPARSE), tmp_path, WRITERS["deepseek_v4"])
+    if is_compiled:
+        outcomes = ranks(sharded.compiled, tmp_path, BY_EXPERTS, "static", None, IDS, MASK, 1)
+    else:
+        outcomes = ranks(sharded.patched, tmp_path, BY_EXPERTS, "cpu", IDS, MASK, 1)
+    for logits, launches, *_ in outcomes:
+        assert launches[-5:] == [(op, "cpu") for op in (*HYPER, "hyper_head", "lm_head")]
+        assert_close_in_fp32(logits, models.forced_logits(oracle, IDS, MASK, 1))

@@ -9,6 +9,7 @@ import torch
 
 import torch_pypto
 from tests.helpers import deepseek, models
+from tests.helpers.checkpoints import WRITERS, write
 from tests.helpers.models import forced_logits, prompts, rms
 from tests.hf.parallel import sharded
 from tests.hf.parallel.conftest import TIMEOUT, Ranks
@@ -17,6 +18,7 @@ pytestmark = pytest.mark.slow
 
 DENSE, MIXED = ["attention_block", "mlp_block"], ["attention_block", "moe_block"]
 LATENT = ["mla_block", "mlp_block", "mla_block", "moe_block"]
+HYPER = ["hyper_attention", "hyper_moe_block", "hyper_write"]
 BY_EXPERTS = {"ep_size": 2}
 IDS, MASK = prompts(22, 9)
 
@@ -30,11 +32,11 @@ def run(model):
     return forced_logits(model, IDS, MASK, 5)
 
 
-def assert_fused(outcomes, layers, executor="cpu", steps=6):
+def assert_fused(outcomes, layers, executor="cpu", steps=6, sums=None):
     assert torch.equal(outcomes[0].logits, outcomes[1].logits)
     for outcome in outcomes:
         assert outcome.launches == [(op, executor) for op in (*layers, "lm_head")] * steps
-        assert outcome.collectives == len(layers)
+        assert outcome.collectives == (sums or len(layers))
 
 
 @pytest.mark.parametrize(
@@ -77,6 +79,23 @@ def test_latent_attention_by_heads_and_mixtures_by_experts(family, plan, layers,
         assert all(each.layer_bytes < share * sharded.layer_bytes(plain) for each in outcomes)
 
 
+@pytest.mark.parametrize(
+    ("dtype", "plan"),
+    [
+        (torch.bfloat16, BY_EXPERTS),
+        (torch.float32, BY_EXPERTS),
+        (torch.float32, {}),
+        (torch.float32, BY_EXPERTS | {"tp_plan": {}}),
+    ],
+    ids=str,
+)
+def test_hyper_connections_are_written_once_after_the_sum(dtype, plan, ranks, tmp_path):
+    plain = deepseek.v4(deepseek.SLIDING, deepseek.HEAVY, deepseek.SPARSE, dtype=dtype)
+    outcomes = ranks(sharded.patched, saved(plain, tmp_path), plan, "cpu", IDS, MASK, 5)
+    assert_fused(outcomes, [*HYPER * 3, "hyper_head"], sums=3)
+    deepseek.assert_right(outcomes[0].logits, plain, run)
+
+
 def test_int8(ranks, tmp_path):
     exact = run(models.tiny())
     plain = torch_pypto.quantize(models.tiny(), lm_head=True)
@@ -99,6 +118,15 @@ def test_int8_experts_are_split_with_their_scales(ranks, tmp_path):
     assert rms(outcomes[0].logits - exact) <= 1.5 * rms(run(plain) - exact)
 
 
+def test_v4_in_int8(ranks, tmp_path):
+    plain = deepseek.v4(deepseek.HEAVY, num_experts_per_tok=8)  # so that no choice can tip
+    exact = run(plain)
+    folder = saved(torch_pypto.quantize(plain, lm_head=True), tmp_path)
+    outcomes = ranks(sharded.patched, folder, BY_EXPERTS, "cpu", IDS, MASK, 5)
+    assert_fused(outcomes, [*HYPER, "hyper_head"], sums=1)
+    assert rms(outcomes[0].logits - exact) <= 1.5 * rms(run(plain) - exact)
+
+
 def test_a_split_that_does_not_divide_is_refused_at_load(ranks, tmp_path):
     folder = saved(models.tiny(num_key_value_heads=3), tmp_path)
     with pytest.raises(ValueError, match="num_key_value_heads is 3, which does not divide among 2"):
@@ -114,9 +142,14 @@ def test_when_a_rank_dies_the_other_raises(tmp_path):
     own.close()
 
 
-def test_generate_under_torchrun_prints_once(tmp_path):
-    plain, tokenizer = deepseek.tiny("qwen3_moe"), models.tokenizer()
-    tokenizer.save_pretrained(saved(plain, tmp_path))
+@pytest.mark.parametrize("is_v4", [False, pytest.param(True, marks=pytest.mark.thorough)])
+def test_generate_under_torchrun_prints_once(is_v4, tmp_path):
+    if is_v4:
+        plain = deepseek.v4(deepseek.SLIDING, deepseek.SPARSE)
+        plain = write(plain, tmp_path, WRITERS["deepseek_v4"])
+    else:
+        saved(plain := deepseek.tiny("qwen3_moe"), tmp_path)
+    (tokenizer := models.tokenizer()).save_pretrained(tmp_path)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     torchrun += ["--standalone", "--local-addr=127.0.0.1"]
     command = ["-m", "torch_pypto", "generate", tmp_path, "-", "--max-new-tokens=6", "--json"]

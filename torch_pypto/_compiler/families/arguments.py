@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -19,7 +19,6 @@ from ..graph.indices import Axis
 from ..patterns.attention import Attention, Axes, Mask
 from ..patterns.cache import CacheWrite
 from ..patterns.feed_forward import Mlp
-from ..patterns.primitives import Linear
 from ..patterns.rope import Rope, Table
 from ..patterns.stages import Back, Block
 
@@ -34,7 +33,12 @@ def token_matrix(b: Builder, e: Element, rows: list[Axis], width: Axis, dtype: t
     return b.tokens(e, [*rows, width], [token_count(rows), width.size], dtype)
 
 
-def weight(b: Builder, projection: Linear, dtype: torch.dtype) -> Weight[Node]:
+class Projecting(Protocol):
+    @property
+    def weight(self) -> Weight[Rows]: ...
+
+
+def weight(b: Builder, projection: Projecting, dtype: torch.dtype) -> Weight[Node]:
     form, values, scale, bias, order = projection.weight
     wide = nodes.value(scale.node).dtype if scale and form.is_named else torch.float32
     return Weight(
@@ -59,7 +63,7 @@ def plain_weight(b: Builder, rows: Rows, dtype: torch.dtype) -> Weight[Node]:
     return Weight(FLOAT, model_or_fp32(b, rows, dtype))
 
 
-def float_weights(*projections: Linear) -> list[Node]:
+def float_weights(*projections: Projecting) -> list[Node]:
     return [each.weight.values.node for each in projections if each.weight.format is FLOAT]
 
 

@@ -16,6 +16,7 @@ from ..patterns.attention import attention, behind_moves, is_attention, shared_m
 from ..patterns.collectives import is_wait, summand
 from ..patterns.feed_forward import Mlp, mixture, mlp
 from ..patterns.primitives import biased_rms_norm, both_orders, is_projection, linear, mismatch
+from .deepseek_v4 import split
 from .gqa import fusions
 from .mla import latent_front
 from .mla.expansion import expansion
@@ -83,6 +84,7 @@ def _blocks(matcher: Matcher, node: Node) -> None:
 
 def match(matcher: Matcher) -> None:
     if any(map(is_wait, matcher.timeline.nodes)):
+        split.match(matcher)
         sums = matcher.free(lambda node: nodes.name(node) == "add" and is_fusable(node))
         for node in reversed(list(sums)):  # so that experts take their shared one with them
             if matcher.is_free(node):

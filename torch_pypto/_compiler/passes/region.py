@@ -1,6 +1,6 @@
 """The nodes that a fusion replaces, and whether one op at their end can stand for them."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from dataclasses import dataclass, field
 
 from torch.fx import Node
@@ -30,6 +30,8 @@ class Fusion:
     writes: list[CacheWrite] = field(default_factory=list)
     # For a writer that also stores rows which nothing reads: a mask of the rows that count.
     valid: dict[Node, Callable[[Builder], Node]] = field(default_factory=dict)
+    # Other ops work out this node, or what it is made from, for themselves too.
+    shared: Node | None = None
 
     @property
     def writers(self) -> list[Node]:
@@ -40,13 +42,15 @@ class Fusion:
 class Region:
     """`members` are in graph order. `interior` are what the op computes and does not return.
 
-    `followers` lie among the members, and must move to after the op.
+    `followers` lie among the members, and must move to after the op. `shared` are computed by the
+    op too, and stay in the graph for as long as anything else reads them.
     """
 
     fusion: Fusion
     members: list[Node]
     interior: set[Node]
     followers: list[Node]
+    shared: set[Node]
 
     @property
     def last(self) -> Node:
@@ -54,13 +58,13 @@ class Region:
 
     @property
     def replaced(self) -> set[Node]:
-        return self.interior | _replaced(self.fusion, self.members)
+        return self.interior | self.shared | _replaced(self.fusion, self.members)
 
 
-def _members(fusion: Fusion, timeline: nodes.Timeline) -> list[Node]:
+def _members(fusion: Fusion, timeline: nodes.Timeline, *ends: Node) -> list[Node]:
     boundary = {*fusion.activations, *fusion.operands}
     first = min(timeline.time[node] for node in fusion.activations)
-    found, pending = set[Node](), [fusion.out, *fusion.writers]
+    found, pending = set[Node](), list(ends)
     while pending:
         node = pending.pop()
         if node not in found and node not in boundary and node.op == "call_function":
@@ -75,14 +79,14 @@ def _members(fusion: Fusion, timeline: nodes.Timeline) -> list[Node]:
     return sorted(found, key=timeline.time.__getitem__)
 
 
-def _interior(fusion: Fusion, members: list[Node]) -> set[Node]:
+def _interior(fusion: Fusion, members: list[Node], shared: Container[Node] = ()) -> set[Node]:
     """What only moves an activation or a cache is cheap to keep, so it does not count."""
     derived, interior = set(fusion.activations), set[Node]()
     for node in members:
         inputs = node.all_input_nodes
         if any(arg in derived for arg in inputs) and node not in fusion.writers:
             derived.add(node)
-            if nodes.name(node) not in MOVES or inputs[0] in interior:
+            if node not in shared and (nodes.name(node) not in MOVES or inputs[0] in interior):
                 interior.add(node)
     return interior - {fusion.out}
 
@@ -160,11 +164,12 @@ def _followers(fusion: Fusion, members: list[Node], timeline: nodes.Timeline) ->
 
 
 def enclose(fusion: Fusion, timeline: nodes.Timeline) -> Region:
-    members = _members(fusion, timeline)
-    interior, inside = _interior(fusion, members), set(members)
+    members = _members(fusion, timeline, fusion.out, *fusion.writers)
+    shared = set(_members(fusion, timeline, fusion.shared) if fusion.shared else ())
+    interior, inside = _interior(fusion, members, shared), set(members)
     for node in members:
         if node in interior and not inside.issuperset(node.users):
             what = nodes.name(node) or node.name
             detail = f"the result of {what} is also used outside {fusion.contract.name}"
             raise DeclinedError(Reason.ESCAPE, detail, nodes.source_line(node))
-    return Region(fusion, members, interior, _followers(fusion, members, timeline))
+    return Region(fusion, members, interior, _followers(fusion, members, timeline), shared)

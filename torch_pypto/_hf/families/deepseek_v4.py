@@ -16,6 +16,8 @@ from .layer import Layer
 from .reading import Norm, Reading, joined
 
 _ENTRY_ROPE = "compress"
+_WHOLE = [(deepseek_v4.HYPER_MOE, "streams")]
+_SPLIT = [(deepseek_v4.HYPER_MOE_BLOCK, "hidden"), (deepseek_v4.HYPER_WRITE, "streams")]
 
 
 def _bare_norm(r: Reading, owner: Any, name: str) -> Operands:
@@ -142,8 +144,6 @@ def read(r: Reading, layer: Any) -> Layer:
     if r.implementation != "eager":
         raise DeclinedError(Reason.MODULE, f"{r.implementation} attention may leave out the sinks")
     mixture = feed_forward.read(r, layer)
-    if r.split.group is not None:
-        raise DeclinedError(Reason.MODULE, "a layer with hyper-connections is split over ranks")
     second = joined(_connection(r, layer, "ffn_hc", "post_attention_layernorm"), mixture.call)
     window, rope = (
         r.value(attention, "config.sliding_window"),
@@ -154,7 +154,7 @@ def read(r: Reading, layer: Any) -> Layer:
     return Layer(
         index,
         taking(r, first, (deepseek_v4.HYPER_ATTENTION, "streams"))
-        + taking(r, second, (deepseek_v4.HYPER_MOE, "streams")),
+        + taking(r, second, *(_SPLIT if mixture.is_split else _WHOLE), group=r.split.group),
         layout(r, _cache_specs(first, window), window),
         (first.mix.values.shape[1] // hidden, hidden),
         2 * len(getattr(r.rope, f"{rope}_inv_freq")),

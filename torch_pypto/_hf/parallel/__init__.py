@@ -17,7 +17,7 @@ from .wrappers import style_of as style_of
 SHARDING_STYLES = (COLUMNS, ROWS)
 
 
-def is_split(tensor: Tensor) -> bool:
+def is_split(tensor: Tensor | None) -> bool:
     return type(tensor).__name__ == "DTensor"
 
 
@@ -69,14 +69,15 @@ class Split:
 
 
 def check_divides(config: Any, split: Any) -> None:
-    """Raises unless a DistributedConfig gives every rank whole heads, and equal shares."""
+    """Raises unless a DistributedConfig gives every rank equal shares, and whole heads."""
     from transformers.distributed.configuration_utils import DistributedConfig
 
     split = DistributedConfig.from_dict(split) if isinstance(split, dict) else split
     ranks = 1 if split.tp_plan == {} else split.tp_size
-    sizes = dict.fromkeys(
-        ("num_attention_heads", "num_key_value_heads", "intermediate_size"), ranks
-    )
-    for name, ranks in {**sizes, "num_local_experts": split.ep_size}.items():
+    sizes = {"intermediate_size": ranks, "num_local_experts": split.ep_size}
+    given = split.tp_plan if isinstance(split.tp_plan, dict) else {}
+    if any(".self_attn." in rule for rule in (*(config.base_model_tp_plan or ()), *given)):
+        sizes = dict.fromkeys(("num_attention_heads", "num_key_value_heads"), ranks) | sizes
+    for name, ranks in sizes.items():
         if (size := getattr(config, name, None)) and size % ranks:
             raise ValueError(f"{name} is {size}, which does not divide among {ranks} ranks")

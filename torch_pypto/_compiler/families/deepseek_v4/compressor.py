@@ -20,7 +20,7 @@ from ...patterns.choices import Product, filled_where, product
 from ...patterns.counts import Counts
 from ...patterns.primitives import Norm, both_orders, mismatch, need, parameter
 from ...patterns.rope import Rope
-from .reading import Projection, normed, projection, softmax, turned_tail
+from .reading import Projection, float_projection, normed, softmax, turned_tail
 
 
 class Grouping(NamedTuple):
@@ -91,7 +91,7 @@ def _state_inputs(
         raise _decline("tokens do not join their groups in the order of their counts", state)
     halves = (kept.replace(column, feature.at + start) for start in (0, width))
     what = "the values and gates that are pooled"
-    return [projection(tracer, e, feature.at, width, "width", what) for e in halves], counts
+    return [float_projection(tracer, e, feature.at, width, "width", what) for e in halves], counts
 
 
 def _offsets(

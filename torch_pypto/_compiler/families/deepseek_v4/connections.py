@@ -13,10 +13,10 @@ from ...patterns.primitives import Norm, both_orders, mismatch, need, parameter
 from .reading import (
     Projection,
     every_element,
+    float_projection,
     normed,
     normed_without_weight,
     plus,
-    projection,
     softmax,
 )
 
@@ -68,7 +68,8 @@ def _mix(tracer: Tracer, e: Element, feature: Index, part: int, count: int, part
         base = parameter(tracer, added, feature, mixes)
         for raw, factor in both_orders(tracer.pair(scaled, "mul")):
             if base and (scale := parameter(tracer, factor, Index(part), parts)):
-                found = projection(tracer, raw, feature, mixes, "flat", "a connection's logits")
+                what = "a connection's logits"
+                found = float_projection(tracer, raw, feature, mixes, "flat", what)
                 return Mix(found, scale, base)
     raise mismatch("a connection's logits are not a scaled projection plus a base", e)
 

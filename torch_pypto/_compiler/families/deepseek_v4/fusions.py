@@ -12,18 +12,19 @@ from ...._ops.families import deepseek_v4, gqa
 from ...._runtime import unpaged
 from ...graph import nodes
 from ...graph.builder import Builder, aten
-from ...graph.elements import Rows
+from ...graph.elements import Element
 from ...graph.indices import Axis
 from ...passes.region import Fusion
 from ...patterns.cache import CacheWrite
-from ...patterns.feed_forward import Mixture
-from ...patterns.primitives import Linear
+from ...patterns.feed_forward import Mixture, Mlp
+from ...patterns.primitives import Linear, need
 from ...patterns.rope import Rope
 from ..arguments import (
     Arguments,
     attention_arguments,
     check_dtypes,
     float_weights,
+    mlp_arguments,
     model_or_fp32,
     pages,
     plain_weight,
@@ -31,6 +32,7 @@ from ..arguments import (
     shaped_like,
     slots,
     token_count,
+    token_matrix,
     weight,
 )
 from ..moe import mixture_arguments, mixture_operands
@@ -44,7 +46,7 @@ def _read_arguments(b: Builder, read: Read, rows: list[Axis], dtype: torch.dtype
     shape = token_count(rows), read.stream.size, read.width.size
     return Arguments(
         streams=b.tokens(read.streams, [*rows, read.stream, read.width], shape, dtype),
-        mix=plain_weight(b, read.mix.projection.weight, dtype),
+        mix=plain_weight(b, read.mix.projection.weight.values, dtype),
         mix_base=model_or_fp32(b, read.mix.base, dtype),
         mix_scale=model_or_fp32(b, read.mix.scale, dtype),
         block_norm=model_or_fp32(b, read.norm.weight, dtype),
@@ -89,12 +91,45 @@ def hyper_moe(around: Connection, mixture: Mixture) -> Fusion:
     )
 
 
-def _matrices(found: Windowed) -> list[Rows]:
+def hyper_block(around: Connection, block: Mixture | Mlp, out: Node) -> Fusion:
+    """`out` is this rank's part of the block's result."""
+    dtype = nodes.value(around.out).dtype
+    if isinstance(block, Mixture):
+        contract, inputs = deepseek_v4.HYPER_MOE_BLOCK, mixture_operands(block, dtype)
+    else:
+        contract, inputs = deepseek_v4.HYPER_MLP_BLOCK, []
+        check_dtypes(dtype, *float_weights(*block.projections))
+        has_bias = any(each.weight.bias for each in block.projections)
+        need(not has_bias, "the shared expert has a bias", block.x)
+
+    def arguments(b: Builder) -> Arguments:
+        named = _connection_arguments(b, around)
+        if isinstance(block, Mixture):
+            return named | mixture_arguments(b, block, around.rows, dtype)
+        return named | mlp_arguments(b, block, dtype) | Arguments(swiglu_limit=block.limit)
+
+    streams = [around.read.streams.node]
+    return Fusion(contract, out, streams, inputs, arguments, shaped_like(out), shared=block.x.node)
+
+
+def hyper_write(around: Connection, branch: Element, x: Node) -> Fusion:
+    """`branch` is the block's result, and `x` its input."""
+    out, rows, read, _ = around
+
+    def arguments(b: Builder) -> Arguments:
+        hidden = token_matrix(b, branch, rows, read.width, nodes.value(out).dtype)
+        return _connection_arguments(b, around) | Arguments(hidden=hidden)
+
+    inputs = [read.streams.node, branch.node]
+    return Fusion(deepseek_v4.HYPER_WRITE, out, inputs, [], arguments, shaped_like(out), shared=x)
+
+
+def _matrices(found: Windowed) -> list[Node]:
     """The weights that must have the model's dtype."""
-    projections = [found.queries.down, found.queries.up, found.keys.down]
+    projections = [found.queries.down, found.queries.up, found.keys.down, found.o_up]
     projections += [x for each in found.compressors for x in (each.values, each.gates)]
     projections += [found.indexer.query] if found.indexer else []
-    return [found.o_down, found.o_up, *(each.weight for each in projections)]
+    return [found.o_down.node, *float_weights(*projections)]
 
 
 def _window(b: Builder, found: Windowed) -> Any:
@@ -150,15 +185,13 @@ def _compressor_arguments(b: Builder, found: Windowed, like: Tensor) -> Argument
     )
     if indexer := found.indexer:
         named |= Arguments(
-            index_q=plain_weight(b, indexer.query.weight, like.dtype),
-            index_head=plain_weight(b, indexer.weights.weight, like.dtype),
+            index_q=weight(b, indexer.query, like.dtype),
+            index_head=plain_weight(b, indexer.weights.weight.values, like.dtype),
             top_k=indexer.top_k,
         )
     for compressor in found.compressors:
         state, entries = _caches(b, compressor, like)
-        kv, gate = (
-            plain_weight(b, x.weight, like.dtype) for x in (compressor.values, compressor.gates)
-        )
+        kv, gate = (weight(b, x, like.dtype) for x in (compressor.values, compressor.gates))
         offsets, norm = (
             model_or_fp32(b, x, like.dtype) for x in (compressor.offsets, compressor.norm.weight)
         )
@@ -193,7 +226,7 @@ def hyper_attention(around: Connection, found: Windowed) -> Fusion:
             for write in (compressor.state, compressor.entries)
         ),
     ]
-    check_dtypes(like.dtype, *(rows.node for rows in _matrices(found)))
+    check_dtypes(like.dtype, *_matrices(found))
     check_dtypes(like.dtype, *(write.writer for write in kept if write.target))
     check_dtypes(like.dtype, cache.target if cache.start != 0 else None)
 
@@ -204,14 +237,14 @@ def hyper_attention(around: Connection, found: Windowed) -> Fusion:
         if found.compressors:
             named |= _compressor_arguments(b, found, like)
         return named | Arguments(
-            q_down=plain_weight(b, queries.down.weight, dtype),
+            q_down=weight(b, queries.down, dtype),
             q_down_norm=model_or_fp32(b, queries.norm.weight, dtype),
-            q_up=plain_weight(b, queries.up.weight, dtype),
-            kv_down=plain_weight(b, found.keys.down.weight, dtype),
+            q_up=weight(b, queries.up, dtype),
+            kv_down=weight(b, found.keys.down, dtype),
             kv_norm=model_or_fp32(b, found.keys.norm.weight, dtype),
             sinks=model_or_fp32(b, found.sinks, dtype),
             o_down=plain_weight(b, found.o_down, dtype),
-            o_up=plain_weight(b, found.o_up, dtype),
+            o_up=weight(b, found.o_up, dtype),
             cos=rope_table(b, rope.cos, rope, axes),
             sin=rope_table(b, rope.sin, rope, axes),
             latent_cache=b.call(aten.select.int, pages(b, cache, axes, like), 2, 0),

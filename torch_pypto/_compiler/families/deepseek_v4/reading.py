@@ -5,6 +5,7 @@ from typing import NamedTuple
 import torch
 from torch.fx import Node
 
+from ...._ops.weights import FLOAT, Weight
 from ...graph import nodes
 from ...graph.elements import Element, Rows, Tracer
 from ...graph.indices import ZERO, Axis, Index, Size
@@ -13,7 +14,7 @@ from ...patterns.rope import Rope, rotations
 
 
 class Projection(NamedTuple):
-    weight: Rows
+    weight: Weight[Rows]
     x: Element  # over `depth`
     depth: Axis
 
@@ -58,11 +59,20 @@ def projection(
     tracer: Tracer, e: Element, feature: Index, count: Size, depth: str, what: str
 ) -> Projection:
     """`e` as output `feature` of `count`. The input's axis is called `depth`."""
-    found = linear(tracer, e, feature, count)
-    if found is None or not found.is_plain:
-        raise mismatch(f"{what} are not a projection by a float weight alone", tracer.source(e))
+    found, at = linear(tracer, e, feature, count), tracer.source(e)
+    if found is None or found.weight.bias:
+        raise mismatch(f"{what} are not a projection by a weight alone", at)
+    need(not found.weight.order, f"{what} come from a weight whose columns are reordered", at)
     axis = Axis(depth, found.depth.size)
-    return Projection(found.weight.values, found.x.replace(found.depth, axis.at), axis)
+    return Projection(found.weight, found.x.replace(found.depth, axis.at), axis)
+
+
+def float_projection(
+    tracer: Tracer, e: Element, feature: Index, count: Size, depth: str, what: str
+) -> Projection:
+    found = projection(tracer, e, feature, count, depth, what)
+    need(found.weight.format is FLOAT, f"{what} come from a quantised weight", tracer.source(e))
+    return found
 
 
 def normed(tracer: Tracer, e: Element, axis: Axis, what: str) -> Norm:

@@ -25,7 +25,7 @@ from ...patterns.choices import (
 from ...patterns.primitives import mismatch, need
 from ...patterns.rope import Rope
 from .compressor import Compressor, compressor
-from .reading import Projection, projection, turned_tail
+from .reading import Projection, float_projection, projection, turned_tail
 
 _OPEN = "the entries that a token may see are not those of its closed groups"
 
@@ -96,7 +96,7 @@ def _indexer(tracer: Tracer, chosen: Along, axes: Axes, main: Compressor) -> Ind
         return Indexer(
             projection(tracer, query, feature, count, "rank", "the indexer's queries"),
             rope,
-            projection(tracer, weights, head.at, head.size, "width", "the indexer's weights"),
+            float_projection(tracer, weights, head.at, head.size, "width", "the indexer's weights"),
             keys,
             top_k,
         )

@@ -69,7 +69,7 @@ class Windowed:
     indexer: Indexer | None
     twins: list[tuple[Node, Node]]
     o_down: Rows
-    o_up: Rows
+    o_up: Projection
 
 
 def _output(tracer: Tracer, low: Projection, node: Node, axes: Axes) -> tuple[Rows, Rope]:
@@ -227,5 +227,5 @@ def windowed(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Windo
         indexer,
         twins,
         o_down,
-        o_up.weight,
+        o_up,
     )
