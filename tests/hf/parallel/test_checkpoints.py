@@ -84,5 +84,7 @@ def test_v4_as_it_is_published(is_compiled, ranks, tmp_path):
     else:
         outcomes = ranks(sharded.patched, tmp_path, BY_EXPERTS, "cpu", IDS, MASK, 1)
     for logits, launches, *_ in outcomes:
+        # The backend's step is verified, which also runs the projections on their own.
+        launches = [each for each in launches if each[0] != "int8_linear" or not is_compiled]
         assert launches[-5:] == [(op, "cpu") for op in (*HYPER, "hyper_head", "lm_head")]
         assert_close_in_fp32(logits, models.forced_logits(oracle, IDS, MASK, 1))

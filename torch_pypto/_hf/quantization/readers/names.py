@@ -6,8 +6,8 @@ import re
 _DEEPSEEK_V4 = [
     (re.compile(pattern), replacement)
     for pattern, replacement in (
-        (r"^(model\.)?head\.", "lm_head."),
-        (r"^(?!model\.|lm_head\.)", "model."),
+        (r"^(model\.)?head\b", "lm_head"),
+        (r"^(?!model\.|lm_head\b)", "model."),
         (r"^model\.embed\.", "model.embed_tokens."),
         (r"\.hc_head_", ".hc_head.hc_"),
         (r"\.hc_(attn|ffn)_", r".\1_hc."),
