@@ -18,19 +18,18 @@ from triton.backends.compiler import GPUTarget
 from torch_pypto._executors.triton import stages, tiles
 from torch_pypto._ops.families import gqa
 from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
+from torch_pypto._ops.samples.making import Maker
 
 TARGETS = {"cuda": GPUTarget("cuda", 90, 32), "npu": GPUTarget("npu", "Ascend910B4", 0)}
 
 lowered = []  # what triton-ascend hands to its compiler
 
 
-class Weightless(Sample):
-    def _values(self, name, shape, generator):
-        present = super()._values(name, [1] * len(shape), generator) is not None
-        return torch.empty(shape, dtype=self.dtype, device="meta") if present else None
+def weightless(maker, name, shape):
+    return torch.empty(shape, device="meta")
 
 
-ONE = Weightless(Widths(5120, 40, 8, 128, 17408, 151936), contexts=(4096,))
+ONE = Sample(Widths(5120, 40, 8, 128, 17408, 151936), contexts=(4096,))
 BATCH = replace(ONE, contexts=(300,) * 16)
 INT8 = replace(BATCH, int8=PROJECTIONS, dtype=torch.float16, biases=True, norm_biases=True)
 OPTIONS = {"masked": True, "window": 128, "interleaved": True}
@@ -76,6 +75,7 @@ def without_cann():
 
 
 def main(device):
+    Maker._values = weightless
     driver = SimpleNamespace(
         get_current_device=lambda: 0,
         get_current_stream=lambda _: 0,
