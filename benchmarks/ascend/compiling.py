@@ -14,7 +14,7 @@ from torch_pypto._tools.simulate.workload import Step
 CASES = {"a decode step": (DECODE_LAYER, 1), "a prompt of 200 tokens": (PREFILL_LAYER, 200)}
 
 
-def seconds(kernel: cost_model.Kernel) -> float:
+def seconds(kernel: lowering.Kernel) -> float:
     """Processor time, with that of the programs that PyPTO calls. For use inside a Worker."""
     pypto = package.load()
     from torch_pypto_kernels.ascend.entry import jit
@@ -22,7 +22,7 @@ def seconds(kernel: cost_model.Kernel) -> float:
     stage = {"compile_stage": pypto.CompStage.CODEGEN_INSTRUCTION}
     compiled = jit(kernel.spec, pypto.RunMode.SIM, host_options=stage)
     compiled._run_with_cpu = lambda *_: None
-    tensors = lowering.with_temporaries(kernel.spec, kernel.tensors).values()
+    tensors = kernel.with_temporaries().values()
     start = sum(os.times()[:4])
     compiled(*(torch.empty_like(tensor, device="cpu") for tensor in tensors))
     return sum(os.times()[:4]) - start

@@ -11,8 +11,9 @@ from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor
-from torch_pypto_kernels.spec import KernelSpec
+from torch_pypto_kernels.ascend.spec import KernelSpec
 
+from .._executors.ascend.lowering import Kernel
 from .._executors.ascend.pypto import cost_model
 from .._runtime import events
 from .._runtime.timeline import Lane, Level, Span, Timeline, as_level
@@ -36,7 +37,7 @@ class _Recorder:
 
     def __init__(self) -> None:
         self.timeline = Timeline("Fused ops, measured on the host")
-        self.kernels: dict[KernelSpec, cost_model.Kernel] = {}
+        self.kernels: dict[KernelSpec, Kernel] = {}
         self._origin = time.perf_counter()
         self._threads: dict[int, int] = {}
         self._makers: WeakKeyDictionary[torch.UntypedStorage, Span] = WeakKeyDictionary()

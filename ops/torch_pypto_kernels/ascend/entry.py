@@ -2,19 +2,20 @@
 
 import atexit
 import tempfile
+from collections.abc import Iterator
+from importlib import import_module
 from types import SimpleNamespace
 from typing import Any
 
 import pypto
 
-from ..spec import KernelSpec, Parameter
-from ..temporaries import temporaries
-from . import blocks, dense, experts, hyper, latent, queueing, tiles
+from . import queueing
 from .loads import bound_loads
-from .tensors import Tensors
+from .pieces import tiles
+from .pieces.projections import Weight
+from .pieces.tensors import Tensors
+from .spec import KernelSpec, Parameter
 
-_FAMILIES = (dense, blocks, latent, experts, hyper)
-_KERNELS = {op: kernel for family in _FAMILIES for op, kernel in family.KERNELS.items()}
 _DTYPES = {
     "bfloat16": "DT_BF16",
     "float16": "DT_FP16",
@@ -29,6 +30,21 @@ def _declare(parameter: Parameter) -> str:
     return f"{parameter.name}: pypto.Tensor([{axes}], pypto.{_DTYPES[parameter.dtype]})"
 
 
+def _parameters(spec: KernelSpec) -> Iterator[Parameter]:
+    yield from spec.parameters
+    for temporary in spec.temporaries:
+        shape = temporary.shape(0 if spec.chunked else spec.rows)
+        yield Parameter(temporary.name, temporary.dtype, tuple(n or None for n in shape))
+
+
+def _with_weights(spec: KernelSpec, given: dict[str, pypto.Tensor]) -> Tensors:
+    dtype, weights = given[spec.parameters[0].name].dtype, {}
+    for each in spec.weights:
+        parts = (given.pop(each.name + x, None) for x in ("_weight", "_weight_scale", "_bias"))
+        weights[each.name] = Weight(each.format, each.quantizes_inputs, dtype, *parts)
+    return Tensors(**given, **weights)
+
+
 def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) -> Any:
     """Takes the spec's parameters, then its `temporaries`.
 
@@ -36,7 +52,7 @@ def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) ->
     """
     # PyPTO parses a kernel's parameters from its source and allows none to be optional, so the
     # entry point is written out for the tensors that this spec has.
-    parameters = [*spec.parameters, *(each.parameter(spec) for each in temporaries(spec))]
+    parameters = [*_parameters(spec)]
     names = [parameter.name for parameter in parameters]
     source = (
         f"def {spec.op}({', '.join(map(_declare, parameters))}):\n"
@@ -53,10 +69,10 @@ def jit(spec: KernelSpec, run_mode: pypto.RunMode, **options: dict[str, Any]) ->
             bound_loads()
         pypto.experimental.set_operation_options(combine_axis=False)  # 0.2.1 turns it on
         tiles.cube_cores.set(spec.cube_cores)
-        t = Tensors(**dict(zip(names, tensors, strict=True)))
+        t = _with_weights(spec, dict(zip(names, tensors, strict=True)))
         if spec.chunked:
             queueing.reserve_a_full_batch(t.unread)
-        _KERNELS[spec.op](t, spec)
+        getattr(import_module(f"{__package__}.{spec.family}.kernels"), spec.op)(t, spec)
 
     scope: dict[str, Any] = {"pypto": pypto, "kernel": SimpleNamespace(record=record)}
     exec(compile(source, file.name, "exec"), scope)

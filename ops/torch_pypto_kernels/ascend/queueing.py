@@ -2,7 +2,7 @@
 
 import pypto
 
-from ..spec import KernelSpec
+from .spec import KernelSpec
 
 _MOST_TURNS = 128  # of loops, in one batch of tasks
 
@@ -11,11 +11,11 @@ def runtime_options(spec: KernelSpec) -> dict[str, int]:
     """The workspace holds so many times the largest loop body's tensors, and its results.
 
     When either is used up, later turns wait. So there is room for a whole batch of results, except
-    where a projection of all the tokens passes from one loop to another and each would be as large.
+    in a kernel that keeps projections, where each would be as large as those.
     """
-    names = {parameter.name for parameter in spec.parameters}
-    projects = "rope_cache" in names or {"key_cache", "down_weight_scale"} <= names
-    results = 4 if spec.rows >= 64 else 16 if projects or spec.rows == 1 else _MOST_TURNS
+    results = (
+        4 if spec.rows >= 64 else 16 if spec.keeps_projections or spec.rows == 1 else _MOST_TURNS
+    )
     return {
         "stitch_function_num_initial": _MOST_TURNS,
         "stitch_function_inner_memory": min(max(512 // spec.rows, 4), 32),

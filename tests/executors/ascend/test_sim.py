@@ -8,11 +8,12 @@ from importlib import metadata
 import pytest
 
 from tests.helpers.calls import launch
-from torch_pypto._executors.ascend import families
+from torch_pypto._executors.ascend import lowering
 from torch_pypto._executors.ascend.pypto import calculator, package
 from torch_pypto._executors.ascend.pypto.worker import PyptoError, Worker
 from torch_pypto._ops.families.gqa import LM_HEAD
 from torch_pypto._ops.samples.gqa import Sample
+from torch_pypto._ops.weights import INT8
 
 SCRIPT = """
 from torch_pypto._ops.families.gqa import LM_HEAD
@@ -46,9 +47,20 @@ def test_a_worker_that_dies_is_an_error():
 
 
 def test_an_op_without_a_kernel_is_declined(monkeypatch):
-    monkeypatch.delitem(families.BY_OP, "lm_head")
+    monkeypatch.delitem(lowering._FAMILIES, "gqa")
     with pytest.raises(ValueError, match="cannot run lm_head: there is no PyPTO kernel"):
         launch(LM_HEAD, Sample(contexts=(1,) * 7).operands(LM_HEAD), "sim")
+
+
+def test_a_format_without_a_product_is_declined(monkeypatch):
+    monkeypatch.setattr(INT8, "name", "int3")
+    call = Sample(contexts=(1,) * 7, int8=("head",)).operands(LM_HEAD)
+    assert lowering.declines(LM_HEAD, call).startswith("head_weight is int3")
+
+
+def test_a_call_is_lowered_without_importing_pypto():
+    script = "import sys, torch_pypto._executors.ascend.lowering; sys.exit('pypto' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", script]).returncode == 0
 
 
 def test_the_other_pypto_is_named(tmp_path, monkeypatch):

@@ -1,47 +1,44 @@
 """The `ascend-cann` executor: `ascend`, with CANN's operator as the attention stage."""
 
-from collections.abc import Callable
-from typing import Any
-
 from torch import Tensor
 
 from ..._ops.checks import check
 from ..._ops.contract import Arguments, Contract, Sizes
-from ..._ops.families.gqa import OUTPUT_MLP, QKV_ROPE_CACHE
+from ..._ops.families.gqa import (
+    DECODE_LAYER,
+    OUTPUT_MLP,
+    PAGED_ATTENTION,
+    PREFILL_LAYER,
+    QKV_ROPE_CACHE,
+)
 from ..._ops.operands import Operands
 from ..._runtime.choice import Runner
 from ..._runtime.shared import Shared, SharingArguments, shared_by
 from . import launch
 from .npu import card, fused_attention
 
+_ATTENDING = (DECODE_LAYER, PREFILL_LAYER, PAGED_ATTENTION)
 
-def _stage(contract: Contract) -> Callable[[dict[str, Any], Shared], Tensor]:
-    """Runs a part of a layer on `ascend`, from the layer's named arguments."""
-    runner = None
 
-    def run(named: dict[str, Any], shared: Shared) -> Tensor:
-        nonlocal runner
-        args = SharingArguments(contract.positional(Operands.of((named).items())))
-        args.shared = shared
-        if runner is None:
-            call = contract.bind(args)
-            runner = launch.prepare(contract, call, check(contract, call))
-        return runner(args)
-
-    return run
+def _sharing(stage: Contract, call: Operands, shared: Shared) -> Arguments:
+    args = SharingArguments(stage.positional(call))
+    args.shared = shared
+    return args
 
 
 def declines(contract: Contract, call: Operands) -> str | None:
     if (why := launch.declines(contract, call)) or "block_table" not in contract.names:
         return why
+    if contract not in _ATTENDING:
+        return f"CANN's attention serves {', '.join(each.name for each in _ATTENDING)} only"
     sizes = check(contract, call)
     return fused_attention.declines(call, sizes["tokens"], sizes["heads"])
 
 
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
-    if "block_table" not in contract.names:
+    if contract not in _ATTENDING:
         return launch.prepare(contract, call, sizes)
-    before, after = _stage(QKV_ROPE_CACHE), _stage(OUTPUT_MLP)
+    before, after = (launch.prepare(x, call, sizes) for x in (QKV_ROPE_CACHE, OUTPUT_MLP))
     npu, device = card.torch_npu().npu, call.key_cache.device
 
     def run(args: Arguments) -> Tensor:
@@ -50,9 +47,10 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
             # Both may refuse, which they must do before the cache is written.
             card.check_formats(call.tensors())
             paging = fused_attention.plan(call, shared)
-            if "query" in contract.names:
+            if contract is PAGED_ATTENTION:
                 return fused_attention.attend(call, call.query, paging)
-            attended = fused_attention.attend(call, before(vars(call), shared), paging)
-            return after(vars(call) | {"attended": attended}, shared)
+            query = before(_sharing(QKV_ROPE_CACHE, call, shared))
+            call.attended = fused_attention.attend(call, query, paging)
+            return after(_sharing(OUTPUT_MLP, call, shared))
 
     return run

@@ -3,12 +3,12 @@
 import torch
 import torch.nn.functional as F
 from torch import Tensor
-from torch_pypto_kernels.selection import INDEX_STRETCH, MOST_SELECTED, selection_width
-from torch_pypto_kernels.spec import MOST_ELEMENTS
+from torch_pypto_kernels.ascend.selection import INDEX_CHUNK, MOST_SELECTED, selection_width
+from torch_pypto_kernels.ascend.spec import MOST_ELEMENTS
 
 from ..._ops.operands import Operands
 from ..._ops.paged_rows import capacity, slots_of
-from . import lowering
+from .buckets import padded
 
 _MOST_ROWS = 1 << 24  # a row's number passes through fp32
 
@@ -31,10 +31,10 @@ def declines(call: Operands) -> str | None:
     return None
 
 
-def written_rows(slots: Tensor, cache: Tensor, tokens: int) -> Tensor:
-    """int32 [tokens, 1], negative for padding and for a slot outside the cache."""
+def written_rows(slots: Tensor, cache: Tensor, rows: int) -> Tensor:
+    """int32 [rows, 1], negative for padding and for a slot outside the cache."""
     slots = slots.where(slots < cache.shape[0] * cache.shape[1], -1)
-    return lowering.padded(slots.int(), tokens, -1)[:, None].contiguous()
+    return padded(slots.int(), rows, -1)[:, None]
 
 
 def widened(x: Tensor, width: int, value: float = 0) -> Tensor:
@@ -43,9 +43,9 @@ def widened(x: Tensor, width: int, value: float = 0) -> Tensor:
 
 
 def positions(cache: Tensor, table: Tensor) -> Tensor:
-    """int32 [1, context]: all that the table holds, and on to a whole number of index stretches."""
+    """int32 [1, context]: all that the table holds, and on to a whole number of index chunks."""
     context = capacity(cache, table)
-    context += -context % INDEX_STRETCH
+    context += -context % INDEX_CHUNK
     return torch.arange(context, dtype=torch.int32, device=table.device)[None]
 
 

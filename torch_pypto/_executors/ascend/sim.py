@@ -4,14 +4,16 @@ import threading
 
 import torch
 from torch import Tensor
-from torch_pypto_kernels.spec import KernelSpec
+from torch_pypto_kernels.ascend.spec import KernelSpec
 
 from ..._ops.contract import Arguments, Contract, Sizes
 from ..._ops.families import CONTRACTS
 from ..._ops.operands import Operands
 from ..._runtime import native
 from ..._runtime.choice import Runner
-from . import families, lowering
+from ..._runtime.shared import Shared
+from . import lowering
+from .buckets import padded
 from .pypto import calculator, interpreter
 from .pypto.worker import Worker
 
@@ -53,7 +55,7 @@ def _with_spare_row(tensors: dict[str, Tensor], caches: list[str]) -> dict[str, 
     if all(each == sorted(each, reverse=True) for each in real):
         return tensors
     spare = max(len(tensors[name]) for name in caches)
-    longer = {name: lowering.padded(tensors[name], spare + 1) for name in caches}
+    longer = {name: padded(tensors[name], spare + 1) for name in caches}
     return tensors | longer | {name: each.where(each >= 0, spare) for name, each in slots.items()}
 
 
@@ -74,23 +76,21 @@ def interpret(spec: KernelSpec, tensors: dict[str, Tensor]) -> None:
 
 
 def declines(contract: Contract, call: Operands) -> str | None:
-    device = getattr(call, contract.names[0]).device
+    device = call.first().device
     if device.type != "cpu":
         return f"the tensors are on {device}"
-    return families.declines(contract, call)
+    return lowering.declines(contract, call)
 
 
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
-    shape, dtype = contract.result_type(call, sizes)
-    family = families.BY_OP[contract.name]
-    unwritten = torch.nan if dtype.is_floating_point else torch.iinfo(dtype).min
+    lower = lowering.Lowering(contract, sizes)
 
     def run(args: Arguments) -> Tensor:
         native.reader(contract).check_indices(args)
         call = contract.bind(args)
-        out = torch.full(lowering.padded_shape(shape), unwritten, dtype=dtype, device="cpu")
-        tensors = family.kernel_tensors(call, out)
-        interpret(family.kernel_spec(contract, call, sizes, tensors), tensors)
-        return out[: shape[0]]
+        out = lower.new_result(call)
+        out.fill_(torch.nan if out.is_floating_point() else torch.iinfo(out.dtype).min)
+        interpret(*lower(call, out, Shared()))
+        return out[: sizes["tokens"]]
 
     return run

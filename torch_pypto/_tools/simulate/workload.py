@@ -7,7 +7,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from ..._executors.ascend.pypto.cost_model import Kernel
+from ..._executors.ascend.lowering import Kernel
 from ..._ops.contract import Contract
 from ..._ops.operands import SPECS, Kind, Operands
 from ..._ops.weights import INT8

@@ -14,8 +14,15 @@ from tests.executors.ascend.stand_in.inputs import (
     twins,
 )
 from tests.executors.ascend.stand_in.plugin import CARD
+from tests.helpers import calls
 from torch_pypto import FusionWarning, PagedCache
-from torch_pypto._ops.families.gqa import DECODE_LAYER, PAGED_ATTENTION, PREFILL_LAYER
+from torch_pypto._ops.families.gqa import (
+    ATTENTION_BLOCK,
+    DECODE_LAYER,
+    PAGED_ATTENTION,
+    PREFILL_LAYER,
+)
+from torch_pypto._ops.families.mla import MLA_FRONT
 from torch_pypto._ops.samples.gqa import Sample, Widths
 
 pytestmark = pytest.mark.uncompiled
@@ -80,7 +87,7 @@ def sharing(call):
         (replace(DECODE, page_size=24), None, "24 tokens.*multiple of 16 up to 512"),
         (replace(DECODE, page_size=1024), None, "1024 tokens.*up to 512"),
         (replace(PREFILL, page_size=64), None, "prefill.*multiple of 128"),
-        (replace(DECODE, head_major=True), None, "dense by token"),
+        (replace(DECODE, head_major=True), None, "contiguous by token"),
         (replace(DECODE, widths=Widths(heads=65, kv_heads=1)), None, "65 query heads.*takes 64"),
         (replace(PREFILL, window=8), None, "neither a mask nor a window"),
         (replace(DECODE, masked=True), None, "0 and -inf only"),
@@ -106,6 +113,17 @@ def test_refuses_a_context_that_is_too_long():
     )
     with pytest.raises(ValueError, match="contexts up to 262144"):
         run(PAGED_ATTENTION, for_cann(on_host))
+
+
+def test_declines_the_attention_of_other_ops():
+    latent = calls.sample({"top_k": 0}).operands(MLA_FRONT)
+    for contract, call in (
+        (ATTENTION_BLOCK, DECODE.operands(ATTENTION_BLOCK)),
+        (MLA_FRONT, latent),
+    ):
+        with pytest.raises(ValueError, match="CANN's attention serves decode_layer"):
+            run(contract, for_cann(call))
+    assert not kernels.launches
 
 
 def test_refuses_a_graph_that_would_freeze_its_lengths():

@@ -14,7 +14,8 @@ from torch_pypto._ops.samples.gqa import Sample
 
 pypto = package.load()
 from torch_pypto_kernels.ascend import entry  # noqa: E402
-from torch_pypto_kernels.ascend.tensors import chunks  # noqa: E402
+from torch_pypto_kernels.ascend.gqa import kernels as gqa_kernels  # noqa: E402
+from torch_pypto_kernels.ascend.pieces.tensors import chunks  # noqa: E402
 
 
 def run_mlp(inner, tokens=1):
@@ -37,7 +38,7 @@ def test_a_temporary_that_overruns_its_slot(monkeypatch):
                 x = rows.of(source)
                 rows.store(x + 1.0 if source is between else pypto.cast(x, pypto.DT_FP32), target)
 
-    monkeypatch.setitem(entry._KERNELS, "mlp_block", copy_twice)
+    monkeypatch.setattr(gqa_kernels, "mlp_block", copy_twice)
     with pytest.raises(kernels.Fault, match="outside"):
         run_mlp(32, tokens=129)
 
@@ -48,7 +49,7 @@ def test_an_instruction_that_is_not_written(monkeypatch):
             pypto.set_vec_tile_shapes(1, 64)
             rows.store(pypto.amin(pypto.cast(t.hidden, pypto.DT_FP32), -1, True), t.out)
 
-    monkeypatch.setitem(entry._KERNELS, "mlp_block", kernel)
+    monkeypatch.setattr(gqa_kernels, "mlp_block", kernel)
     with pytest.raises(RuntimeError, match=r"deleted function .*TROWMIN"):
         run_mlp(48)
 

@@ -33,14 +33,14 @@ def prompt(tokens):
     return {"contexts": (tokens + 11,), "new_tokens": (tokens,)}
 
 
-def dense_sample(contract, tokens, **values):
+def gqa_sample(contract, tokens, **values):
     packed = contract in (gqa.PREFILL_LAYER, gqa.ATTENTION_BLOCK)
     return Sample(SMALL, **prompt(tokens) if packed else {"contexts": batch(tokens)}, **values)
 
 
 def any_sample(contract, tokens, int8=False):
     if contract.name in (*UNSPLIT, "attention_block", "mlp_block"):
-        return dense_sample(contract, tokens, int8=PROJECTIONS if int8 else ())
+        return gqa_sample(contract, tokens, int8=PROJECTIONS if int8 else ())
     widths = FEW_EXPERTS | {"top_k": 16}
     if "query_starts" in contract.names:
         return sample(widths, **prompt(tokens), page_size=32, int8=int8)
@@ -49,9 +49,9 @@ def any_sample(contract, tokens, int8=False):
 
 QUICK = {
     **{name: (each, any_sample(each, 1)) for name, each in CONTRACTS.items()},
-    "int8": (gqa.OUTPUT_MLP, dense_sample(gqa.OUTPUT_MLP, 3, int8=PROJECTIONS)),
+    "int8": (gqa.OUTPUT_MLP, gqa_sample(gqa.OUTPUT_MLP, 3, int8=PROJECTIONS)),
     # Each of these was right in the interpreter, and wrong as emitted.
-    "temporaries of 129 tokens": (gqa.PREFILL_LAYER, dense_sample(gqa.PREFILL_LAYER, 129)),
+    "temporaries of 129 tokens": (gqa.PREFILL_LAYER, gqa_sample(gqa.PREFILL_LAYER, 129)),
     "experts in groups": (moe.MOE_BLOCK, MIXTURES["grouped"]),
     "a gather of states": (
         deepseek_v4.HYPER_ATTENTION,
@@ -108,7 +108,7 @@ TILES = {
         )
         for heads in (126, 128)
         for name, contract, widths, values in (
-            ("dense", mla.LATENT_ATTENTION, {"heads": heads, "kv_rank": 512, "top_k": 0}, {}),
+            ("all rows", mla.LATENT_ATTENTION, {"heads": heads, "kv_rank": 512, "top_k": 0}, {}),
             ("sparse", mla.MLA_FRONT, {"heads": heads, "kv_rank": 512}, prompt(129)),
             ("V4", deepseek_v4.HYPER_ATTENTION, {"heads": heads, "kv_rank": 512, "rate": 0}, {}),
         )
@@ -151,6 +151,22 @@ TILES = {
     ),
     "deep projections": (gqa.OUTPUT_MLP, Sample(Widths(hidden=1104, heads=4, inner=4400))),
     "the deepest projection": (gqa.MLP_BLOCK, Sample(replace(SMALL, inner=65520), contexts=(1,))),
+    "a router that is split along its depth": (
+        moe.MOE_BLOCK,
+        sample(
+            FEW_EXPERTS | {"hidden": 41216, "expert_inner": 16, "inner": 0},
+            contexts=(1,),
+            groups=(1, 1),
+        ),
+    ),
+    "V4's output group, split along its depth": (
+        deepseek_v4.HYPER_ATTENTION,
+        sample(NARROW | {"heads": 96, "kv_rank": 512, "o_groups": 1, "rate": 0}, contexts=(9,)),
+    ),
+    "V4's queries, split along their depth": (
+        deepseek_v4.HYPER_ATTENTION,
+        sample(NARROW | {"q_rank": 5376, "rate": 0}, contexts=(9,)),
+    ),
     "streams of two mixing tasks": (deepseek_v4.HYPER_HEAD, sample({"hidden": 528})),
     "as many experts as columns": (
         moe.MOE_BLOCK,

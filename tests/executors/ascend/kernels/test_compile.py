@@ -5,13 +5,11 @@ import json
 from dataclasses import replace
 
 import pytest
-import torch
 
 from tests.helpers.calls import UNSPLIT
-from torch_pypto._executors.ascend import families, lowering
+from torch_pypto._executors.ascend import lowering
 from torch_pypto._executors.ascend.pypto import calculator, interpreter, package
 from torch_pypto._executors.ascend.pypto.worker import Worker
-from torch_pypto._ops.checks import check
 from torch_pypto._ops.families.gqa import (
     DECODE_LAYER,
     LM_HEAD,
@@ -45,12 +43,7 @@ def batches(contract, sample, longest, sizes):
 
 
 def lowered(contract, sample):
-    call = sample.operands(contract)
-    sizes = check(contract, call)
-    shape, dtype = contract.result_type(call, sizes)
-    family = families.BY_OP[contract.name]
-    tensors = family.kernel_tensors(call, torch.zeros(lowering.padded_shape(shape), dtype=dtype))
-    return family.kernel_spec(contract, call, sizes, tensors), tensors
+    return lowering.lower(contract, sample.operands(contract))
 
 
 def assert_runnable(folder):

@@ -10,10 +10,8 @@ from tests.executors.ascend.kernels.test_compile import assert_compile_unchanged
 from tests.helpers.calls import assert_conforms, bits, changed, sample
 from tests.ops.cases.deepseek_v4 import COMPRESSED, HEAVY
 from tests.ops.cases.moe import MIXTURES
-from torch_pypto._executors.ascend import families, sim
-from torch_pypto._executors.ascend.families import deepseek_v4
+from torch_pypto._executors.ascend import lowering, sim
 from torch_pypto._executors.ascend.pypto import package
-from torch_pypto._ops.checks import check
 from torch_pypto._ops.families.deepseek_v4 import HYPER_ATTENTION, HYPER_HEAD, HYPER_MOE
 from torch_pypto._ops.tolerance import error, tolerance
 
@@ -63,9 +61,8 @@ def test_wrong_indices_stay_within_the_caches(case):
     for name in ("slots", "lengths", "counts", "state_lengths"):
         call = changed(call, **{name: torch.cat([getattr(call, name)[:1], wild])})
     wanted = HYPER_ATTENTION.reference(copy.deepcopy(call))
-    out = torch.zeros(16, *wanted.shape[1:], dtype=wanted.dtype)
-    tensors = deepseek_v4.kernel_tensors(call, out)
-    spec = deepseek_v4.kernel_spec(HYPER_ATTENTION, call, check(HYPER_ATTENTION, call), tensors)
+    spec, tensors = lowering.lower(HYPER_ATTENTION, call)
+    tensors["out"].zero_()
     for rows, cache in (("window", "latent"), ("state", "state"), ("entry", "entry")):
         found = tensors[f"{rows}_rows"]
         assert 0 <= found.min() <= found.max() < len(tensors[f"{cache}_cache"])
@@ -93,6 +90,7 @@ def test_context_and_closing_groups_share_a_kernel(case):
     ("widths", "scalars", "cause"),
     [
         ({"rope_dim": 24}, {}, "cos is 24 wide"),
+        ({"heads": 127, "kv_rank": 1024, "o_groups": 2}, {}, "127 heads of 1024 in 2 groups"),
         ({"rate": 256}, {}, "the rate of compression is 256"),
         ({}, {"window": 4096}, "window is 4,096, and the PyPTO kernels take 1,024"),
         ({}, {"sinkhorn_steps": 500}, "sinkhorn_steps is 500"),
@@ -100,4 +98,4 @@ def test_context_and_closing_groups_share_a_kernel(case):
 )
 def test_what_the_kernels_decline_is_named(widths, scalars, cause):
     call = changed(sample(widths).operands(HYPER_ATTENTION), **scalars)
-    assert cause in families.declines(HYPER_ATTENTION, call)
+    assert cause in lowering.declines(HYPER_ATTENTION, call)

@@ -6,10 +6,8 @@ import pytest
 import torch
 
 from tests.helpers.calls import assert_conforms, bits, launch, sample
-from torch_pypto._executors.ascend import families, sim
-from torch_pypto._executors.ascend.families import mla
+from torch_pypto._executors.ascend import lowering, sim
 from torch_pypto._executors.ascend.pypto import package
-from torch_pypto._ops.checks import check
 from torch_pypto._ops.families.mla import LATENT_ATTENTION, MLA_FRONT
 from torch_pypto._ops.families.moe import MOE_BLOCK
 from torch_pypto._ops.tolerance import error, tolerance
@@ -20,7 +18,7 @@ NARROW = {"hidden": 64, "heads": 2, "q_rank": 32, "kv_rank": 64}
 SOFTMAX = {"scoring": "softmax", "groups": (1, 1)}
 CASES = {
     "three turns of the indexer": (MLA_FRONT, sample(NARROW, contexts=(4200, 2049, 7))),
-    "three dense turns": (MLA_FRONT, sample(NARROW | {"top_k": 0}, contexts=(2100,))),
+    "three turns without an indexer": (MLA_FRONT, sample(NARROW | {"top_k": 0}, contexts=(2100,))),
     "the real top_k": (LATENT_ATTENTION, sample(NARROW | {"top_k": 2048}, contexts=(2100, 9))),
     "two runs of a prompt": (
         MLA_FRONT,
@@ -57,8 +55,8 @@ def test_wrong_indices_stay_within_the_caches(top_k):
     call.block_table[1], call.block_table[2] = -7, 2**30
     call.slots[1:] = call.lengths[1:] = torch.tensor([-(2**31), 2**31 - 16, -5])
     wanted = MLA_FRONT.reference(copy.deepcopy(call))
-    tensors = mla.kernel_tensors(call, torch.full((16, wanted.shape[1]), 1.0).bfloat16())
-    spec = mla.kernel_spec(MLA_FRONT, call, check(MLA_FRONT, call), tensors)
+    spec, tensors = lowering.lower(MLA_FRONT, call)
+    tensors["out"].fill_(1.0)
     if top_k:
         rows = tensors["cache_rows"]
         assert 0 <= rows.min() <= rows.max() < len(tensors["latent_cache"])
@@ -81,4 +79,4 @@ def test_wrong_indices_stay_within_the_caches(top_k):
     ],
 )
 def test_what_the_kernels_decline_is_named(contract, widths, cause):
-    assert cause in families.declines(contract, sample(NARROW | widths).operands(contract))
+    assert cause in lowering.declines(contract, sample(NARROW | widths).operands(contract))

@@ -27,7 +27,7 @@ ATTENTION = {
     "32 rows to a bundle": Sample(Widths(heads=32, kv_heads=4, head_dim=128), contexts=(600, 3)),
     "a group too large to bundle": Sample(Widths(heads=48, kv_heads=1), contexts=(600, 3)),
     "an odd bundle, masked": replace(NARROW, masked=True),
-    "a window over several stretches": replace(NARROW, window=700),
+    "a window over several chunks": replace(NARROW, window=700),
     "a window within a tile": replace(NARROW, window=50),
     "pages of two tiles": replace(NARROW, page_size=256, window=900),
     "pages of part of a tile": replace(NARROW, contexts=(100, 17), page_size=48),

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch_pypto_kernels.spec import KernelSpec
+from torch_pypto_kernels.ascend.spec import KernelSpec
 
 from torch_pypto._executors.ascend.pypto import package
 

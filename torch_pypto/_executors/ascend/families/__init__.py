@@ -1,37 +1,32 @@
-"""The families of ops that have PyPTO kernels."""
+"""How each family's calls are lowered, in a module of the family's name."""
 
+from collections.abc import Collection, Mapping
 from typing import Protocol
 
 from torch import Tensor
-from torch_pypto_kernels.spec import KernelSpec
+from torch_pypto_kernels.ascend.spec import KernelSpec
 
 from ...._ops.contract import Contract, Sizes
 from ...._ops.operands import Operands
-from .. import lowering
-from . import deepseek_v4, mla, moe
 
 
 class Family(Protocol):
-    """A module of this package. Its functions mean what `lowering`'s do."""
+    """A module of this package. `Lowering` sees to weights, norms and the dtype of indices."""
 
-    @property
-    def OPS(self) -> tuple[str, ...]: ...
+    REPLACED: Collection[str]  # arguments that the kernels do not take as they are
+    BY_TOKEN: Collection[str]  # parameters that are padded to the bucket
+    DYNAMIC_AXES: Mapping[str, set[int]]  # of the others, the axes that are read at run time
 
-    def declines(self, call: Operands) -> str | None: ...
+    def declines(self, contract: Contract, call: Operands) -> str | None: ...
 
-    def kernel_tensors(self, call: Operands, out: Tensor) -> dict[str, Tensor]: ...
+    def step_tensors(self, contract: Contract, call: Operands, tokens: int) -> dict[str, Tensor]:
+        """The parameters that are the same for all of a step's layers with this signature."""
 
-    def kernel_spec(
-        self, contract: Contract, call: Operands, sizes: Sizes, tensors: dict[str, Tensor]
+    def layer_tensors(
+        self, contract: Contract, call: Operands, tensors: Mapping[str, Tensor]
+    ) -> dict[str, Tensor]:
+        """What is to be added to or changed in `tensors`, the parameters so far."""
+
+    def spec(
+        self, contract: Contract, call: Operands, sizes: Sizes, common: KernelSpec
     ) -> KernelSpec: ...
-
-
-_FAMILIES: tuple[Family, ...] = (lowering, mla, moe, deepseek_v4)
-BY_OP = {name: family for family in _FAMILIES for name in family.OPS}
-
-
-def declines(contract: Contract, call: Operands) -> str | None:
-    """Why no kernel can take this call, on any device."""
-    if contract.name not in BY_OP:
-        return "there is no PyPTO kernel for this op"
-    return BY_OP[contract.name].declines(call)

@@ -1,68 +1,70 @@
 """The arguments of DeepSeek V4's ops as the PyPTO kernels take them."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch_pypto_kernels.selection import SELECTED_STRETCH, selection_width
-from torch_pypto_kernels.spec import CONTEXT_TILE, MOST_ELEMENTS, KernelSpec, Mixing
+from torch_pypto_kernels.ascend.deepseek_v4.spec import Mixing, V4Spec, head_parts
+from torch_pypto_kernels.ascend.selection import SELECTED_CHUNK, selection_width
+from torch_pypto_kernels.ascend.spec import CONTEXT_TILE, MOST_DEPTH, MOST_ELEMENTS, KernelSpec
 
 from ...._ops.contract import Contract, Sizes
-from ...._ops.families import deepseek_v4
-from ...._ops.families.deepseek_v4 import attention
-from ...._ops.operands import Operands
+from ...._ops.families.deepseek_v4 import HYPER_ATTENTION, HYPER_MOE, attention
+from ...._ops.operands import Compressor, Operands
 from ...._ops.paged_rows import capacity, sequence_of_tokens, slots_of
-from ...._runtime.shared import STEP_TENSORS, Shared
-from .. import lowering, paged_rows
+from ...._runtime.shared import STEP_TENSORS
+from .. import paged_rows
+from ..buckets import padded, padded_count
 from . import moe
 
-OPS = tuple(contract.name for contract in deepseek_v4.CONTRACTS)
-
-_STEP = (*STEP_TENSORS, *attention.COMPRESSOR_PAGING.split())
-_CACHES = deepseek_v4.HYPER_ATTENTION.written
-_BY_TOKEN = ("streams", "state_slots", *moe.BY_TOKEN)
-_BY_REAL_TOKEN = "window_rows window_bias sequences counts closed state_rows entry_cos entry_sin"
-_DYNAMIC_AXES = {
-    **{name: {0} for name in (*_CACHES, *_BY_REAL_TOKEN.split())},
-    "entry_rows": {0, 1},
-    **moe.DYNAMIC_AXES,
-}
+_CACHES = HYPER_ATTENTION.written
+_BY_REAL_TOKEN = (
+    *("lengths", "window_rows", "window_bias", "sequences", "counts", "closed", "state_rows"),
+    *("entry_cos", "entry_sin"),
+)
 # Far apart, so that a growing pool seldom needs a new kernel. `sim` allocates as many rows.
 _STATE_BUCKETS = (1 << 14, 1 << 19, 1 << 24)
 _MOST_WIDTH = 1024
 _MOST_ROWS = 128  # of a tile of tokens, heads or positions
 
+REPLACED = (*STEP_TENSORS, *attention.COMPRESSOR_PAGING.split())
+BY_TOKEN = ("streams", "cos", "sin", "slots", "state_slots", *moe.BY_TOKEN)
+DYNAMIC_AXES = {
+    **{name: {0} for name in (*_CACHES, *_BY_REAL_TOKEN)},
+    "entry_rows": {0, 1},
+    "positions": {1},
+    **moe.DYNAMIC_AXES,
+}
 
-def _attends(call: Operands) -> bool:
-    return "latent_cache" in vars(call)
 
-
-def _is_mixture(call: Operands) -> bool:
-    return "router_weight" in vars(call)
-
-
-def declines(call: Operands) -> str | None:
-    if reason := (moe if _is_mixture(call) else lowering).declines(call):
+def declines(contract: Contract, call: Operands) -> str | None:
+    if contract is HYPER_MOE and (reason := moe.declines(contract, call)):
         return reason
     tokens, streams, hidden = call.streams.shape
     if hidden % 16:
         return f"a stream is {hidden} wide, which is not a multiple of 16"
     limits = {"sinkhorn_steps": (call.sinkhorn_steps, 32)}  # they are unrolled, in one task
     widest = streams * hidden
-    if _attends(call):
+    if contract is HYPER_ATTENTION:
         if reason := paged_rows.declines(call):
             return reason
         if (rope_dim := call.cos.shape[1]) % 16:
             return f"cos is {rope_dim} wide, which is not a multiple of 16"
-        widest = max(widest, len(call.q_up_weight))
-        limits["window"] = call.window, SELECTED_STRETCH
-        limits["the number of heads"] = len(call.sinks), _MOST_ROWS
-        limits["a head's width"] = len(call.kv_norm), _MOST_WIDTH
-        if call.pool_offsets is not None:
-            limits["the rate of compression"] = len(call.pool_offsets), _MOST_ROWS
-        if call.index_head_weight is not None and call.index_pool_norm is not None:
-            limits["the number of index heads"] = len(call.index_head_weight), _MOST_ROWS
-            limits["an index head's width"] = len(call.index_pool_norm), _MOST_WIDTH
+        heads, width = len(call.sinks), len(call.kv_norm)
+        groups, widest = heads * width // call.o_down.values.shape[1], max(widest, heads * width)
+        if head_parts(heads, width, groups) is None:
+            return (
+                f"{heads} heads of {width} in {groups} groups do not divide into parts of whole "
+                f"heads and groups with at most {MOST_DEPTH:,} elements"
+            )
+        limits["window"] = call.window, SELECTED_CHUNK
+        limits["the number of heads"] = heads, _MOST_ROWS
+        limits["a head's width"] = width, _MOST_WIDTH
+        if compressor := call.compressor():
+            limits["the rate of compression"] = len(compressor.offsets), _MOST_ROWS
+        if compressor := call.compressor(of_indexer=True):
+            limits["the number of index heads"] = len(call.index_head.values), _MOST_ROWS
+            limits["an index head's width"] = len(compressor.norm), _MOST_WIDTH
     limits["the number of tokens"] = tokens, MOST_ELEMENTS // widest // 128 * 128
     for name, (value, most) in limits.items():
         if value > most:
@@ -74,14 +76,14 @@ def _signed(sin: Tensor) -> Tensor:
     return torch.stack([-sin[:, ::2], sin[:, 1::2]], 2).flatten(1)
 
 
-def _window_tensors(call: Operands, sequences: Tensor, tokens: int) -> dict[str, Tensor]:
+def _window_tensors(call: Operands, sequences: Tensor, rows: int) -> dict[str, Tensor]:
     back = torch.arange(selection_width(call.window), device=sequences.device)
     at = call.lengths[:, None] - 1 - back
     elements = torch.arange(call.cos.shape[1], dtype=torch.int32, device=at.device)
     found = {
-        "slots": paged_rows.written_rows(call.slots, call.latent_cache, tokens),
-        "cos": lowering.padded(call.cos, tokens),
-        "sin": lowering.padded(_signed(call.sin), tokens),
+        "slots": paged_rows.written_rows(call.slots, call.latent_cache, rows),
+        "cos": padded(call.cos, rows),
+        "sin": padded(_signed(call.sin), rows),
         "neighbours": (elements + 1 - elements % 2 * 2).expand(_MOST_ROWS, -1),
         "lengths": call.lengths.int()[:, None],
         "window_rows": slots_of(call.latent_cache, call.block_table[sequences], at).int(),
@@ -92,73 +94,66 @@ def _window_tensors(call: Operands, sequences: Tensor, tokens: int) -> dict[str,
     return found
 
 
-def _pool_tensors(call: Operands, sequences: Tensor, tokens: int) -> dict[str, Tensor]:
-    counts, cos, sin, entry_table, table, lengths = (
-        getattr(call, name) for name in attention.COMPRESSOR_PAGING.split()
-    )
-    _, _, offsets, _, states, entries = (
-        getattr(call, name) for name in attention.COMPRESSOR.split()
-    )
-    rate = len(offsets)
-    at = lengths[:, None] + torch.arange(-2 * rate, 0, device=sequences.device)
-    rows = slots_of(states, table[sequences], at).int()
+def _compressor_tensors(
+    call: Operands, compressor: Compressor, sequences: Tensor, rows: int
+) -> dict[str, Tensor]:
+    counts, entry_table, rate = call.counts, call.entry_table, len(compressor.offsets)
+    states, entries = compressor.state_cache, compressor.entry_cache
+    at = call.state_lengths[:, None] + torch.arange(-2 * rate, 0, device=sequences.device)
+    held = slots_of(states, call.state_table[sequences], at).int()
     positions = paged_rows.positions(entries, entry_table)
     found = {
         "sequences": sequences.int()[:, None],
         "counts": counts.int()[:, None],
         "closed": (counts // rate).clamp(0, capacity(entries, entry_table)).int()[:, None],
-        "entry_cos": cos,
-        "entry_sin": _signed(sin),
-        "state_rows": rows,
-        "state_slots": paged_rows.written_rows(rows[:, -1].where(counts > 0, -1), states, tokens),
+        "entry_cos": call.entry_cos,
+        "entry_sin": _signed(call.entry_sin),
+        "state_rows": held,
+        "state_slots": paged_rows.written_rows(held[:, -1].where(counts > 0, -1), states, rows),
         "entry_rows": paged_rows.cache_rows(entries, entry_table, positions),
     }
     return found if call.index_entry_cache is None else found | {"positions": positions}
 
 
-def _step_tensors(call: Operands, tokens: int) -> dict[str, Tensor]:
+def step_tensors(contract: Contract, call: Operands, tokens: int) -> dict[str, Tensor]:
     """Every row of a cache that these name lies within it, whatever the call's indices."""
-    sequences = sequence_of_tokens(call)
-    found = _window_tensors(call, sequences, tokens)
-    if call.entry_cache is not None:
-        found |= _pool_tensors(call, sequences, tokens)
-    return {name: tensor.contiguous() for name, tensor in found.items()}
+    if contract is not HYPER_ATTENTION:
+        return moe.step_tensors(contract, call, tokens) if contract is HYPER_MOE else {}
+    sequences, rows = sequence_of_tokens(call), padded_count(tokens)
+    found = _window_tensors(call, sequences, rows)
+    if compressor := call.compressor():
+        found |= _compressor_tensors(call, compressor, sequences, rows)
+    return found
 
 
-def kernel_tensors(call: Operands, out: Tensor, shared: Shared | None = None) -> dict[str, Tensor]:
-    shared = shared or Shared()
-    own = {name: value for name, value in vars(call).items() if name not in _STEP}
-    tensors = lowering.kernel_tensors(Operands(**own), out.flatten(1))
-    tensors["streams"] = lowering.padded(tensors["streams"].flatten(1), len(out))
-    tensors["mix_base"] = tensors["mix_base"][None]
-    if _is_mixture(call):
-        return moe.with_experts(tensors, len(call.streams), shared)
-    if not _attends(call):
-        return tensors
-    caches = {name: tensors[name] for name in _CACHES if name in tensors}
-    tensors |= {name: cache.flatten(0, 1) for name, cache in caches.items()}
-    tensors["sinks"] = tensors["sinks"][:, None]
-    rate = 0 if call.pool_offsets is None else len(call.pool_offsets)
-    form = __name__, call.window, rate, *(cache.shape[:2] for cache in caches.values())
-    return tensors | shared.once(form, lambda: _step_tensors(call, len(out)))
+def layer_tensors(
+    contract: Contract, call: Operands, tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    found = {name: tensors[name].flatten(1) for name in ("streams", "out")}
+    found |= {"mix_base": call.mix_base[None], "mix_scale": call.mix_scale[None]}
+    if contract is HYPER_MOE:
+        found |= moe.layer_tensors(contract, call, tensors)
+    if contract is HYPER_ATTENTION:
+        found |= {name: tensors[name].flatten(0, 1) for name in _CACHES if name in tensors}
+        found["sinks"] = call.sinks[:, None]
+    return found
 
 
-def kernel_spec(
-    contract: Contract, call: Operands, sizes: Sizes, tensors: dict[str, Tensor]
-) -> KernelSpec:
-    spec = replace(
-        lowering.kernel_spec(contract, call, sizes, tensors),
-        parameters=lowering.parameters(tensors, sizes["tokens"], _BY_TOKEN, _DYNAMIC_AXES),
-        mixing=Mixing(sizes["streams"], call.mix_eps, call.sinkhorn_steps),
-        routing=moe.routing(call) if _is_mixture(call) else None,
-    )
-    if not _attends(call):
-        return spec
+def spec(contract: Contract, call: Operands, sizes: Sizes, common: KernelSpec) -> V4Spec:
+    mixing = Mixing(sizes["streams"], call.mix_eps, call.sinkhorn_steps)
+    if contract is not HYPER_ATTENTION:
+        routing = moe.routing(call) if contract is HYPER_MOE else None
+        return V4Spec(**vars(common), mixing=mixing, routing=routing)
     has_indexer = call.index_entry_cache is not None
-    return replace(
-        spec,
-        scale=sizes["kv_rank"] ** -0.5 if call.scale is None else call.scale,
-        state_rows=next(n for n in _STATE_BUCKETS if n >= len(tensors.get("state_cache", ()))),
-        top_k=call.top_k if has_indexer else 0,
+    state_rows = sizes.get("state_pages", 0) * sizes.get("state_page_size", 0)
+    return V4Spec(
+        **vars(common),
+        mixing=mixing,
+        heads=sizes["heads"],
+        head_dim=sizes["kv_rank"],
         whole_tiles=has_indexer and sizes["entry_page_size"] % CONTEXT_TILE == 0,
+        scale=call.score_scale(sizes["kv_rank"]),
+        window=call.window,
+        top_k=call.top_k if has_indexer else 0,
+        state_rows=next(n for n in _STATE_BUCKETS if n >= state_rows),
     )

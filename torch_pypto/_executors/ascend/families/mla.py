@@ -1,56 +1,60 @@
 """The arguments of latent attention's ops as the PyPTO kernels take them."""
 
-from dataclasses import replace
+from collections.abc import Mapping
 
 import torch
 from torch import Tensor
-from torch_pypto_kernels.spec import CONTEXT_TILE, MOST_DEPTH, MOST_ELEMENTS, KernelSpec
+from torch_pypto_kernels.ascend.mla.spec import MlaSpec
+from torch_pypto_kernels.ascend.spec import CONTEXT_TILE, MOST_DEPTH, MOST_ELEMENTS, KernelSpec
 
 from ...._ops.contract import Contract, Sizes
-from ...._ops.families import mla
+from ...._ops.families.mla import LATENT_ATTENTION, LIGHTNING_INDEXER, MLA_PROLOG
 from ...._ops.operands import Operands
 from ...._ops.paged_rows import sequence_of_tokens
-from ...._runtime.shared import STEP_TENSORS, Shared
-from .. import lowering, paged_rows
-
-OPS = tuple(contract.name for contract in mla.CONTRACTS)
+from ...._runtime.shared import STEP_TENSORS
+from .. import paged_rows
+from ..buckets import padded, padded_count
 
 _CACHES = ("latent_cache", "rope_cache", "index_cache")
 _CHOICES = ("selected", "index_slots", "index_lengths", "index_mask", "index_positions")
-_BY_POSITION = ("cache_rows", "latent_rows", "latent_bias", "index_mask", "index_positions")
-_DYNAMIC_AXES = {
-    **{
-        name: {0}
-        for name in (*_CACHES, "sequences", "index_lengths", "selected_rows", "selected_bias")
-    },
-    **{name: {0, 1} for name in _BY_POSITION},
-}
+_BY_REAL_TOKEN = ("lengths", "sequences", "index_lengths", "selected_rows", "selected_bias")
+_BY_POSITION = ("mask", "cache_rows", "latent_rows", "latent_bias", "index_mask", "index_positions")
 _MOST_HEADS = 128
 _MOST_WIDTH = 1024
+
+REPLACED = (*STEP_TENSORS, *_CHOICES)
+BY_TOKEN = ("hidden", "query", "cos", "sin", "slots", "index_slots")
+DYNAMIC_AXES = {
+    **{name: {0} for name in (*_CACHES, *_BY_REAL_TOKEN, "page")},
+    **{name: {0, 1} for name in (*_BY_POSITION, "block_table")},
+    "positions": {1},
+}
 
 
 def _cache(call: Operands) -> Tensor:
     """All have the same pages."""
-    return next(tensor for name, tensor in call.tensors().items() if name in _CACHES)
+    return call.latent_cache if call.index_cache is None else call.index_cache
 
 
-def declines(call: Operands) -> str | None:
-    if reason := lowering.declines(call) or paged_rows.declines(call):
+def declines(contract: Contract, call: Operands) -> str | None:
+    if reason := paged_rows.declines(call):
         return reason
     tensors = call.tensors()
     widths = {name: tensors[name].shape[-1] for name in (*_CACHES, "cos") if name in tensors}
     counts = {}
-    if "index_cache" in tensors:
-        counts["index heads"] = len(tensors["index_head_weight"])
-    if "latent_cache" in tensors:
-        heads = call.query.shape[1] if "query" in tensors else call.heads
-        head_dim = call.query.shape[2] if "query" in tensors else len(call.q_up_weight) // heads
+    if call.index_cache is not None:
+        counts["index heads"] = len(call.index_head.values)
+    if contract is not LIGHTNING_INDEXER:
+        if contract is LATENT_ATTENTION:
+            _, heads, head_dim = call.query.shape
+        else:
+            heads, head_dim = call.heads, len(call.q_up.values) // call.heads
         counts["heads"], widths["a query head"] = heads, head_dim
         if heads * head_dim > MOST_DEPTH:
             return f"a query has {heads * head_dim:,} elements, and PyPTO takes {MOST_DEPTH:,}"
-        if "kv_up_weight" in tensors:
-            widths["a head of kv_up_weight"] = len(call.kv_up_weight) // heads
-        tokens = lowering.padded_shape([len(next(iter(tensors.values())))])[0]
+        if contract is not MLA_PROLOG:
+            widths["a head of kv_up_weight"] = len(call.kv_up.values) // heads
+        tokens = padded_count(len(call.first()))
         if tokens > (most := MOST_ELEMENTS // heads // max(widths.values())):
             return f"the PyPTO kernels take {most - most % 128:,} tokens a call at these widths"
     for name, width in widths.items():
@@ -62,44 +66,42 @@ def declines(call: Operands) -> str | None:
     return None
 
 
-def _is_dense(call: Operands) -> bool:
-    return call.index_cache is None and call.selected is None
-
-
-def _step_tensors(call: Operands, tokens: int) -> dict[str, Tensor]:
-    found, cache = {}, _cache(call)
-    if "slots" in vars(call):
-        found["slots"] = paged_rows.written_rows(call.slots, cache, tokens)
-        for name in ("cos", "sin"):
-            found[name] = lowering.padded(getattr(call, name), tokens)[:, None].contiguous()
-    if "lengths" not in vars(call):
+def step_tensors(contract: Contract, call: Operands, tokens: int) -> dict[str, Tensor]:
+    found, cache, rows = {}, _cache(call), padded_count(tokens)
+    if contract is not LATENT_ATTENTION:
+        found["slots"] = paged_rows.written_rows(call.slots, cache, rows)
+        found["cos"], found["sin"] = (padded(x, rows)[:, None] for x in (call.cos, call.sin))
+    if contract is MLA_PROLOG:
         return found
-    found["lengths"] = call.lengths.int()[:, None].contiguous()
-    found["sequences"] = sequence_of_tokens(call).int()[:, None]
-    if _is_dense(call):
-        found["block_table"] = call.block_table.int().contiguous()
-        return found if call.mask is None else found | {"mask": call.mask.contiguous()}
-    found["page_zero"] = found["lengths"].new_zeros(1, 8)
+    found["lengths"] = call.lengths[:, None]
+    found["sequences"] = sequence_of_tokens(call)[:, None]
+    if call.index_cache is None and call.selected is None:
+        found["block_table"] = call.block_table
+        found |= {} if call.mask is None else {"mask": call.mask}
+        return found | {"page": cache.view(-1)[: cache.shape[1]]}
+    found["page_zero"] = call.lengths.new_zeros(1, 8, dtype=torch.int32)
     if call.index_cache is not None:
         found["positions"] = paged_rows.positions(cache, call.block_table)
         found["cache_rows"] = paged_rows.cache_rows(cache, call.block_table, found["positions"])
     return found
 
 
-def _index_tensors(call: Operands, step: dict[str, Tensor], tokens: int) -> dict[str, Tensor]:
+def _index_tensors(
+    contract: Contract, call: Operands, step: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
     found, cache, at = {}, _cache(call), step["positions"]
     context = at.shape[1]
     if call.index_slots is not None:
-        found["index_slots"] = paged_rows.written_rows(call.index_slots, cache, tokens)
+        found["index_slots"] = paged_rows.written_rows(call.index_slots, cache, len(step["slots"]))
     if call.index_lengths is not None:
-        found["index_lengths"] = call.index_lengths.int()[:, None].contiguous()
+        found["index_lengths"] = call.index_lengths[:, None]
     if call.index_mask is not None:
         found["index_mask"] = paged_rows.widened(call.index_mask, context, -torch.inf)
     if call.index_positions is not None:
         at = call.index_positions[:, at[0].clamp(max=call.index_positions.shape[1] - 1)].int()
     at = at.expand(len(call.block_table), -1)
-    if "latent_cache" not in vars(call):
-        return found | {"index_positions": at.contiguous()}
+    if contract is LIGHTNING_INDEXER:
+        return found | {"index_positions": at}
     if call.index_positions is not None:
         found["latent_rows"] = paged_rows.cache_rows(cache, call.block_table, at)
     if any(x is not None for x in (call.index_positions, call.index_lengths, call.mask)):
@@ -109,40 +111,33 @@ def _index_tensors(call: Operands, step: dict[str, Tensor], tokens: int) -> dict
     return found
 
 
-def kernel_tensors(call: Operands, out: Tensor, shared: Shared | None = None) -> dict[str, Tensor]:
-    cache = _cache(call)
-    own = {n: value for n, value in vars(call).items() if n not in (*STEP_TENSORS, *_CHOICES)}
-    tensors = lowering.kernel_tensors(Operands(**own), out)
-    for name in {*_CACHES} & tensors.keys():
-        tensors[name] = tensors[name].flatten(0, 1)
-    form = __name__, tuple(call.tensors()), cache.shape[:2]
-    tensors |= (step := (shared or Shared()).once(form, lambda: _step_tensors(call, len(out))))
-    if "block_table" in step:
-        tensors["page"] = cache.view(-1)[: cache.shape[1]]
+def layer_tensors(
+    contract: Contract, call: Operands, tensors: Mapping[str, Tensor]
+) -> dict[str, Tensor]:
+    found = {name: tensors[name].flatten(0, 1) for name in _CACHES if name in tensors}
     if call.index_cache is not None:
-        tensors |= _index_tensors(call, step, len(out))
+        found |= _index_tensors(contract, call, tensors)
     if call.selected is not None:
-        table = call.block_table[step["sequences"][:, 0]]
+        table = call.block_table[tensors["sequences"][:, 0]]
         rows, first = (
-            paged_rows.cache_rows(cache, table, at)
-            for at in (call.selected, step["page_zero"][:, :1])
+            paged_rows.cache_rows(_cache(call), table, at)
+            for at in (call.selected, tensors["page_zero"][:, :1])
         )
         bias = paged_rows.bias_at(call.selected, call.lengths, call.mask)
-        tensors["selected_rows"], tensors["selected_bias"] = paged_rows.selection(rows, bias, first)
-    return tensors
+        found["selected_rows"], found["selected_bias"] = paged_rows.selection(rows, bias, first)
+    return found
 
 
-def kernel_spec(
-    contract: Contract, call: Operands, sizes: Sizes, tensors: dict[str, Tensor]
-) -> KernelSpec:
-    spec = lowering.kernel_spec(contract, call, sizes, tensors)
-    attends = "kv_up_weight" in tensors
-    return replace(
-        spec,
-        parameters=lowering.parameters(tensors, sizes["tokens"], ("index_slots",), _DYNAMIC_AXES),
+def spec(contract: Contract, call: Operands, sizes: Sizes, common: KernelSpec) -> MlaSpec:
+    attends = contract not in (MLA_PROLOG, LIGHTNING_INDEXER)
+    return MlaSpec(
+        **vars(common),
+        heads=sizes.get("heads", 0),
+        head_dim=sizes.get("head_dim", 0),
         whole_tiles=sizes["page_size"] % CONTEXT_TILE == 0,
-        scale=(spec.head_dim**-0.5 if call.scale is None else call.scale) if attends else 0.0,
-        deinterleave=call.deinterleave,
+        scale=call.score_scale(sizes["head_dim"]) if attends else 0.0,
         top_k=0 if call.index_cache is None else call.top_k,
+        qk_eps=call.head_eps(),
         index_eps=call.index_eps,
+        deinterleave=call.deinterleave,
     )

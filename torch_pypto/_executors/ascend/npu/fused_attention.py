@@ -5,7 +5,7 @@ torch_npu checks few of those limits, and CANN does not check block ids.
 
 from functools import cache, partial
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import torch
 import torch.nn.functional as F
@@ -26,10 +26,19 @@ _CAUSAL_MASK_SIZE = 2048
 _CAUSAL_FROM_THE_END = 3  # a sparse_mode
 
 
+class _Arguments(TypedDict, total=False):
+    input_layout: str
+    actual_seq_lengths: list[int]
+    actual_seq_lengths_kv: list[int]
+    atten_mask: Tensor
+    sparse_mode: int
+    block_table: Tensor
+
+
 class Plan(NamedTuple):
     """A step's paging as the operator takes it."""
 
-    arguments: dict[str, Any]
+    arguments: _Arguments
     blind: Tensor  # bool [tokens, 1]: the token sees nothing
 
 
@@ -39,7 +48,7 @@ def declines(call: Operands, tokens: int, heads: int) -> str | None:
     is_prefill = call.query_starts is not None
     step = 128 if is_prefill else 16
     if not call.key_cache.is_contiguous():
-        return "CANN's attention takes pages that are dense by token, as a PagedCache's are"
+        return "CANN's attention takes pages that are contiguous by token, as a PagedCache's are"
     if page_size % step or page_size > _MOST_PAGE_SIZE:
         return (
             f"pages hold {page_size} tokens, and in a {'prefill' if is_prefill else 'decode step'} "
@@ -100,7 +109,7 @@ def _decode_plan(call: Operands, shared: Shared) -> Plan:
     # One token of each sequence is the same memory in TND and BSH. Only BSH takes a mask.
     lengths = _on_host(shared.lengths, call.lengths)
     contexts = _decode_contexts(lengths, _capacity(call), *call.key_cache.shape[:2])
-    arguments = {"input_layout": "BSH", "actual_seq_lengths_kv": contexts}
+    arguments: _Arguments = {"input_layout": "BSH", "actual_seq_lengths_kv": contexts}
     if call.mask is None and not call.window:
         return Plan(arguments, call.lengths[:, None] <= 0)
     hidden = _hidden(call, shared.mask_only_hides)
@@ -121,7 +130,7 @@ def _prefill_plan(call: Operands, query_starts: Tensor, shared: Shared) -> Plan:
         raise ExecutorError("in a prefill CANN's attention takes causal sequences with no padding")
     if max(lengths) > _capacity(call):
         raise ExecutorError("lengths has a context that is longer than block_table shows")
-    arguments = {
+    arguments: _Arguments = {
         "input_layout": "TND",
         "actual_seq_lengths": starts[1:],
         "actual_seq_lengths_kv": _checked([run[-1] for run in runs], *call.key_cache.shape[:2]),

@@ -7,25 +7,15 @@ from pathlib import Path
 from typing import NamedTuple
 
 import torch
-from torch import Tensor
-from torch_pypto_kernels.spec import KernelSpec
 
-from ...._ops.checks import check
 from ...._ops.contract import Contract
 from ...._ops.operands import Operands
 from ...._runtime.timeline import Level, Timeline
-from .. import families, lowering
+from ..lowering import Kernel, lower
 from . import package, reports
 from .worker import Worker
 
 CAVEAT = "modelled for an Ascend A2, not measured"
-
-
-class Kernel(NamedTuple):
-    """A kernel and its arguments. Only indices steer it, so the rest are on `meta`."""
-
-    spec: KernelSpec
-    tensors: dict[str, Tensor]
 
 
 class Keep(NamedTuple):
@@ -41,19 +31,13 @@ class Price(NamedTuple):
 
 
 def kernel_for(contract: Contract, call: Operands) -> Kernel:
-    """The kernel that `ascend` would launch for this call."""
-    sizes = check(contract, call)
-    if reason := families.declines(contract, call):
-        raise ValueError(reason)
-    shape, dtype = contract.result_type(call, sizes)
-    out = torch.empty(lowering.padded_shape(shape), dtype=dtype, device="meta")
-    family = families.BY_OP[contract.name]
-    tensors = family.kernel_tensors(call, out)
+    """Only indices steer the model, so the other tensors are on `meta`."""
+    spec, tensors = lower(contract, call)
     steering = {
         name: tensor.clone() if tensor.dtype == torch.int32 else tensor.detach().to("meta")
         for name, tensor in tensors.items()
     }
-    return Kernel(family.kernel_spec(contract, call, sizes, tensors), steering)
+    return Kernel(spec, steering)
 
 
 def _configure(cube_cores: int, dump_passes: bool) -> None:
@@ -77,7 +61,7 @@ def _run(kernel: Kernel, dump_passes: bool) -> Path:
     pypto = package.load()
     from torch_pypto_kernels.ascend.entry import jit
 
-    given = lowering.with_temporaries(kernel.spec, kernel.tensors)
+    given = kernel.with_temporaries()
     tensors = [torch.empty_like(t, device="cpu") if t.is_meta else t for t in given.values()]
     debug_options = {"compile_debug_mode": int(dump_passes)}
     compiled = jit(kernel.spec, pypto.RunMode.SIM, debug_options=debug_options)

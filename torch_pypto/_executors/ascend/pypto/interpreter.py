@@ -11,9 +11,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch_pypto_kernels.spec import KernelSpec
+from torch_pypto_kernels.ascend.spec import KernelSpec
 
-from .. import lowering
+from ..lowering import Kernel
 from . import calculator, package
 
 
@@ -29,7 +29,7 @@ def _verify(
     pypto = package.load()
     from torch_pypto_kernels.ascend.entry import jit
 
-    native, tensors = pypto.pypto_impl, lowering.with_temporaries(spec, tensors)
+    native, tensors = pypto.pypto_impl, Kernel(spec, tensors).with_temporaries()
     calculator.load(library)
     kernel = jit(
         spec,

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch_pypto_kernels.spec import MOST_ELEMENTS
+from torch_pypto_kernels.ascend.spec import MOST_ELEMENTS
 
 from ...._executors.ascend.pypto.cost_model import kernel_for
 from ...._ops.contract import Contract

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch_pypto_kernels.spec import MOST_ELEMENTS
+from torch_pypto_kernels.ascend.spec import MOST_ELEMENTS
 
 from ...._executors.ascend.pypto.cost_model import kernel_for
 from ...._ops.families.gqa import ATTENTION_BLOCK, PAGED_ATTENTION, QKV_ROPE_CACHE

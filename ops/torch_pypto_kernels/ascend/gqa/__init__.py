@@ -1,0 +1,1 @@
+"""Grouped-query attention, the MLP and the LM head."""

@@ -1,0 +1,201 @@
+"""Paged attention.
+
+A prefill has `t.query_tiles`, int32 [tiles, 5]: the sequence, first token, number of tokens, and
+least and greatest length. `t.positions` is then fp32 [1, context] and counts from 0.
+"""
+
+import math
+from functools import partial
+from typing import NamedTuple
+
+import pypto
+from pypto import DT_FP32, Tensor
+
+from ..pieces import tiles
+from ..pieces.cache import KvChunk, Pages, kv_chunks, visible
+from ..pieces.rowwise import round_like
+from ..pieces.softmax import Queries, Softmax
+from ..pieces.tensors import Scalar, Tensors, chunks, in_turn, least, most
+from ..spec import CONTEXT_TILE, QUERY_TILE
+from . import attention_tiles
+from .spec import GqaSpec
+
+
+class Bundle(NamedTuple):
+    """Neighbouring KV heads from `kv_head`, whose keys lie side by side and are loaded as one."""
+
+    kv_head: int
+    q: Tensor  # [their heads, their KV heads * head_dim], as `_spread` makes it
+    softmax: Softmax
+
+
+def _scaled(t: Tensors, spec: GqaSpec, scores: Tensor, rows: Queries, chunk: KvChunk) -> Tensor:
+    if t.mask is None:
+        return scores * spec.scale
+    return scores * spec.scale + rows.of(t.mask, chunk.position, chunk.size, chunk.live)
+
+
+def _mix(values: Tensor, weights: Tensor) -> Tensor:
+    return pypto.matmul(round_like(weights, values), values, DT_FP32)
+
+
+def _zeros_unless(
+    seen: Scalar, rows: Queries, width: int, corner: list[Scalar], attended: Tensor
+) -> None:
+    """The result for tokens whose loop over the context had no step."""
+    for _ in pypto.loop(1 - least(seen, 1), name="nothing_seen", idx_name="nothing_seen"):
+        tiles.for_scores(rows.size, width)
+        zeros = pypto.full([rows.size, width], 0.0, DT_FP32, valid_shape=[rows.live, width])
+        pypto.assemble(round_like(zeros, attended), corner, attended)
+
+
+def _spread(spec: GqaSpec, query: Tensor, spread: Tensor) -> Tensor:
+    """[rows, head_dim] -> [rows, bundle * head_dim], zero except under the row's own KV head.
+
+    One product with the keys of a whole bundle then gives every row its own scores.
+    """
+    group, width = spec.heads // spec.kv_heads, spec.head_dim
+    tokens, bundle = spread.shape[0], spec.bundle
+    zero = pypto.Element(query.dtype, 0.0)
+    for _ in in_turn("by_head"):
+        by_head = pypto.reshape(query, [tokens, spec.heads, width], inplace=True)
+    for rows in chunks(tokens, spec.rows, "spread"):
+        pypto.set_semantic_label("attention")
+        pypto.set_vec_tile_shapes(min(rows.size, 16), group, (bundle - 1) * width)
+        for kv_head in range(spec.kv_heads):
+            corner, own = [rows.first, kv_head * group], kv_head % bundle * width
+            q = pypto.view(by_head, [rows.size, group, width], [*corner, 0])
+            pypto.assemble(q, [*corner, own], spread)
+            for start, stop in ((0, own), (own + width, bundle * width)):
+                if start < stop:
+                    zeros = pypto.full([rows.size, group, stop - start], zero, query.dtype)
+                    pypto.assemble(zeros, [*corner, start], spread)
+    for _ in in_turn("by_row"):
+        flat = pypto.reshape(spread, [query.shape[0], bundle * width], inplace=True)
+    return flat
+
+
+def _store_own_columns(x: Tensor, spec: GqaSpec, first: Scalar, attended: Tensor) -> None:
+    """Of each row of x: [rows, bundle * head_dim], stores the part under its own KV head."""
+    group, width = spec.heads // spec.kv_heads, spec.head_dim
+    for head in range(x.shape[1] // width):
+        own = pypto.view(x, [group, width], [head * group, head * width])
+        pypto.assemble(round_like(own, attended), [first + head * group, 0], attended)
+
+
+def _absorb_chunk(
+    t: Tensors, spec: GqaSpec, bundle: Bundle, token: Scalar, chunk: KvChunk, first: bool
+) -> None:
+    """One token's rows for a bundle, against one chunk."""
+    rows, width = bundle.q.shape
+    pypto.set_vec_tile_shapes(chunk.piece, width)
+    keys, values = (
+        chunk.of(cache, width, bundle.kv_head) for cache in (t.key_cache, t.value_cache)
+    )
+
+    def mix(weights: Tensor) -> Tensor:
+        weights = round_like(weights, values)
+        pypto.set_pass_options(sg_set_scope=-1)
+        attention_tiles.for_values(spec, rows, chunk.size, chunk.piece, width)
+        return pypto.matmul(weights, values, DT_FP32)
+
+    attention_tiles.for_keys(spec, rows, chunk.piece, width)
+    scores = pypto.matmul(bundle.q, keys, DT_FP32, b_trans=True)
+    attention_tiles.for_softmax(spec, rows, chunk.size, width)
+    # From here to the weights is a task of its own. PyPTO would otherwise join it to the update of
+    # the running softmax, and each chunk's product would wait for the one before.
+    pypto.set_pass_options(sg_set_scope=1)
+    scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[rows, chunk.live])
+    bundle.softmax.absorb(_scaled(t, spec, scores, Queries(token, 1, 1), chunk), mix, first)
+
+
+def _attend_one_token(t: Tensors, spec: GqaSpec, query: Tensor, attended: Tensor) -> None:
+    """query, attended: [tokens * heads, head_dim]"""
+    bundle, size = spec.bundle, attention_tiles.kv_chunk_for(spec)
+    rows = bundle * spec.heads // spec.kv_heads
+    query = _spread(spec, query, t.spread) if bundle > 1 else query
+    tokens = t.lengths.shape[0]
+    # One barrier is cheaper than an edge from each write of the cache to each task that reads it.
+    for token in pypto.loop(tokens, name="attention", idx_name="token", submit_before_loop=True):
+        length = t.lengths[token, 0]
+        start, stop = visible(t, spec, length, length)
+        softmaxes = [Softmax(rows, rows, query.shape[1]) for _ in range(spec.heads // rows)]
+        for chunk in kv_chunks(Pages(t, spec, t.key_cache, token), start, stop, size):
+            first = bool(pypto.cond(pypto.is_loop_begin(chunk.turn)))
+            last = bool(pypto.cond(pypto.is_loop_end(chunk.turn)))
+            pypto.set_semantic_label("attention")
+            for index, softmax in enumerate(softmaxes):
+                corner = [token * spec.heads + index * rows, 0]
+                q = pypto.view(query, [rows, query.shape[1]], corner)
+                _absorb_chunk(t, spec, Bundle(index * bundle, q, softmax), token, chunk, first)
+                if last:
+                    _store_own_columns(softmax.result(), spec, corner[0], attended)
+        corner = [token * spec.heads, 0]
+        _zeros_unless(stop, Queries(0, spec.heads, spec.heads), spec.head_dim, corner, attended)
+
+
+def _hide_unseen(
+    t: Tensors, spec: GqaSpec, scores: Tensor, rows: Queries, chunk: KvChunk
+) -> Tensor:
+    """-inf where a token's own length, or the window, ends within the chunk."""
+    shape, live = [rows.size, CONTEXT_TILE], [rows.live, chunk.live]
+    ahead = pypto.cast(rows.of(t.lengths, 0, 1, 1), DT_FP32)
+    start = [0, chunk.position]
+    steps = pypto.view(t.positions, [1, CONTEXT_TILE], start, valid_shape=[1, chunk.live])
+    distance = pypto.expand_clone(ahead, shape, valid_shape=live) - steps
+    scores = pypto.where(pypto.gt(distance, 0.0), scores, -math.inf)
+    if spec.window:
+        scores = pypto.where(pypto.gt(distance, float(spec.window)), -math.inf, scores)
+    return scores
+
+
+def _attend_in_tiles(
+    t: Tensors, spec: GqaSpec, plan: Tensor, query: Tensor, attended: Tensor
+) -> None:
+    """query, attended: [tokens, heads * head_dim]"""
+    width, group = spec.head_dim, spec.heads // spec.kv_heads
+    count = plan.shape[0] * spec.heads
+    for item in pypto.loop(count, name="attention", idx_name="item", submit_before_loop=True):
+        tile, head = item // spec.heads, item % spec.heads
+        rows = Queries(plan[tile, 1], QUERY_TILE, plan[tile, 2])
+        start, stop = visible(t, spec, plan[tile, 3], plan[tile, 4] * least(rows.live, 1))
+        softmax = Softmax(QUERY_TILE, rows.live, width)
+        corner = [rows.first, head * width]
+        pages = Pages(t, spec, t.key_cache, plan[tile, 0])
+        for chunk in kv_chunks(pages, start, stop, CONTEXT_TILE):
+            first = bool(pypto.cond(pypto.is_loop_begin(chunk.turn)))
+            pypto.set_semantic_label("attention")
+            attention_tiles.for_prefill(QUERY_TILE)
+            tiles.for_scores(QUERY_TILE, CONTEXT_TILE)
+            keys, values = (
+                chunk.of(cache, width, head // group) for cache in (t.key_cache, t.value_cache)
+            )
+            q = rows.of(query, head * width, width, width)
+            scores = _scaled(t, spec, pypto.matmul(q, keys, DT_FP32, b_trans=True), rows, chunk)
+            softmax.absorb(_hide_unseen(t, spec, scores, rows, chunk), partial(_mix, values), first)
+            if pypto.cond(pypto.is_loop_end(chunk.turn)):
+                pypto.assemble(round_like(softmax.result(), attended), corner, attended)
+        _zeros_unless(stop + 1 - least(rows.live, 1), rows, width, corner, attended)
+
+
+def _await_earlier_work(t: Tensors, attended: Tensor) -> None:
+    """Until this has been queued, the loops' bounds may not read an input.
+
+    In a captured graph the AI CPU starts on a kernel while the work before it still runs. PyPTO has
+    it wait before it reads an input for a task's address, and not before it reads one for a bound.
+    So here is a task with such an address. Attention overwrites what it stores, after its barrier.
+    """
+    for _ in in_turn("earlier_work"):
+        pypto.set_semantic_label("attention")
+        pypto.set_vec_tile_shapes(1, 64)
+        zeros = round_like(pypto.full([1, 64], 0.0, DT_FP32), attended)
+        pypto.assemble(zeros, [least(most(t.lengths[0, 0], 0), 0), 0], attended)
+
+
+def attend(t: Tensors, spec: GqaSpec, query: Tensor, attended: Tensor) -> None:
+    """query, attended: a row for each token of a prefill, and for each head of a decode step."""
+    _await_earlier_work(t, attended)
+    if spec.prefill:
+        _attend_in_tiles(t, spec, t.query_tiles, query, attended)
+    else:
+        _attend_one_token(t, spec, query, attended)

@@ -1,0 +1,39 @@
+"""What these kernels are compiled for. Importable without PyPTO."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from ..spec import AttentionSpec
+from ..temporaries import Temporary
+
+_LAYERS = ("decode_layer", "prefill_layer")
+_ATTEND_WITHIN = (*_LAYERS, "attention_block")  # their queries and attention's result are their own
+
+
+@dataclass(frozen=True, kw_only=True)
+class GqaSpec(AttentionSpec):
+    prefill: bool = False  # a sequence may have several tokens
+    qk_eps: float = 0.0
+    interleaved: bool = False
+    has_final_norm: bool = False
+
+    @property
+    def bundle(self) -> int:
+        """The KV heads that a decode step reads in one load. Head-major pages keep them apart."""
+        group = self.heads // self.kv_heads
+        most = 1 if self.head_major else max(min(512 // self.head_dim, 32 // group), 1)
+        return max(n for n in range(1, most + 1) if self.kv_heads % n == 0)
+
+    @property
+    def keeps_projections(self) -> bool:
+        return self.op in _LAYERS and self.quantizes_for("down")
+
+    def _temporaries(self) -> Iterator[Temporary]:
+        if self.op in _ATTEND_WITHIN:
+            shape = (1, self.heads * self.head_dim) if self.prefill else (self.heads, self.head_dim)
+            yield from (Temporary("query", shape), Temporary("attended", shape))
+        if self.op in (*_ATTEND_WITHIN, "paged_attention") and not self.prefill and self.bundle > 1:
+            yield Temporary("spread", (1, self.heads, self.bundle * self.head_dim))
+        if self.has_final_norm:
+            dtype = "float32" if self.quantizes_for("head") else ""
+            yield Temporary("normed", (1, self.size("hidden", 1)), dtype)

@@ -1,0 +1,1 @@
+"""Multi-head latent attention and the lightning indexer: DeepSeek V3 and V3.2."""

@@ -1,0 +1,136 @@
+"""Takes tokens through the experts that they choose.
+
+A run of tokens goes through each expert that any of them chose, once. So an expert's weights are
+read once however many chose it, and not at all if none did.
+
+An expert's rows follow the one before's: `t.experts_in` has held * 2 * inner outputs. `t.real` is
+fp32 [tokens, 1], and 0 for the bucket's padding. Of `t.count`, [real tokens], the shape is read.
+"""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import pypto
+from pypto import DT_FP32, DT_INT32, Tensor
+
+from ..pieces import tiles
+from ..pieces.projections import Input, Weight, apply, project, project_narrow
+from ..pieces.rowwise import swiglu
+from ..pieces.tensors import Rows, Scalar, Tensors, chunks, least, side_by_side
+from ..spec import KernelSpec
+from .routing import distinct, route
+from .spec import Routing
+
+
+def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
+    if limit is not None:
+        gate, up = pypto.minimum(gate, limit), pypto.maximum(pypto.minimum(up, limit), -limit)
+    return swiglu(gate, up)
+
+
+class _Plan(NamedTuple):
+    x: Input
+    gates: Tensor  # [rows, held]: each expert's weight, or 0
+    order: Tensor  # as `distinct` gives it
+    experts: Tensor  # the same, as plain numbers of experts
+
+
+def _add_expert(t: Tensors, routing: Routing, plan: _Plan, turn: Scalar, total: Tensor) -> None:
+    rows, hidden = total.shape
+    held = plan.gates.shape[1]
+    pypto.set_vec_tile_shapes(1, 8)  # reading a computed scalar is a vector operation
+    entry = plan.order[0, turn]
+    expert, used = entry % held, entry // held
+    inward, outward, inner = t.experts_in, t.experts_out, t.experts_out.inputs
+
+    def product(x: Input, weight: Weight, first: int, count: int) -> Tensor:
+        """Onto `count` of the expert's outputs. A token's experts run side by side.
+
+        PyPTO compiles tasks that look alike once, and with them whatever is added to a computed
+        scalar in an address. So each task reads a scalar of its own that is its whole address.
+        """
+        outputs, parts = weight.outputs // held, []
+        widths = [count] * (outputs // count * routing.top_experts)
+        columns = tiles.columns_for(rows, widths, weight.quantizes_inputs, evenly=weight is outward)
+        for at in range(0, count, columns):
+            pypto.set_vec_tile_shapes(1, 8)
+            start = pypto.view(plan.experts, [1, 1], [0, turn]) * outputs + (first + at)
+            part = weight.part(start[0, 0], min(columns, count - at), computed=True)
+            tiles.for_columns(rows, columns)
+            parts.append(apply(x, part, columns, used))
+        return side_by_side(parts)
+
+    gate, up = (product(plan.x, inward, first, inner) for first in (0, inner))
+    gated = Input.of(_clamped_swiglu(gate, up, routing.swiglu_limit), outward)
+    y = product(gated, outward, 0, hidden)
+    share = pypto.view(plan.gates, [rows, 1], [0, expert], valid_shape=[rows, 1])
+    share = pypto.expand_clone(share, [rows, hidden])
+    total[:] = total + pypto.where(pypto.eq(share, 0.0), 0.0, y * share)
+
+
+def _plan(t: Tensors, routing: Routing, rows: Rows, normed: Tensor) -> _Plan:
+    pypto.set_semantic_label("router")
+    held = t.experts_out.outputs // normed.shape[1]
+    tiles.for_whole_rows(normed.shape[1])
+    x = Input.of(normed, t.experts_in)
+    chosen = None if t.chosen is None else rows.of(t.chosen)
+    logits = project_narrow(normed, t.router)
+    gates, picks = route(routing, logits, t.choice_bias, chosen, held)
+    gates, picks = gates * rows.of(t.real), picks * rows.of(t.real)
+    order = distinct(picks, rows.size * routing.top_experts)
+    entries = pypto.cast(order, DT_FP32)
+    experts = pypto.where(pypto.lt(entries, float(held)), entries, entries - float(held))
+    return _Plan(x, gates, order, pypto.cast(experts, DT_INT32))
+
+
+def _with_shared(t: Tensors, routing: Routing, normed: Tensor, residual: Tensor | None) -> Tensor:
+    if t.gate is None:
+        tiles.for_whole_rows(normed.shape[1])
+        return pypto.full(normed.shape, 0.0, DT_FP32) if residual is None else residual + 0.0
+    pypto.set_semantic_label("experts")
+    tiles.for_whole_rows(normed.shape[1])
+    gate, up = project(normed, t.gate, t.up)
+    (y,) = project(_clamped_swiglu(gate, up, routing.swiglu_limit), t.down)
+    if y.shape[0] == 1:  # no barrier follows, so its tiles must be even
+        tiles.for_whole_rows(y.shape[1])
+        return y + (0.0 if residual is None else residual)
+    return y if residual is None else y + residual
+
+
+def mixture(
+    t: Tensors,
+    spec: KernelSpec,
+    routing: Routing,
+    inputs: Callable[[Rows], tuple[Tensor, Tensor | None]],
+    store: Callable[[Rows, Tensor], None],
+) -> None:
+    """`inputs` gives fp32 [rows, hidden]: the normalised input, and what to add to the result.
+
+    `store` takes the fp32 result.
+    """
+    tokens = t.real.shape[0]
+
+    def loop(count: Scalar, name: str, barrier: bool = False) -> Iterator[Scalar]:
+        """Runs of tokens share their temporaries' memory, so they must not overlap."""
+        barrier = barrier or not isinstance(tokens, int)
+        yield from pypto.loop(count, name=name, idx_name=name, submit_before_loop=barrier)
+
+    def start(rows: Rows, total: Tensor) -> _Plan:
+        normed, residual = inputs(rows)
+        total[:] = _with_shared(t, routing, normed, residual)
+        return _plan(t, routing, rows, normed)
+
+    for rows in chunks(tokens, spec.rows, "mixture"):
+        total = pypto.tensor([rows.size, t.router.inputs], DT_FP32, "total")
+        for _ in loop(1, "route"):
+            plan = start(rows, total)
+        # A loop's bounds are read before any task has run, so this one covers the worst case.
+        most = (t.count.shape[0] - rows.first) * routing.top_experts
+        # One barrier is cheaper than an edge from each row of the input to each expert's tasks.
+        for turn in loop(least(most, plan.order.shape[1]), "expert", barrier=rows.size > 1):
+            pypto.set_semantic_label("experts")
+            _add_expert(t, routing, plan, turn, total)
+        for _ in loop(1, "mixed"):
+            pypto.set_semantic_label("experts")
+            tiles.for_whole_rows(total.shape[1])
+            store(rows, total)

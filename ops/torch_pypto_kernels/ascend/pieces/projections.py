@@ -1,0 +1,159 @@
+"""Weights in any format, and products with them."""
+
+from collections.abc import Callable
+from importlib import import_module
+from typing import NamedTuple
+
+import pypto
+from pypto import DT_FP16, DT_FP32, DT_INT8, DT_INT32, CastMode, DataType, Tensor
+
+from .. import formats
+from . import tiles
+from .rowwise import plus, round_like, total, widen
+from .tensors import Scalar
+
+_LEAST_SCALE = 1e-30  # of an all-zero row
+
+
+class Weight(NamedTuple):
+    format: str
+    quantizes_inputs: bool
+    dtype: DataType  # the model's, which inputs are otherwise rounded to
+    values: Tensor  # [outputs, inputs]
+    scale: Tensor | None  # [n, outputs]
+    bias: Tensor | None  # [1, outputs]
+
+    @property
+    def outputs(self) -> int:
+        return self.values.shape[0]
+
+    @property
+    def inputs(self) -> int:
+        return self.values.shape[1]
+
+    def part(self, first: Scalar, count: int, computed: bool = False) -> "Weight":
+        """For `count` outputs from `first`, which a task may have `computed`.
+
+        Unless told, PyPTO derives a view's valid shape from its address, and then evaluates that in
+        later tasks, which cannot read a computed scalar.
+        """
+
+        def view(x: Tensor, shape: list[int], corner: list[Scalar]) -> Tensor:
+            return pypto.view(x, shape, corner, valid_shape=shape if computed else None)
+
+        values = view(self.values, [count, self.values.shape[1]], [first, 0])
+        bias, scale = (
+            None if x is None else view(x, [x.shape[0], count], [0, first])
+            for x in (self.bias, self.scale)
+        )
+        return self._replace(values=values, scale=scale, bias=bias)
+
+
+class Quantized(NamedTuple):
+    codes: Tensor  # int8 [rows, in]
+    scale: Tensor  # fp32 [rows, 1]
+
+
+def _quantize(x: Tensor) -> Quantized:
+    """x: fp32 [rows, in]"""
+    peak = pypto.amax(pypto.abs(x), dim=-1, keepdim=True)
+    scale = pypto.maximum(peak / 127.0, _LEAST_SCALE)
+    # No cast leads from fp32 to int8. Rounding comes first, so that fp16 holds every value exactly.
+    whole = pypto.cast(pypto.cast(x / scale, DT_INT32, CastMode.CAST_RINT), DT_FP32)
+    return Quantized(pypto.cast(pypto.cast(whole, DT_FP16), DT_INT8), scale)
+
+
+class Input(NamedTuple):
+    """[rows, in], in each form that some weights take."""
+
+    rows: int
+    rounded: Tensor | None
+    quantized: Quantized | None
+
+    @classmethod
+    def of(cls, x: Tensor, *weights: Weight) -> "Input":
+        """`x` is rounded in the vector tile that made it, or quantised, once for all of them."""
+        quantizes = [weight.quantizes_inputs for weight in weights]
+        rounded = None if all(quantizes) else round_like(x, weights[0])
+        if not any(quantizes):
+            return cls(x.shape[0], rounded, None)
+        with tiles.for_quantizing(x.shape[1]):
+            return cls(x.shape[0], rounded, _quantize(widen(x)))
+
+
+def _split_k(
+    x: Tensor,
+    matrix: Tensor,
+    parts: list[range],
+    set_tiles: Callable[[int], None],
+    dtype: DataType,
+    used: Scalar = 1,
+) -> Tensor:
+    """x @ matrix.T, as the sum over `parts` of the depth. `set_tiles` takes a part's length."""
+
+    def product(part: range) -> Tensor:
+        def cut(operand: Tensor) -> Tensor:
+            if len(parts) == 1 and isinstance(used, int):
+                return operand
+            shape = [operand.shape[0], len(part)]
+            valid = [shape[0], len(part) * used]
+            return pypto.view(operand, shape, [0, part.start], valid_shape=valid)
+
+        set_tiles(len(part))
+        return pypto.matmul(cut(x), cut(matrix), dtype, b_trans=True)
+
+    return total(map(product, parts))
+
+
+def multiply(
+    x: Tensor, matrix: Tensor, columns: int, used: Scalar = 1, like: Tensor | None = None
+) -> Tensor:
+    """x: [rows, in]; matrix: [out, in] -> [rows, out], in tasks of so many `columns`.
+
+    The result is fp32, or rounded `like` a tensor. Where `used` is 0 the product has no depth:
+    nothing is loaded, and the result is anything.
+    """
+    (rows, depth), int8 = x.shape, matrix.dtype == DT_INT8
+    parts = tiles.depths_for(rows, depth, columns, int8)
+    # The cube rounds its result on the way out, unless that is a part of a sum.
+    dtype = DT_INT32 if int8 else DT_FP32 if like is None or len(parts) > 1 else like.dtype
+    y = _split_k(
+        x, matrix, parts, lambda size: tiles.for_projection(rows, size, columns, int8), dtype, used
+    )
+    return widen(y) if like is None else round_like(y, like)
+
+
+def apply(x: Input, weight: Weight, columns: int, used: Scalar = 1) -> Tensor:
+    """Scales and biases are applied in the vector tile that is set."""
+    product = import_module(f"{formats.__name__}.{weight.format}").product
+    return plus(product(x, weight, columns, used), weight.bias)
+
+
+def project(
+    x: Tensor | Input, *weights: Weight, by_row: bool = False, columns: int = 0
+) -> list[Tensor]:
+    """x: [rows, in] -> fp32 [rows, out] for each weight.
+
+    Scales and biases are applied in the tile that is left set, so that they share a task with what
+    follows: the product's own, or whole rows with `by_row`. `columns` overrides a task's width.
+    """
+    x = x if isinstance(x, Input) else Input.of(x, *weights)
+    widths = [weight.outputs for weight in weights]
+    columns = columns or tiles.columns_for(x.rows, widths, x.quantized is not None)
+    results = []
+    for weight in weights:
+        if by_row:
+            tiles.for_whole_rows(weight.outputs)
+        else:
+            tiles.for_columns(x.rows, columns)
+        results.append(apply(x, weight, columns))
+    return results
+
+
+def project_narrow(x: Tensor, weight: Weight) -> Tensor:
+    """Onto a few outputs, by floats that may be fp32. `x` is rounded as for any other weight."""
+    rows, depth = x.shape
+    tiles.for_whole_rows(depth)
+    x = round_like(round_like(x, weight), weight.values)
+    parts = tiles.narrow_depths_for(rows, depth)
+    return _split_k(x, weight.values, parts, lambda _: tiles.for_narrow_projection(rows), DT_FP32)
