@@ -25,6 +25,8 @@ _MODULES = {
 }
 NAMES = ("auto", *_MODULES)
 AUTO = {"cpu": ("cpu",), "npu": ("ascend", "triton"), "cuda": ("triton",)}
+# After a name in an op's call, lets the op drop from that executor as it does from "auto".
+OR_ANOTHER = " or another"
 _FALLBACKS = {"ascend-cann": "ascend"}
 
 

@@ -13,7 +13,7 @@ from .._ops.checks import check, check_gradients, check_tangents
 from .._ops.contract import Arguments, Contract
 from .._ops.families import CONTRACTS
 from . import events
-from .choice import Runner, check_name, choose, load
+from .choice import OR_ANOTHER, Runner, check_name, choose, load
 from .errors import ExecutorError, Refusal, announce
 
 _MOST_PLANS = 256  # a growing cache has a new signature at every step
@@ -31,10 +31,11 @@ class Op:
 
     def plan(self, args: Arguments) -> tuple[str, Runner]:
         call = self.contract.bind(args)
-        sizes = check(self.contract, call)
+        sizes, asked = check(self.contract, call), call.executor
+        call.executor = asked.removesuffix(OR_ANOTHER)
 
         def refuse(refusals: list[Refusal]) -> None:
-            if call.executor != "auto":
+            if asked != "auto" and not asked.endswith(OR_ANOTHER):
                 raise ExecutorError(refusals[0].detail)
             announce(refusals, strict=False)
 
@@ -87,7 +88,7 @@ class Op:
         call = self.contract.bind(args)
         if torch.is_grad_enabled():
             check_gradients(call)
-        check_name(call.executor)
+        check_name(call.executor.removesuffix(OR_ANOTHER))
         shape, dtype = self.contract.result_type(call, check(self.contract, call))
         return args[0].new_empty(shape, dtype=dtype)
 

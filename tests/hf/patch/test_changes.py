@@ -290,6 +290,14 @@ def test_forward_mode_derivatives(through):
     assert_close_in_fp32(*tangents)
 
 
+def test_a_compiled_patched_model_drops_from_an_executor_that_declines(ran):
+    model, plain = twins(num_hidden_layers=1)
+    compiled = torch.compile(patch(model, "ascend"), backend="eager", fullgraph=True)
+    with pytest.warns(FusionWarning, match="the ascend executor cannot run"):
+        assert_close_in_fp32(*(m(IDS, use_cache=False).logits for m in (compiled, plain)))
+    assert ran.launches == [("prefill_layer", "reference"), ("lm_head", "reference")]
+
+
 def test_a_compiled_patched_model_notices_replaced_code():
     model, plain = twins(num_hidden_layers=1)
     compiled = torch.compile(model, backend="eager", fullgraph=True)

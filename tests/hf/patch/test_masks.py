@@ -64,10 +64,12 @@ def test_a_cached_token_that_is_hidden_later(family):
     assert_close_in_fp32(*logits)
 
 
-@pytest.mark.parametrize("later", ["ones", "none", "4-D", "after a read"])
+@pytest.mark.parametrize("later", ["ones", "none", "4-D", "by layer type", "after a read"])
 def test_padding_that_is_shown_later(later):
     model, plain = twins()
-    mask = {"none": None, "4-D": torch.ones(2, 1, 1, 14).bool()}.get(later, torch.ones_like(IDS))
+    ready = torch.ones(1, 1, 1, 14).bool()
+    unusual = {"none": None, "4-D": ready, "by layer type": {"full_attention": ready}}
+    mask = unusual.get(later, torch.ones_like(IDS))
     paged, *dynamic = (*caches(plain), caches(plain)[1])
     for each, cache in zip((model, model, plain), (paged, *dynamic), strict=True):
         each(IDS[:, :13], RIGHT[:, :13], cache=cache)
@@ -78,6 +80,26 @@ def test_padding_that_is_shown_later(later):
     assert paged.get_seq_length() == 13
     pairs = zip((model, plain), dynamic, strict=True)
     assert_close_in_fp32(*(each(IDS[:, 13:], mask, cache=cache).logits for each, cache in pairs))
+
+
+def test_padding_that_a_loop_of_the_users_own_shows():
+    decoder, cache = twins()[0].model, PagedCache()
+    x = decoder(IDS, RIGHT, cache=cache).last_hidden_state[:, -1:]
+    tables = decoder.rotary_emb(x, torch.tensor([[14]]))
+    with pytest.raises(ValueError, match="does not store padding"):
+        decoder.layers[0](x, position_embeddings=tables, cache=cache)
+
+
+def test_padding_that_a_hook_shows_in_generate(ran):
+    def show(module, args, kwargs):
+        if kwargs["input_ids"].shape[1] == 1:
+            kwargs["attention_mask"].fill_(1)
+
+    models = twins()
+    for model in models:
+        model.register_forward_pre_hook(show, with_kwargs=True)
+    assert_close_in_fp32(*(generated_logits(model, IDS, RIGHT) for model in models))
+    assert fused_layers(ran) == 6
 
 
 @pytest.mark.parametrize("in_blocks", [False, True])

@@ -8,7 +8,15 @@ import torch
 import transformers
 
 from tests.helpers.models import assert_close_in_fp32, prompts
-from tests.helpers.twins import COUNTING, caches, fused_layers, generated_logits, twins, watched
+from tests.helpers.twins import (
+    COUNTING,
+    WINDOW,
+    caches,
+    fused_layers,
+    generated_logits,
+    twins,
+    watched,
+)
 
 IDS, MASK = prompts(13, 9)
 each_kind = pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", *COUNTING])
@@ -75,6 +83,34 @@ def _change_the_tables(model, seen):
     model.model.layers[1].register_forward_pre_hook(change, with_kwargs=True)
 
 
+def _read_the_arguments(model, seen):
+    def look(module, args, kwargs, out):
+        seen.append(out * kwargs["position_ids"].max())
+
+    model.model.layers[0].register_forward_hook(look, with_kwargs=True)
+    model.model.layers[0].register_forward_pre_hook(lambda _, args: args[0] * 1.1)
+    model.model.layers[1].register_forward_pre_hook(lambda _, *given: given, with_kwargs=True)
+
+
+def _change_the_mask_without_a_trace(model, seen):
+    def change(module, args, kwargs, out):
+        mask = kwargs["attention_mask"]
+        mask = mask["sliding_attention"] if isinstance(mask, dict) else mask
+        if mask.dim() == 2:
+            mask.data[0] = mask[1]
+        else:
+            mask.data[0, ..., -2] = mask.min()
+
+    model.model.layers[0].register_forward_hook(change, with_kwargs=True)
+
+
+def _run_a_layer_twice(model, seen):
+    def again(module, args, kwargs, out):
+        return module.forward(out, **kwargs | {"cache": None}) if out.shape[1] > 1 else out
+
+    model.model.layers[0].register_forward_hook(again, with_kwargs=True)
+
+
 def _hook_the_rope(model, seen):
     model.model.rotary_emb.register_forward_hook(lambda _, args, out: out[::-1])
 
@@ -84,10 +120,13 @@ HOOKS = {
     _lens: 3,
     _steer_in_place: 3,
     _another_model_call: 3,
+    _read_the_arguments: 3,
     _hook_a_later_layer: 1,
     _change_a_later_layer: 0,
     _edit_the_cache: 0,
     _change_the_tables: 0,
+    _change_the_mask_without_a_trace: 0,
+    _run_a_layer_twice: 0,
     _hook_the_rope: 0,
 }
 
@@ -106,6 +145,58 @@ def test_hooks(hook, family):
     steps = HOOKS[hook] if family in COUNTING or hook is _hook_a_later_layer else 3
     assert fused_layers(record) >= steps * layers
     assert bool(record.refusals) == (steps < 3)
+
+
+def _scale(model):
+    model.model.layers[1].self_attn.scaling *= 3
+
+
+def _swap_a_weight(model):
+    mlp = model.model.layers[1].mlp
+    mlp.up_proj.weight = mlp.gate_proj.weight
+
+
+@pytest.mark.parametrize(
+    ("kind", "when", "change"),
+    [
+        (None, "in a hook", _scale),
+        (None, "in a hook", _swap_a_weight),
+        (None, "before the call", _scale),
+        ("paged", "in a hook", _scale),
+    ],
+)
+def test_a_change_that_a_compiled_step_makes_itself(kind, when, change):
+    models, logits = twins(), []
+    for model, cache in zip(models, caches(models[1]), strict=True):
+
+        def step(model=model, cache=cache if kind else None):
+            if when == "before the call":
+                change(model)
+            return model(IDS[:1], cache=cache, use_cache=bool(kind)).logits
+
+        if when == "in a hook":
+            model.model.layers[0].register_forward_hook(lambda *_, model=model: change(model))
+        if model is models[0]:
+            with watched() as record:
+                logits.append(torch.compile(step, backend="eager", fullgraph=not kind)())
+            assert fused_layers(record) >= 1
+        else:
+            logits.append(step())
+    assert_close_in_fp32(*logits)
+
+
+def test_a_compiled_step_on_pages_stays_whole_under_a_hook(ran):
+    models, seen = twins(), []
+    for model in models:
+        model.model.layers[0].register_forward_hook(lambda _, args, out: seen.append(out * 2))
+    pairs = zip(
+        (torch.compile(models[0], backend="eager", fullgraph=True), models[1]),
+        caches(models[1]),
+        strict=True,
+    )
+    assert_close_in_fp32(*(model(IDS, MASK, cache=cache).logits for model, cache in pairs))
+    assert_close_in_fp32(*seen)
+    assert fused_layers(ran) == 2
 
 
 @each_kind
@@ -163,6 +254,33 @@ def test_a_layer_that_is_skipped_for_a_token(kind, skipped):
         with watched() as record:
             logits.append(model(IDS[:, 6:7], cache=cache).logits)
         assert fused_layers(record) == (2 if model is models[0] else 0)
+    assert_close_in_fp32(*logits)
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("behind", [0, 1])
+def test_a_static_cache_whose_layers_hold_different_counts(behind, compiled, ran):
+    models, logits = twins(), []
+    for model in models:
+        cache = transformers.StaticCache(config=model.config, max_cache_len=16)
+        model(IDS[:, :8], MASK[:, :8], cache=cache)
+        cache.layers[behind].crop(-2)
+        is_compiled = compiled and model is models[0]
+        step = torch.compile(model, backend="eager", fullgraph=True) if is_compiled else model
+        decoded = step(IDS[:, 8:9], MASK, cache=cache).logits
+        logits.append(torch.cat([decoded, model(IDS[:, 9:], MASK, cache=cache).logits], 1))
+    assert_close_in_fp32(*logits)
+    assert fused_layers(ran) == 6
+
+
+def test_keys_that_were_dropped_from_a_sliding_cache_layer():
+    models, logits = twins(**WINDOW | {"sliding_window": 12}), []
+    for model in models:
+        cache = model(IDS[:, :8]).cache
+        held = cache.layers[1]
+        held.keys, held.values = held.keys[:, :, 2:], held.values[:, :, 2:]
+        with watched():
+            logits.append(model(IDS[:, 8:9], cache=cache).logits)
     assert_close_in_fp32(*logits)
 
 

@@ -49,7 +49,7 @@ def _obstacle(module: GraphModule, device: torch.device) -> str | None:
     """Why a replay would not do what the graph does."""
     if _paged_steps(module):
         return replay.PAGED_AND_COMPILED
-    if any(launch["executor"] == "ascend-cann" for launch in launches(module)):
+    if any(launch["executor"].startswith("ascend-cann") for launch in launches(module)):
         return "CANN's attention takes lengths from the host, which only `patch` has"
     for node in module.graph.nodes:
         if nodes.is_tensor(node) and node.users and nodes.value(node).device != device:

@@ -11,7 +11,8 @@ from ..._runtime.errors import Reason, Refusal
 from ..families import DECODERS, is_known_decoder
 from ..parallel import check_divides
 from ..quantization.modules import QuantizedLinear, check_no_codes_as_floats
-from .decoder import DecoderForward, PrepareCache
+from .decoder import DecoderForward
+from .generation import ExtendInputs, PrepareCache
 from .overrides import HeadForward, HyperHeadForward, LayerForward, Override
 from .settings import Settings
 
@@ -68,6 +69,7 @@ def patch(
         for module in model.modules():
             if isinstance(module, GenerationMixin) and decoder in module.children():
                 _install(PrepareCache, module, settings, kind)
+                _install(ExtendInputs, module, settings, kind)
                 head: Any = getattr(module, "lm_head", None)
                 if type(head) in (nn.Linear, QuantizedLinear):
                     _install(HeadForward, head, settings, kind)

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from ..._runtime.errors import Refusal
 from .. import handles
-from . import passes
+from . import passes, tracing
 from .passes import DecoderCall, ForwardPass
 from .plan import Plan
 from .settings import Settings
@@ -44,6 +44,8 @@ def _layers(
             raise ValueError(f"a compiled step cannot use this PagedCache, as {made}")
         held.compiled_pass = made
     run, held.compiled_pass = held.compiled_pass, None
+    if run is None or not held.is_writing(run.reservation):
+        raise ValueError("a hook rearranged the PagedCache within a compiled step")
     pairs = dict(zip(_ropes(run.plan), zip(tables[::2], tables[1::2], strict=True), strict=True))
     given = {"position_embeddings": pairs.get(None, pairs), "input_ids": ids}
     out = run.layers(first, stop, hidden, given)
@@ -65,8 +67,24 @@ torch.library.register_fake(
 )
 
 
-class _Compiled(ForwardPass):
-    decoder: Tensor
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _will_change(decoder: Tensor, dtype: torch.dtype, index: int) -> bool:
+    return tracing.will_change(handles.find(decoder).traced[dtype].members[index].watch)
+
+
+class CompiledPass(ForwardPass):
+    def __init__(
+        self, settings: Settings, plan: Plan, call: DecoderCall, is_closed: bool, decoder: Tensor
+    ) -> None:
+        super().__init__(settings, plan, call, is_closed)
+        self.decoder = decoder
+
+    def still_holds(self, index: int, hidden: Any, kwargs: Mapping[str, Any]) -> bool:
+        if not self.call.cache.is_paged or not super().still_holds(index, hidden, kwargs):
+            return False
+        # After a graph break, Dynamo may leave this to Python.
+        is_traced = torch.compiler.is_dynamo_compiling()
+        return not (is_traced and _will_change(self.decoder, hidden.dtype, index))
 
     def layers(self, first: int, stop: int, hidden: Tensor, kwargs: Mapping[str, Any]) -> Tensor:
         given, ids = kwargs["position_embeddings"], kwargs.get("input_ids")
@@ -74,11 +92,3 @@ class _Compiled(ForwardPass):
         return torch.ops._torch_pypto.paged_layers(
             self.call.cache._handle, self.decoder, first, stop, hidden, tables, self.call.mask, ids
         )
-
-
-def on_pages(
-    settings: Settings, plan: Plan, call: DecoderCall, is_closed: bool, decoder: Tensor
-) -> ForwardPass:
-    run = _Compiled(settings, plan, call, is_closed)
-    run.decoder = decoder
-    return run

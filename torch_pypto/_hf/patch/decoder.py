@@ -96,7 +96,9 @@ class DecoderForward(Override):
         use_cache = kwargs.get("use_cache")
         use_cache = decoder.config.use_cache if use_cache is None else use_cache
         own = self._own_cache(use_cache) if cache is None else cache
-        found: Plan = self.current(own, like.dtype)
+        found: Plan | None = self.current(own, like.dtype)
+        if found is None:  # each layer says whether that concerns it
+            return self._by_layer([refusals.CHANGED] if self.counts_key else [], tokens, kwargs)
         if refusal := refusals.of_arguments(decoder.config, kwargs, found.words):
             return self._by_layer([refusal], tokens, kwargs)
 
@@ -148,9 +150,7 @@ class DecoderForward(Override):
         if self.settings.replays and tokens.shape[1] == 1 and not tokens.is_cpu:
             self._refuse_replay(cache)
         if isinstance(cache, PagedCache):
-            masks.check_padding_stays_hidden(
-                kwargs.get("attention_mask"), cache.real, tokens.shape[1]
-            )
+            masks.check_padding_stays_hidden(kwargs.get("attention_mask"), cache, tokens.shape[1])
             cache.unpaged(self.module().config if self.counts_key else None)
         return self.plain(**kwargs)
 
@@ -170,9 +170,9 @@ class DecoderForward(Override):
             else:
                 self._refuse_replay(call.cache)
         if not is_paged:
-            return passes.on_transformers_cache(self.settings, found, call, is_closed)
+            return ForwardPass(self.settings, found, call, is_closed)
         if torch.compiler.is_compiling():
-            return compiled.on_pages(self.settings, found, call, is_closed, self.handle)
+            return compiled.CompiledPass(self.settings, found, call, is_closed, self.handle)
         return passes.on_pages(self.settings, found, call, is_closed, decoder.rotary_emb, replayer)
 
     def _refuse_replay(self, cache: Any) -> None:
@@ -199,34 +199,3 @@ class DecoderForward(Override):
         else:
             counts = mask[:, : past + call.count].to(device).cumsum(1, dtype=torch.long)
         return {self.counts_key: counts}
-
-
-class PrepareCache(Override):
-    """Gives `generate` a PagedCache in place of its default one, if its steps can use pages."""
-
-    method = "_prepare_cache_for_generation"
-
-    def __call__(
-        self, generation_config: Any, model_kwargs: dict[str, Any], *args: Any, **kwargs: Any
-    ) -> Any:
-        is_default = (
-            compat.given_cache(model_kwargs) is None
-            and generation_config.cache_implementation is None
-        )
-        result = self.plain(generation_config, model_kwargs, *args, **kwargs)
-        decoder, made = self.module().base_model, model_kwargs.get(compat.CACHE)
-        forward = decoder.__dict__.get("forward")
-        if not is_default or type(made) is not DynamicCache or type(forward) is not DecoderForward:
-            return result
-        cache, like = PagedCache(), forward.like()
-        asked = model_kwargs | {"output_attentions": generation_config.output_attentions}
-        found = forward.current(cache, like.dtype)
-        if (
-            not refusals.of_context(like)
-            and not refusals.of_arguments(decoder.config, asked, found.words)
-            and passes.suits_pages(found, made, model_kwargs.get("attention_mask"))
-        ):
-            if getattr(generation_config, "is_assistant", False):
-                cache.activate_past_recording()
-            model_kwargs[compat.CACHE] = cache
-        return result

@@ -13,8 +13,10 @@ from ..._runtime import unpaged
 from ..._runtime.errors import Reason, Refusal
 from ..._runtime.masks import Rows, of_tensor
 from ..._runtime.shared import upload
+from ..cache import PagedCache
 from ..cache.sequences import Placement
 from ..families.layer import Layer
+from . import host_copies
 from .plan import Plan
 
 
@@ -41,11 +43,6 @@ def _shown(mask: Tensor, first: int, size: int) -> Tensor:
     return part if part.shape[1] == size else F.pad(part, (0, size - part.shape[1]))
 
 
-def _can_read(mask: Tensor, tokens: int) -> bool:
-    """Reading a device's mask would stall every decode step, so there it is always applied."""
-    return not torch.compiler.is_compiling() and (mask.is_cpu or tokens > 1)
-
-
 def _repeated(bias: Tensor, sequences: slice, tokens: slice, count: int) -> Tensor:
     """One sequence's rows are the same memory."""
     if tokens.stop is not None:
@@ -59,20 +56,34 @@ def is_packed(positions: Tensor | None) -> bool:
     return torch.compiler.is_compiling() or bool((positions.diff() != 1).any())
 
 
-def check_padding_stays_hidden(mask: Any, real: Tensor | None, tokens: int) -> None:
-    """`real` is false for the columns of a PagedCache whose keys were never stored."""
-    if real is None:
+def _shown_to_layers(mask: Any, columns: int) -> Tensor:
+    """[batch or 1, columns] on the host: those that any token sees, by a mask that layers take."""
+    if isinstance(mask, dict):
+        parts = torch.broadcast_tensors(*(_shown_to_layers(x, columns) for x in mask.values()))
+        return torch.stack(parts).any(0)
+    if not isinstance(mask, Tensor):
+        return torch.ones(1, columns, dtype=torch.bool, device="cpu")
+    if mask.dim() == 4:
+        mask = mask.amax((1, 2))
+        mask = mask if mask.dtype == torch.bool else mask > -1e4
+    elif mask.shape[1] == columns + 1:  # running counts of tokens
+        mask = mask.diff()
+    shown = mask[:, :columns].bool().cpu()
+    return F.pad(shown, (columns - shown.shape[1], 0))  # a window's mask has only the last ones
+
+
+def check_padding_stays_hidden(
+    mask: Any, cache: PagedCache, tokens: int, layer: int | None = None
+) -> None:
+    """`mask` is what that layer is given, or else the decoder."""
+    real = cache.real
+    if real is None or real.all():
         return
-    if mask is None:
-        shows = not real.all()
-    elif not isinstance(mask, Tensor) or not _can_read(mask, tokens) or len(mask) != len(real):
-        return
+    if layer is None and isinstance(mask, Tensor) and mask.dim() == 2:
+        shown = host_copies.of(mask)
     else:
-        if mask.dim() == 4:
-            mask = mask.amax((1, 2))
-            mask = mask if mask.dtype == torch.bool else mask > -1e4
-        shows = bool((_shown(mask, 0, real.shape[1]).cpu() & ~real).any())
-    if shows:
+        shown = _shown_to_layers(mask, cache.get_seq_length(layer or 0) + tokens)
+    if len(shown) in (1, len(real)) and (_shown(shown, 0, real.shape[1]) & ~real).any():
         raise ValueError(
             "an earlier step's attention_mask hid tokens that this step shows, and a PagedCache "
             "does not store padding: keep hiding them, or use a DynamicCache"
@@ -104,10 +115,14 @@ def padding(
     """Refuses a mask that pages cannot follow. `real` is the cache's."""
     if mask is None:
         return Padding()
+    applied = None
+    if tokens == 1 and not mask.is_cpu:
+        # It is applied whatever it holds, which is enough unless something below depends on that.
+        applied, layer = _shown(mask, 0, past + 1), plan.groups[0].layer
+        if real is None and layer.layout.is_keys_and_values and layer.implementation != "eager":
+            return Padding(None, applied)
+    mask = host_copies.of(mask)
     shown = _shown(mask, 0, past + tokens)
-    if not _can_read(mask, tokens):
-        return Padding(None, shown)
-    shown = shown.cpu()
     new = None if shown[:, past:].all() else shown[:, past:]
     known = 0 if real is None else real.shape[1]
     is_as_stored = shown[:, known:past].all() and (
@@ -115,12 +130,12 @@ def padding(
     )
     # Models that keep more than keys and values number their tokens by summing the mask.
     if not plan.layout[0].is_keys_and_values and not (
-        is_as_stored and torch.equal(mask[:, : past + tokens].cpu(), shown.to(mask.dtype))
+        is_as_stored and torch.equal(mask[:, : past + tokens], shown.to(mask.dtype))
     ):
         return Refusal(Reason.MASK, "the mask hides a cached token, or is not of 0 and 1")
     if new is not None and _has_a_blind_token(plan, shown, past):
         return Refusal(Reason.MASK, "with eager attention, a padding token sees no token")
-    return Padding(new, None if is_as_stored else shown)
+    return Padding(new, shown if applied is None and not is_as_stored else applied)
 
 
 def over_pages(
@@ -172,7 +187,8 @@ def over_columns(
     lengths = (places + 1).clamp(max=size).repeat(batch)
     if shown is not None:
         shown = _shown(shown, first, size).to(device)
-        if _can_read(shown, count) and shown[:, : int(lengths[-1])].all():
+        can_read = not torch.compiler.is_compiling() and (shown.is_cpu or count > 1)
+        if can_read and shown[:, : int(lengths[-1])].all():
             shown = None
     if shown is None and mask.packed is None:
         return lengths, None

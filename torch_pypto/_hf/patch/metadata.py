@@ -136,25 +136,43 @@ class _UnpagedWriter:
                 layer.crop(-self._tokens.count)
 
 
+def _count(held: Any, device: torch.device) -> Tensor | int:
+    """The tokens in a static cache layer."""
+    count = held.get_seq_length()
+    return count.to(device) if isinstance(count, Tensor) else count
+
+
+def _places(held: Any, tokens: Tokens, size: int, device: torch.device) -> Tensor:
+    """Where a cache layer that gives `size` keys puts the step's tokens."""
+    if type(held) is not StaticLayer:
+        return torch.arange(size - tokens.count, size, device=device)
+    if tokens.columns is None:
+        return torch.arange(tokens.count, device=device) + held.get_seq_length()
+    return tokens.columns.to(device)
+
+
 def unpaged(
-    groups: Sequence[Group], tokens: Tokens, cache: Any, mask: masks.Columns | Sequence[Any]
+    groups: Sequence[Group],
+    tokens: Tokens,
+    cache: Any,
+    mask: masks.Columns | Sequence[Any],
+    layers: Sequence[Layer] = (),
 ) -> Step:
     """On transformers' dynamic or static cache, or on none. Each sequence is one page.
 
     `mask` is what the decoder was given, or else what it gives the attention of each group.
+    `layers` are all the model's, in a step that runs more than one.
     """
     batch, count, pagings = tokens.batch, tokens.count, []
+    is_counted = compat.COUNTS_STATIC and type(compat.cache_layer(cache, 0)) is StaticLayer
     for i, (layer, window, _) in enumerate(groups):
         device, held = layer.layout.device, compat.cache_layer(cache, layer.index)
         size, first = (count, 0) if held is None else compat.mask_sizes(held, count)
-        if type(held) is not StaticLayer:
-            places = torch.arange(size - count, size, device=device)
-        elif tokens.columns is None:
-            places = torch.arange(count, device=device) + held.get_seq_length()
-        else:
-            places = tokens.columns.to(device)
+        places = _places(held, tokens, size, device)
         if isinstance(mask, masks.Columns):
             own = places if tokens.columns is None else tokens.columns.to(device) - first
+            if is_counted and layer.index:  # transformers makes all masks by the first one's count
+                own = torch.arange(count, device=device) + _count(cache.layers[0], device)
             lengths, seen = masks.over_columns(mask, layer, batch, own, size, first, window)
         else:
             lengths, seen = masks.given(mask[i], layer, batch, count, size)
@@ -168,7 +186,15 @@ def unpaged(
         table = indices.block_table(batch, device)
         starts = None if count == 1 else indices.query_starts(batch, count, device)
         pagings.append(Paging(cos, sin, slots, table, lengths, starts, whole, window))
-    return Step(pagings, [Shared() for _ in groups], _UnpagedWriter(cache, tokens))
+    apart = None
+    if is_counted and layers:  # a device's counts cannot be compared without waiting
+        size, device = cache.layers[0].max_cache_len, layers[0].layout.device
+        firsts = indices.slots_from(0, count, batch, size, device)
+        apart = [
+            firsts.to(x.layout.device) + _count(cache.layers[x.index], x.layout.device)
+            for x in layers
+        ]
+    return Step(pagings, [Shared() for _ in groups], _UnpagedWriter(cache, tokens), slots=apart)
 
 
 class _BatchingWriter:

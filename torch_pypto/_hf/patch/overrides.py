@@ -10,13 +10,14 @@ from transformers import Cache
 
 from ..._host import Watch
 from ..._ops.families.deepseek_v4 import HYPER_HEAD
+from ..._ops.weights import Weight
 from ..._runtime.errors import Reason, Refusal
 from .. import compat, handles, parallel, provenance
 from ..cache import PagedCache
 from ..families import DECODERS, deepseek_v4
 from ..families.reading import Reading, only_moves_inputs
-from ..quantization.modules import QuantizedLinear
-from . import metadata, plan, refusals, step
+from ..quantization.modules import QuantizedLinear, weight_of
+from . import masks, metadata, plan, refusals, step, tracing
 from .settings import Settings
 
 _MOST_HEAD_ROWS = 256  # beyond it, fp32 logits would cost more memory than fusing saves time
@@ -29,6 +30,11 @@ def _read_while_tracing(handle: Tensor, dtype: torch.dtype) -> None:
     known = override.traced.get(dtype)
     if known is None or not known.watch.is_unchanged:
         override.traced = {dtype: override.read_for_tracing(dtype)}
+
+
+@torch.compiler.assume_constant_result  # type: ignore[untyped-decorator]
+def _will_change(handle: Tensor, dtype: torch.dtype) -> bool:
+    return tracing.will_change(handles.find(handle).traced[dtype].watch)
 
 
 class Override:
@@ -75,13 +81,17 @@ class Override:
         return ()
 
     def current(self, holder: Any, dtype: torch.dtype) -> Any:
-        """`read(dtype)`, which is kept for as long as it is true and `holder` lives."""
+        """`read(dtype)`, which is kept for as long as it is true and `holder` lives.
+
+        None in a graph that has changed the module: it cannot be read until the graph has run.
+        """
         if torch.compiler.is_compiling():
             _read_while_tracing(self.handle, dtype)
             found = self.traced[dtype]
             if not found.watch.is_unchanged:  # asking makes it a guard of the graph
                 raise RuntimeError("the model changed while it was being traced")
-            return found
+            is_stale = torch.compiler.is_dynamo_compiling() and _will_change(self.handle, dtype)
+            return None if is_stale else found
         state = dtype, *self.state()
         can_hold = isinstance(holder, Cache | Override) or compat.is_batching_cache(holder)
         known, found = self._plans.get(holder, ((), None)) if can_hold else ((), None)
@@ -104,16 +114,20 @@ class LayerForward(Override):
         return plan.read_layer(self.kind, self.module(), self.displaced, dtype)
 
     def __call__(self, *args: Any, pypto_step: Any = None, **kwargs: Any) -> Any:
-        if pypto_step is not None and (out := pypto_step.next_layer(args[0], kwargs)) is not None:
+        if pypto_step is not None and (out := pypto_step.layer(self, args, kwargs)) is not None:
             return out
+        names = compat.parameters(type(self.module()))[: len(args)]
+        named = {**kwargs, **{name: args[i] for i, name in enumerate(names)}}
+        hidden, cache = named.pop("hidden_states", None), compat.given_cache(named)
+        if isinstance(cache, PagedCache):
+            index = getattr(getattr(self.module(), "self_attn", None), "layer_idx", 0)
+            masks.check_padding_stays_hidden(
+                named.get("attention_mask"), cache, hidden.shape[1], index
+            )
         if DECODERS[self.kind.__name__].counts_key is not None:  # it needs a planned step
-            changed = Refusal(Reason.MODULE, "a hook changed the model or its cache within a step")
-            self.settings.refuse([] if pypto_step is None else [changed])
-        elif not compat.is_probe_cache(compat.given_cache(kwargs)):
-            names = compat.parameters(type(self.module()))[: len(args)]
-            named = {**kwargs, **{name: args[i] for i, name in enumerate(names)}}
-            out = self._alone(named.pop("hidden_states", None), named)
-            if isinstance(out, Tensor):
+            self.settings.refuse([] if pypto_step is None else [refusals.CHANGED])
+        elif not compat.is_probe_cache(cache):
+            if isinstance(out := self._alone(hidden, named), Tensor):
                 return out
             self.settings.refuse([out])
         return self.plain(*args, **kwargs)
@@ -122,7 +136,9 @@ class LayerForward(Override):
         if refusal := refusals.of_input(hidden):
             return refusal
         cache, mask = compat.given_cache(kwargs), kwargs.get("attention_mask")
-        layer, refusal, watch, words = self.current(cache, hidden.dtype)
+        if (found := self.current(cache, hidden.dtype)) is None:
+            return refusals.CHANGED
+        layer, refusal, watch, words = found
         if layer is None:
             return refusal
         is_batching = compat.is_batching_cache(cache)
@@ -150,7 +166,7 @@ class LayerForward(Override):
             if isinstance(cache, PagedCache):
                 cache = cache.unpaged_for(layer.index, tokens.batch, tokens.count)
             planned = metadata.unpaged(groups, tokens, cache, [mask])
-        return step.run(self.settings, planned, [plan.Member(layer, 0, watch)], hidden)
+        return step.run(self.settings, planned, [plan.Member(layer, 0, watch, self)], hidden)
 
 
 class _Head(NamedTuple):
@@ -171,29 +187,30 @@ class HeadForward(Override):
         kind: type = type(module)
         if kind not in (nn.Linear, QuantizedLinear) or refusals.of_input(input):
             return self.plain(input)
-        if refusal := self.current(self, input.dtype).refusal:
+        found = self.current(self, input.dtype)
+        if refusal := refusals.CHANGED if found is None else found.refusal:
             self.settings.refuse([refusal])
             return self.plain(input)
-        weight, bias, split = module.weight, module.bias, None
-        scale = module.weight_scale if kind is QuantizedLinear else None
+        weight, split = weight_of(module), None
         if self.displaced is not None and parallel.is_gathered(module, self.displaced):
             split = parallel.Split()
-            weight, scale, bias = (
-                x if x is None else split.local(x) for x in (weight, scale, bias)
+            weight = Weight(
+                weight.format, *(x if x is None else split.local(x) for x in weight[1:])
             )
         elif self.displaced is not None and only_moves_inputs(module, self.displaced):
-            input = input.to(weight.device)
-        elif self.displaced is not None or type(weight) is not nn.Parameter:
+            input = input.to(weight.values.device)
+        elif self.displaced is not None or type(weight.values) is not nn.Parameter:
             return self.plain(input)
+        values, bias = weight.values, weight.bias
         if (
-            input.device != weight.device
-            or weight.layout is not torch.strided
-            or (scale is None and input.dtype != weight.dtype)
-            or (bias is not None and (bias.shape, bias.dtype) != (weight.shape[:1], input.dtype))
+            input.device != values.device
+            or values.layout is not torch.strided
+            or values.dtype != (weight.format.dtype or input.dtype)
+            or (bias is not None and (bias.shape, bias.dtype) != (values.shape[:1], input.dtype))
             or not 0 < input.numel() <= _MOST_HEAD_ROWS * input.shape[-1]
         ):
             return self.plain(input)
-        args = [input.reshape(-1, input.shape[-1]), weight, None, bias, 0.0, "", scale]
+        args = [input.reshape(-1, input.shape[-1]), values, None, bias, 0.0, "", weight.scale]
         logits = self.settings.launch(torch.ops.pypto.lm_head.default, "lm_head", args)
         logits = logits.to(input.dtype)
         logits = logits if split is None else split.gather(logits)
@@ -210,10 +227,10 @@ class HyperHeadForward(Override):
     def __call__(self, x: Tensor) -> Tensor:
         if self.displaced is not None or refusals.of_input(x) or x.dim() != 4:
             return self.plain(x)
-        args, refusal, _ = self.current(self, x.dtype)
-        if refusal:
+        found = self.current(self, x.dtype)
+        if refusal := refusals.CHANGED if found is None else found.refusal:
             self.settings.refuse([refusal])
             return self.plain(x)
-        args = [x.flatten(0, 1), *args[1:]]
+        args = [x.flatten(0, 1), *found.args[1:]]
         op = torch.ops.pypto.hyper_head.default
         return self.settings.launch(op, "hyper_head", args).unflatten(0, x.shape[:2])

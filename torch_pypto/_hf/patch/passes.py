@@ -3,12 +3,13 @@
 Whatever is irregular about a call is found here, before anything is written.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_flatten
 from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import StaticLayer
 
@@ -18,7 +19,7 @@ from .. import compat
 from ..cache import PagedCache
 from ..cache.reservation import Reservation
 from ..families.implementations import FLASH
-from . import masks, metadata, refusals, step
+from . import host_copies, masks, metadata, refusals, step
 from .metadata import Tokens
 from .plan import Plan
 from .settings import Settings
@@ -49,16 +50,27 @@ class DecoderCall:
 
 
 class ForwardPass:
-    """Makes the step when the first layer is called, since that is given RoPE's tables."""
+    """On one of transformers' caches, or on none.
+
+    It makes the step when the first layer is called, since that is given RoPE's tables.
+    """
 
     def __init__(self, settings: Settings, plan: Plan, call: DecoderCall, is_closed: bool) -> None:
         self.settings, self.plan, self.call, self.is_closed = settings, plan, call, is_closed
         self.replayer: Replayer | None = None
         self._step: step.Step | None = None
-        self._next = 0
+        self._next, self._is_void = 0, False
 
     def make(self, tokens: Tokens) -> step.Step:
-        raise NotImplementedError
+        call, groups = self.call, self.plan.groups
+        if compat.is_batching_cache(call.cache):
+            return metadata.batching(groups, tokens, call.cache, call.kwargs)
+        packed = call.kwargs["position_ids"] if call.is_packed else None
+        mask = (
+            masks.Columns(call.mask, packed) if call.has_columns else _given_masks(self.plan, call)
+        )
+        layers = [member.layer for member in self.plan.members]
+        return metadata.unpaged(groups, tokens, call.cache, mask, layers)
 
     def layers(self, first: int, stop: int, hidden: Tensor, kwargs: Mapping[str, Any]) -> Tensor:
         if self._step is None:
@@ -66,28 +78,46 @@ class ForwardPass:
         members = self.plan.members[first:stop]
         return step.run(self.settings, self._step, members, hidden, self.replayer)
 
-    def still_holds(self, index: int, hidden: Any) -> bool:
+    def still_holds(self, index: int, hidden: Any, kwargs: Mapping[str, Any]) -> bool:
         """Whether other code, which has run since the step was planned, has left it true."""
-        return True
+        layer, _, watch, _ = self.plan.members[index]
+        return (
+            watch.is_unchanged
+            and refusals.of_input(hidden) is None
+            and hidden.shape == (self.call.batch, self.call.count, *layer.shape)
+            and hidden.dtype == layer.layout.dtype
+        )
 
     def finish(self) -> None:
         """After the decoder has returned."""
 
-    def next_layer(self, hidden: Tensor, kwargs: Mapping[str, Any]) -> Tensor | None:
-        """The result of the layer whose turn it is, or None if it must see to that itself."""
-        index, count = self._next, len(self.plan.members)
+    def layer(
+        self, forward: object, args: Sequence[Any], kwargs: Mapping[str, Any]
+    ) -> Tensor | None:
+        """The result of a layer's `forward`, or None if it must see to that itself."""
+        index, members = self._next, self.plan.members
         self._next = index + 1
         if self.is_closed:  # in a compiled graph, where the other layers' calls leave no trace
-            return hidden if index else self.layers(0, count, hidden, kwargs)
-        if self.plan.is_hooked and not self.still_holds(index, hidden):
-            return None
-        return self.layers(index, index + 1, hidden, kwargs)
+            return args[0] if index else self.layers(0, len(members), args[0], kwargs)
+        if self.plan.is_hooked and not self._is_void:
+            is_next = index < len(members) and members[index].forward is forward
+            self._is_void = not (
+                is_next and len(args) == 1 and self.still_holds(index, args[0], kwargs)
+            )
+        return None if self._is_void else self.layers(index, index + 1, args[0], kwargs)
 
 
-class _Paged(ForwardPass):
+def _is_same(a: object, b: object) -> bool:
+    if type(a) is not Tensor or type(b) is not Tensor:
+        return a is b
+    return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
+
+
+class _PagedPass(ForwardPass):
     reservation: Reservation
     shown: Tensor | None
     rope: Any
+    _arguments: tuple[list[object], object]  # the first layer's, from which the step was made
 
     def make(self, tokens: Tokens) -> step.Step:
         is_replayed = self.replayer is not None
@@ -98,31 +128,19 @@ class _Paged(ForwardPass):
     def finish(self) -> None:
         self.call.cache.commit(self.reservation)
 
-    def still_holds(self, index: int, hidden: Any) -> bool:
-        call, members = self.call, self.plan.members
+    def still_holds(self, index: int, hidden: Any, kwargs: Mapping[str, Any]) -> bool:
         return (
-            index < len(members)
-            and call.cache.is_writing(self.reservation)
-            and len(self.reservation.written) == index
-            and members[index].watch.is_unchanged
-            and refusals.of_input(hidden) is None
-            and hidden.shape == (call.batch, call.count, *members[index].layer.shape)
-            and hidden.dtype == members[index].layer.layout.dtype
+            self.call.cache.is_writing(self.reservation)
+            and super().still_holds(index, hidden, kwargs)
+            and (not self.plan.shows_arguments or self._are_the_firsts(index, kwargs))
         )
 
-
-class _Unpaged(ForwardPass):
-    def make(self, tokens: Tokens) -> step.Step:
-        call, groups = self.call, self.plan.groups
-        if call.has_columns:
-            packed = call.kwargs["position_ids"] if call.is_packed else None
-            return metadata.unpaged(groups, tokens, call.cache, masks.Columns(call.mask, packed))
-        return metadata.unpaged(groups, tokens, call.cache, _given_masks(self.plan, call))
-
-
-class _Batching(ForwardPass):
-    def make(self, tokens: Tokens) -> step.Step:
-        return metadata.batching(self.plan.groups, tokens, self.call.cache, self.call.kwargs)
+    def _are_the_firsts(self, index: int, kwargs: Mapping[str, Any]) -> bool:
+        """By value, since a hook can write to a tensor without a trace."""
+        values, structure = tree_flatten(kwargs)
+        if index == 0:
+            self._arguments = [x.clone() if type(x) is Tensor else x for x in values], structure
+        return structure == self._arguments[1] and all(map(_is_same, values, self._arguments[0]))
 
 
 def _of_call(plan: Plan, call: DecoderCall) -> Refusal | None:
@@ -143,9 +161,15 @@ def _of_pages(plan: Plan, call: DecoderCall) -> Refusal | None:
     if not call.has_columns:
         return Refusal(Reason.MASK, "pages follow only an attention_mask of two dimensions")
     if torch.compiler.is_compiling():
-        return None if cache.is_paged or layer.layout.is_keys_and_values else _LEFT_PAGES
+        if plan.shows_arguments:
+            return Refusal(Reason.MODULE, "a graph cannot tell if a hook changes its arguments")
+        can_return = layer.layout.is_keys_and_values and not plan.is_hooked
+        return None if cache.is_paged or can_return else _LEFT_PAGES
     columns, positions = compat.cache_position(call.kwargs), call.kwargs.get("position_ids")
-    if columns is not None and columns.is_cpu and columns[0] != cache.get_seq_length():
+    past = cache.get_seq_length()
+    if columns is not None and host_copies.of(columns).tolist() != [
+        *range(past, past + call.count)
+    ]:
         return Refusal(Reason.CACHE, "cache_position is not the end of the cache")
     # Flash attention finds packed sequences even where there is a cache.
     is_flash = layer.implementation in FLASH and masks.is_packed(positions)
@@ -181,8 +205,9 @@ def _has_the_models_windows(plan: Plan, cache: Any) -> bool:
     return True
 
 
-def _is_regular(plan: Plan, cache: Any) -> bool:
-    """Whether the layers of each group find their caches alike, and all hold as many tokens."""
+def _is_regular(plan: Plan, call: DecoderCall) -> bool:
+    """Whether the layers of each group find their caches alike."""
+    cache = call.cache
     if type(cache) not in (DynamicCache, StaticCache) or not _has_the_models_windows(plan, cache):
         return False
     held = [compat.cache_layer(cache, member.layer.index) for member in plan.members]
@@ -192,15 +217,12 @@ def _is_regular(plan: Plan, cache: Any) -> bool:
     if not any(type(each) is StaticLayer for each in held):
         lengths = [0 if each is None else each.get_seq_length() for each in held]
         return all(length == lengths[0] for length in lengths)
-    if not all(type(each) is StaticLayer for each in held):
+    if not all(type(x) is StaticLayer and x.max_cache_len == held[0].max_cache_len for x in held):
         return False
-    if not compat.COUNTS_STATIC or plan.layout[0].device.type != "cpu":
-        return True  # a device's counts cannot be read without waiting
-    counts = torch.stack([each.cumulative_length for each in held])
-    if not torch.compiler.is_compiling():
-        return bool((counts == counts[0]).all())
-    torch._assert_async((counts == counts[0]).all(), "the cache's layers differ in length")
-    return True
+    if not compat.COUNTS_STATIC or call.count == 1 or torch.compiler.is_compiling():
+        return True
+    # A prefill may run in blocks, which is right only if no token sees a later one's slot.
+    return len({int(each.get_seq_length()) for each in held}) == 1
 
 
 def _of_transformers_cache(plan: Plan, call: DecoderCall) -> Refusal | None:
@@ -213,7 +235,7 @@ def _of_transformers_cache(plan: Plan, call: DecoderCall) -> Refusal | None:
     for mask in () if call.has_columns else _given_masks(plan, call):
         if (found := refusals.of_mask(mask)) is not None:
             return found
-    if call.cache is not None and not _is_regular(plan, call.cache):
+    if call.cache is not None and not _is_regular(plan, call):
         return Refusal(Reason.CACHE, "the cache's layers are not alike")
     return None
 
@@ -222,13 +244,6 @@ def obstacle(plan: Plan, call: DecoderCall) -> Refusal | None:
     """Why the step cannot be planned as a whole."""
     of_cache = _of_pages if isinstance(call.cache, PagedCache) else _of_transformers_cache
     return plan.obstacle or _of_call(plan, call) or of_cache(plan, call)
-
-
-def on_transformers_cache(
-    settings: Settings, plan: Plan, call: DecoderCall, is_closed: bool
-) -> ForwardPass:
-    kind = _Batching if compat.is_batching_cache(call.cache) else _Unpaged
-    return kind(settings, plan, call, is_closed)
 
 
 def on_pages(
@@ -241,15 +256,14 @@ def on_pages(
 ) -> ForwardPass | Refusal:
     """Reserves the step's pages, unless they cannot follow its mask or hold what is cached."""
     cache = call.cache
-    past, real = cache.get_seq_length(), cache.real
-    padding = masks.padding(plan, call.mask, real, past, call.count)
+    padding = masks.padding(plan, call.mask, cache.real, cache.get_seq_length(), call.count)
     if isinstance(padding, Refusal):
         return padding
     if padding.shown is not None or call.mask is None:
-        masks.check_padding_stays_hidden(call.mask, real, call.count)
+        masks.check_padding_stays_hidden(call.mask, cache, call.count)
     if (reservation := cache.reserve(plan.layout, call.batch, call.count, padding.new)) is None:
         return _LEFT_PAGES
-    run = _Paged(settings, plan, call, is_closed)
+    run = _PagedPass(settings, plan, call, is_closed)
     run.reservation, run.shown, run.rope, run.replayer = reservation, padding.shown, rope, replayer
     return run
 

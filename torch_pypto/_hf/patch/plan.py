@@ -40,18 +40,22 @@ class Group(NamedTuple):
 
 
 class Member(NamedTuple):
+    """`forward` is what `patch` put on the layer's module."""
+
     layer: Layer
     group: int
     watch: Watch
+    forward: object
 
 
 @dataclass(frozen=True, eq=False)
 class Plan:
     """`refusals` are those of single layers.
 
-    Without an `obstacle`, all layers fuse and only transformers' own code sees their arguments.
+    Without an `obstacle`, all layers fuse and the first gets the decoder's own arguments.
     Then a step is planned from the decoder's arguments, and `members` has the layers in order.
-    `is_hooked` says that other code runs between them, or before them.
+    `is_hooked` says that other code runs between them, or before them, and `shows_arguments`
+    that it is given their keyword arguments.
     """
 
     watch: Watch
@@ -62,6 +66,7 @@ class Plan:
     groups: list[Group]
     layout: Layout
     is_hooked: bool
+    shows_arguments: bool
 
 
 def attempt(read: Callable[[], T]) -> tuple[T | None, Refusal | None]:
@@ -124,9 +129,15 @@ def _mask_kind(r: Reading, decoder: Any, module: Any, index: int) -> tuple[int, 
     return window or 0, key
 
 
+def _shows_arguments(module: Any) -> bool:
+    return bool(module._forward_hooks_with_kwargs or module._forward_pre_hooks_with_kwargs)
+
+
 def _group(r: Reading, decoder: Any, module: Any, layer: Layer, index: int) -> Group:
     window, key = _mask_kind(r, decoder, module, index)
-    if module._forward_pre_hooks or module._forward_hooks_with_kwargs:
+    # A layer that can be a step of its own takes whatever a hook makes of its arguments.
+    is_alone = layer.layout.is_keys_and_values and _shows_arguments(module)
+    if is_alone or (index == 0 and module._forward_pre_hooks_with_kwargs):
         raise DeclinedError(Reason.MODULE, "a decoder layer has a hook that takes its arguments")
     if module._compiled_call_impl is not None:
         raise DeclinedError(Reason.MODULE, "a decoder layer is compiled on its own")
@@ -203,15 +214,16 @@ def read(decoder: Any, displaced: Any, dtype: torch.dtype, layer_forward: Any) -
     is_hooked |= any(map(has_hook, modules))
 
     members, groups, places = list[Member](), list[Group](), dict[object, int]()
-    for group, r in zip(found or (), readings, strict=False):
+    for group, r, module in zip(found or (), readings, modules, strict=False):
         layer = group.layer
         history = layer.layout.specs[0].history
         key = *group[1:], layer.layout.device, layer.rope, layer.halves_of_rope, layer.rate, history
         if key not in places:
             places[key] = len(groups)
             groups.append(group)
-        members.append(Member(layer, places[key], watching([r.watch], r.codes)))
+        members.append(Member(layer, places[key], watching([r.watch], r.codes), module.forward))
     codes = whole.codes.union(*(r.codes for r in readings))
     watch = watching((r.watch for r in (whole, *readings)), codes)
     layout = tuple(member.layer.layout for member in members)
-    return Plan(watch, _words(codes), refusals, obstacle, members, groups, layout, is_hooked)
+    hooks = is_hooked, any(map(_shows_arguments, modules))
+    return Plan(watch, _words(codes), refusals, obstacle, members, groups, layout, *hooks)

@@ -8,6 +8,7 @@ from torch import Tensor, nn
 from torch.autograd import forward_ad
 from torch.utils._device import DeviceContext
 from transformers import Cache
+from transformers.cache_utils import DynamicSlidingWindowLayer
 
 from ..._ops.checks import MODEL_DTYPES
 from ..._runtime.errors import Reason, Refusal
@@ -25,6 +26,7 @@ _UNDERSTOOD = {
     *("use_cache", "cache_position", "is_causal", "return_dict", compat.CACHE, compat.OLD_CACHE),
     *("output_attentions", "output_hidden_states", "output_router_logits"),
 }
+CHANGED = Refusal(Reason.MODULE, "the model, its arguments or its cache changed within a step")
 ONLY_PAGED = Refusal(Reason.CACHE, "this model's layers fuse only on a PagedCache")
 
 
@@ -115,4 +117,8 @@ def of_cache(cache: Any, layer: Layer) -> Refusal | None:
         return Refusal(Reason.CACHE, f"{what} cannot be written in place: use a PagedCache")
     if held is not None and "update" in vars(held):
         return Refusal(Reason.CACHE, f"a {kind.__name__} has its own update")
+    if type(held) is DynamicSlidingWindowLayer and held.keys is not None and held.get_seq_length():
+        kept, counted = held.keys.shape[2], compat.mask_sizes(held, 0)[0]
+        if kept < counted or (kept > counted and not getattr(held, "record_past", False)):
+            return Refusal(Reason.CACHE, "a sliding cache layer does not hold the keys it counts")
     return None

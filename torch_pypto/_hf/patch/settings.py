@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ..._ops.families import CONTRACTS
 from ..._runtime import events
-from ..._runtime.choice import fall_back, preferred
+from ..._runtime.choice import OR_ANOTHER, fall_back, preferred
 from ..._runtime.errors import Reason, Refusal, announce
 
 _EXECUTOR_AT = {name: contract.names.index("executor") for name, contract in CONTRACTS.items()}
@@ -40,8 +40,10 @@ class Settings:
         def on(executor: str) -> Tensor:
             return op(*args[:at], executor, *args[at + 1 :])
 
-        if torch.compiler.is_compiling():  # an op drops from "auto" by itself, and only from that
-            return on(preferred(self.executor, device) if self.strict else self.executor)
+        if torch.compiler.is_compiling():  # no executor is asked until the graph runs
+            return on(
+                preferred(self.executor, device) if self.strict else self.executor + OR_ANOTHER
+            )
         return fall_back(self.executor, device, on, self.refuse)
 
 

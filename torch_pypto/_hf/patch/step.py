@@ -37,7 +37,8 @@ class CacheWriter(Protocol):
 class Step:
     """`pagings` and `shared` have an item for each group of layers.
 
-    `lock` is held while ops have the cache's memory.
+    `lock` is held while ops have the cache's memory. `slots` has each layer's, where layers count
+    their tokens apart.
     """
 
     pagings: Sequence[Paging]
@@ -45,6 +46,7 @@ class Step:
     writer: CacheWriter
     ids: Tensor | None = None
     lock: AbstractContextManager[object] = field(default_factory=nullcontext)
+    slots: Sequence[Tensor] | None = None
 
 
 def _calls(
@@ -57,8 +59,11 @@ def _calls(
     calls: list[program.Call] = []
     executor = preferred(settings.executor, rows.device)
     ids = None if step.ids is None else step.ids.to(rows.device)
-    for (layer, group, _), held in zip(members, caches, strict=True):
-        layer.add_calls(calls, rows, executor, step.pagings[group], step.shared[group], held, ids)
+    for (layer, group, _, _), held in zip(members, caches, strict=True):
+        paging, shared = step.pagings[group], step.shared[group]
+        if step.slots is not None:
+            paging, shared = paging._replace(slots=step.slots[layer.index]), Shared()
+        layer.add_calls(calls, rows, executor, paging, shared, held, ids)
     run = program.trace if torch.compiler.is_compiling() else program.run
     return run(calls, settings.launch)[-1]
 
@@ -102,7 +107,7 @@ def _run(
     parts = [members] if is_together or replayer is not None else [[each] for each in members]
     for part in parts:
         rows = rows.to(part[0].layer.layout.device)
-        caches = [step.writer.open(layer.index, layer.layout) for layer, _, _ in part]
+        caches = [step.writer.open(layer.index, layer.layout) for layer, _, _, _ in part]
         if replayer is None:
             rows = _calls(settings, step, part, caches, rows)
         else:

@@ -58,11 +58,21 @@ def prefilled(model, *lengths, cache=None):
     """Returns a function that takes the next decode step, with all its inputs on the card."""
     ids, mask = (each.to(CARD) for each in models.prompts(*lengths))
     cache = PagedCache() if cache is None else cache
-    model(ids, mask, **{CACHE: cache})
+    inputs = {"attention_mask": mask, CACHE: cache}
+
+    def call(ids, **kwargs):
+        out = model(ids, **inputs, **kwargs)
+        if model.can_generate():  # the mask grows as it does in `generate`
+            model._update_model_kwargs_for_generation(out, inputs)
+        else:
+            inputs["attention_mask"] = torch.nn.functional.pad(
+                inputs["attention_mask"], (0, 1), value=1
+            )
+        return out
+
+    call(ids)
 
     def step(**kwargs):
-        nonlocal mask
-        mask = torch.cat([mask, mask[:, -1:]], 1)
-        return model(ids[:, -1:], mask, **{CACHE: cache}, **kwargs)
+        return call(ids[:, -1:], **kwargs)
 
     return step
