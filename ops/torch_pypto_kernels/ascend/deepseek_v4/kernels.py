@@ -13,10 +13,10 @@ from pypto import Tensor
 from ..mla.indexer import Index, Payload, select
 from ..moe.experts import mixture
 from ..pieces import cache, tiles
-from ..pieces.paged_rows import Selection, after_earlier_work
+from ..pieces.paged_rows import Selection
 from ..pieces.projections import Input, Weight, apply, multiply, project, project_narrow
 from ..pieces.rowwise import normed_input, round_like
-from ..pieces.tensors import Columns, Rows, Tensors, chunks, reshaped
+from ..pieces.tensors import Columns, Rows, Tensors, after_earlier_work, chunks, reshaped
 from ..selection import SELECTED_CHUNK
 from . import stream_tiles
 from .attention import Entries, HeadRows, attend

@@ -21,13 +21,6 @@ def for_widening(rows: int, depth: int) -> None:
     pypto.set_vec_tile_shapes(min(rows, 16), min(depth, 1024 if rows > 1 else MIX_DEPTH))
 
 
-def for_mix_product(rows: int) -> None:
-    rows += -rows % 16
-    near = min(256, 8192 // rows)
-    pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
-    pypto.set_cube_tile_shapes([rows, rows], [near, 4 * near], [32, 32])
-
-
 def for_mixes(rows: int, count: int) -> None:
     pypto.set_vec_tile_shapes(min(rows, 16), _aligned(count))
 

@@ -22,7 +22,7 @@ def _mixes(t: Tensors, rows: Rows, eps: float) -> Tensor:
         depth = min(stream_tiles.MIX_DEPTH, width - first)
         stream_tiles.for_widening(rows.size, depth)
         x = round_like(columns_of(t.streams, rows, first, depth), t.mix.values)
-        stream_tiles.for_mix_product(rows.size)
+        tiles.for_narrow_projection(rows.size, columns=32)
         weight = pypto.view(t.mix.values, [count, depth], [0, first])
         return pypto.matmul(x, weight, DT_FP32, b_trans=True)
 

@@ -15,7 +15,7 @@ from ..pieces import tiles
 from ..pieces.cache import KvChunk, Pages, kv_chunks, visible
 from ..pieces.rowwise import round_like
 from ..pieces.softmax import Queries, Softmax
-from ..pieces.tensors import Scalar, Tensors, chunks, in_turn, least, most
+from ..pieces.tensors import Scalar, Tensors, after_earlier_work, chunks, in_turn, least
 from ..spec import CONTEXT_TILE, QUERY_TILE
 from . import attention_tiles
 from .spec import GqaSpec
@@ -181,15 +181,13 @@ def _attend_in_tiles(
 def _await_earlier_work(t: Tensors, attended: Tensor) -> None:
     """Until this has been queued, the loops' bounds may not read an input.
 
-    In a captured graph the AI CPU starts on a kernel while the work before it still runs. PyPTO has
-    it wait before it reads an input for a task's address, and not before it reads one for a bound.
-    So here is a task with such an address. Attention overwrites what it stores, after its barrier.
+    Attention overwrites what it stores, after its barrier.
     """
     for _ in in_turn("earlier_work"):
         pypto.set_semantic_label("attention")
         pypto.set_vec_tile_shapes(1, 64)
         zeros = round_like(pypto.full([1, 64], 0.0, DT_FP32), attended)
-        pypto.assemble(zeros, [least(most(t.lengths[0, 0], 0), 0), 0], attended)
+        pypto.assemble(zeros, [after_earlier_work(t), 0], attended)
 
 
 def attend(t: Tensors, spec: GqaSpec, query: Tensor, attended: Tensor) -> None:

@@ -11,13 +11,14 @@ import pypto
 from pypto import DT_FP32, Tensor
 
 from ..pieces import cache, tiles
-from ..pieces.paged_rows import Selection, after_earlier_work, gather
+from ..pieces.paged_rows import Selection, gather
 from ..pieces.rowwise import round_like
 from ..pieces.softmax import LOWEST, Softmax
 from ..pieces.tensors import (
     Rows,
     Scalar,
     Tensors,
+    after_earlier_work,
     chunks,
     columns_of,
     least,

@@ -11,10 +11,9 @@ import pypto
 from pypto import DT_INT32, Tensor
 
 from ..pieces import cache, tiles
-from ..pieces.paged_rows import after_earlier_work
 from ..pieces.projections import Input, Weight, project, project_narrow
 from ..pieces.rowwise import normed_input, rotate, round_like, split_heads, widen
-from ..pieces.tensors import Rows, Tensors, chunks, step
+from ..pieces.tensors import Rows, Tensors, after_earlier_work, chunks, step
 from . import row_tiles
 from .indexer import Index
 from .spec import MlaSpec

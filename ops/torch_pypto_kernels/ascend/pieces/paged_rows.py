@@ -11,18 +11,9 @@ from pypto import DT_FP32, DT_INT32, Tensor
 
 from ..spec import MOST_ELEMENTS
 from .rowwise import widen
-from .tensors import Scalar, Tensors, least, most
+from .tensors import Scalar, Tensors
 
 _ONE_PAGE = 1 << 30
-
-
-def after_earlier_work(t: Tensors) -> Scalar:
-    """Zero, for the address of some task that comes before any loop over `t.lengths`.
-
-    In a captured graph the AI CPU waits for earlier work before it reads an input for an address,
-    and not before it reads one for a loop's bound.
-    """
-    return least(most(t.lengths[0, 0], 0), 0)
 
 
 def gather(t: Tensors, cache: Tensor, rows: Tensor, as_keys: bool) -> Tensor:

@@ -32,6 +32,15 @@ def most(a: Scalar, b: Scalar) -> Scalar:
     return _symbolic(a).max(b)
 
 
+def after_earlier_work(t: Tensors) -> Scalar:
+    """Zero, for the address of some task that comes before any loop over `t.lengths`.
+
+    In a captured graph the AI CPU waits for earlier work before it reads an input for an address,
+    and not before it reads one for a loop's bound.
+    """
+    return least(most(t.lengths[0, 0], 0), 0)
+
+
 class Rows(NamedTuple):
     """`size` tokens from `first`. The launcher pads its tensors so that all of them exist."""
 

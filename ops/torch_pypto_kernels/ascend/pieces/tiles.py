@@ -134,11 +134,11 @@ def for_projection(rows: int, depth: int, columns: int, int8: bool = False) -> N
     pypto.set_cube_tile_shapes([rows, rows], [near, inputs, weights], [columns, columns])
 
 
-def for_narrow_projection(rows: int) -> None:
+def for_narrow_projection(rows: int, columns: int = 16) -> None:
     """Few outputs and perhaps fp32: the smallest tasks spread them best."""
     rows, near = cube_rows(rows), _narrow_l0_depth(rows)
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
-    pypto.set_cube_tile_shapes([rows, rows], [near, 4 * near], [16, 16])
+    pypto.set_cube_tile_shapes([rows, rows], [near, 4 * near], [columns, columns])
 
 
 def for_whole_rows(width: int) -> None:

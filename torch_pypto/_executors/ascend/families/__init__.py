@@ -9,6 +9,8 @@ from torch_pypto_kernels.ascend.spec import KernelSpec
 from ...._ops.contract import Contract, Sizes
 from ...._ops.operands import Operands
 
+Parameters = dict[str, Tensor]  # of a kernel, by name and in order
+
 
 class Family(Protocol):
     """A module of this package. `Lowering` sees to weights, norms and the dtype of indices."""
@@ -19,12 +21,10 @@ class Family(Protocol):
 
     def declines(self, contract: Contract, call: Operands) -> str | None: ...
 
-    def step_tensors(self, contract: Contract, call: Operands, tokens: int) -> dict[str, Tensor]:
+    def step_tensors(self, contract: Contract, call: Operands, tokens: int) -> Parameters:
         """The parameters that are the same for all of a step's layers with this signature."""
 
-    def layer_tensors(
-        self, contract: Contract, call: Operands, tensors: Mapping[str, Tensor]
-    ) -> dict[str, Tensor]:
+    def layer_tensors(self, contract: Contract, call: Operands, tensors: Parameters) -> Parameters:
         """What is to be added to or changed in `tensors`, the parameters so far."""
 
     def spec(

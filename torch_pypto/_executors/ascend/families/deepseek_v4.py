@@ -1,7 +1,5 @@
 """The arguments of DeepSeek V4's ops as the PyPTO kernels take them."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 from torch_pypto_kernels.ascend.deepseek_v4.spec import Mixing, V4Spec, head_parts
@@ -15,7 +13,7 @@ from ...._ops.paged_rows import capacity, sequence_of_tokens, slots_of
 from ...._runtime.shared import STEP_TENSORS
 from .. import paged_rows
 from ..buckets import padded, padded_count
-from . import moe
+from . import Parameters, moe
 
 _CACHES = HYPER_ATTENTION.written
 _BY_REAL_TOKEN = (
@@ -76,7 +74,7 @@ def _signed(sin: Tensor) -> Tensor:
     return torch.stack([-sin[:, ::2], sin[:, 1::2]], 2).flatten(1)
 
 
-def _window_tensors(call: Operands, sequences: Tensor, rows: int) -> dict[str, Tensor]:
+def _window_tensors(call: Operands, sequences: Tensor, rows: int) -> Parameters:
     back = torch.arange(selection_width(call.window), device=sequences.device)
     at = call.lengths[:, None] - 1 - back
     elements = torch.arange(call.cos.shape[1], dtype=torch.int32, device=at.device)
@@ -96,7 +94,7 @@ def _window_tensors(call: Operands, sequences: Tensor, rows: int) -> dict[str, T
 
 def _compressor_tensors(
     call: Operands, compressor: Compressor, sequences: Tensor, rows: int
-) -> dict[str, Tensor]:
+) -> Parameters:
     counts, entry_table, rate = call.counts, call.entry_table, len(compressor.offsets)
     states, entries = compressor.state_cache, compressor.entry_cache
     at = call.state_lengths[:, None] + torch.arange(-2 * rate, 0, device=sequences.device)
@@ -115,7 +113,7 @@ def _compressor_tensors(
     return found if call.index_entry_cache is None else found | {"positions": positions}
 
 
-def step_tensors(contract: Contract, call: Operands, tokens: int) -> dict[str, Tensor]:
+def step_tensors(contract: Contract, call: Operands, tokens: int) -> Parameters:
     """Every row of a cache that these name lies within it, whatever the call's indices."""
     if contract is not HYPER_ATTENTION:
         return moe.step_tensors(contract, call, tokens) if contract is HYPER_MOE else {}
@@ -126,9 +124,7 @@ def step_tensors(contract: Contract, call: Operands, tokens: int) -> dict[str, T
     return found
 
 
-def layer_tensors(
-    contract: Contract, call: Operands, tensors: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def layer_tensors(contract: Contract, call: Operands, tensors: Parameters) -> Parameters:
     found = {name: tensors[name].flatten(1) for name in ("streams", "out")}
     found |= {"mix_base": call.mix_base[None], "mix_scale": call.mix_scale[None]}
     if contract is HYPER_MOE:

@@ -1,7 +1,5 @@
 """The arguments of a decoder layer's ops as the PyPTO kernels take them."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 from torch_pypto_kernels.ascend.gqa.spec import GqaSpec
@@ -17,6 +15,7 @@ from ...._ops.families.gqa import (
 )
 from ...._ops.operands import Operands
 from ..buckets import padded, padded_count
+from . import Parameters
 
 REPLACED = ("query_starts",)
 BY_TOKEN = ("hidden", "attended", "query", "cos", "sin", "slots")
@@ -84,7 +83,7 @@ def _query_tiles(query_starts: Tensor, lengths: Tensor) -> Tensor:
     return torch.stack([sequence, first, live, seen.amin(1), seen.amax(1)], 1)
 
 
-def step_tensors(contract: Contract, call: Operands, tokens: int) -> dict[str, Tensor]:
+def step_tensors(contract: Contract, call: Operands, tokens: int) -> Parameters:
     found, rows = {}, padded_count(tokens)
     if contract in _WRITING:
         found["cos"], found["sin"] = (padded(x, rows)[:, None] for x in (call.cos, call.sin))
@@ -102,9 +101,7 @@ def step_tensors(contract: Contract, call: Operands, tokens: int) -> dict[str, T
     return found
 
 
-def layer_tensors(
-    contract: Contract, call: Operands, tensors: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def layer_tensors(contract: Contract, call: Operands, tensors: Parameters) -> Parameters:
     if contract not in _PAGED:
         return {}
     found, (_, _, kv_heads, head_dim) = {}, call.key_cache.shape

@@ -1,7 +1,5 @@
 """The arguments of latent attention's ops as the PyPTO kernels take them."""
 
-from collections.abc import Mapping
-
 import torch
 from torch import Tensor
 from torch_pypto_kernels.ascend.mla.spec import MlaSpec
@@ -14,6 +12,7 @@ from ...._ops.paged_rows import sequence_of_tokens
 from ...._runtime.shared import STEP_TENSORS
 from .. import paged_rows
 from ..buckets import padded, padded_count
+from . import Parameters
 
 _CACHES = ("latent_cache", "rope_cache", "index_cache")
 _CHOICES = ("selected", "index_slots", "index_lengths", "index_mask", "index_positions")
@@ -66,7 +65,7 @@ def declines(contract: Contract, call: Operands) -> str | None:
     return None
 
 
-def step_tensors(contract: Contract, call: Operands, tokens: int) -> dict[str, Tensor]:
+def step_tensors(contract: Contract, call: Operands, tokens: int) -> Parameters:
     found, cache, rows = {}, _cache(call), padded_count(tokens)
     if contract is not LATENT_ATTENTION:
         found["slots"] = paged_rows.written_rows(call.slots, cache, rows)
@@ -86,9 +85,7 @@ def step_tensors(contract: Contract, call: Operands, tokens: int) -> dict[str, T
     return found
 
 
-def _index_tensors(
-    contract: Contract, call: Operands, step: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def _index_tensors(contract: Contract, call: Operands, step: Parameters) -> Parameters:
     found, cache, at = {}, _cache(call), step["positions"]
     context = at.shape[1]
     if call.index_slots is not None:
@@ -111,9 +108,7 @@ def _index_tensors(
     return found
 
 
-def layer_tensors(
-    contract: Contract, call: Operands, tensors: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def layer_tensors(contract: Contract, call: Operands, tensors: Parameters) -> Parameters:
     found = {name: tensors[name].flatten(0, 1) for name in _CACHES if name in tensors}
     if call.index_cache is not None:
         found |= _index_tensors(contract, call, tensors)

@@ -1,15 +1,13 @@
 """The arguments of a mixture of experts as the PyPTO kernels take them."""
 
-from collections.abc import Mapping
-
 import torch
-from torch import Tensor
 from torch_pypto_kernels.ascend.moe.spec import MoeSpec, Routing
 from torch_pypto_kernels.ascend.spec import KernelSpec
 
 from ...._ops.contract import Contract, Sizes
 from ...._ops.operands import Operands
 from ..buckets import padded_count
+from . import Parameters
 
 REPLACED = ()
 BY_TOKEN = ("hidden", "attended", "real", "chosen")
@@ -24,15 +22,13 @@ def declines(contract: Contract, call: Operands) -> str | None:
     return None
 
 
-def step_tensors(contract: Contract, call: Operands, tokens: int) -> dict[str, Tensor]:
+def step_tensors(contract: Contract, call: Operands, tokens: int) -> Parameters:
     rows = torch.arange(padded_count(tokens), device=call.first().device)
     real = (rows < tokens).float()[:, None]
     return {"real": real, "count": real[:tokens, 0]}
 
 
-def layer_tensors(
-    contract: Contract, call: Operands, tensors: Mapping[str, Tensor]
-) -> dict[str, Tensor]:
+def layer_tensors(contract: Contract, call: Operands, tensors: Parameters) -> Parameters:
     return {} if call.choice_bias is None else {"choice_bias": call.choice_bias[None]}
 
 
