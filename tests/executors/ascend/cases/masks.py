@@ -7,8 +7,8 @@ from tests.executors.ascend.cases import deepseek as on_card
 from tests.executors.ascend.stand_in import device
 from tests.executors.ascend.stand_in.inputs import twins
 from tests.executors.ascend.stand_in.plugin import CARD, no_waiting
-from tests.helpers import deepseek, models
-from torch_pypto import FusionWarning, PagedCache, patch
+from tests.helpers import models
+from torch_pypto import FusionError, PagedCache
 
 pytestmark = pytest.mark.uncompiled
 
@@ -59,19 +59,11 @@ def test_a_loop_waits_neither_for_a_mask_on_the_host_nor_without_padding(mask, p
 
 @pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
 def test_a_decode_step_that_hides_a_token_from_an_indexer(family):
-    plain, model = on_card.twins(family)
-    model.set_experts_implementation("batched_mm")  # the stand-in has no histogram of integers
-    mask = torch.ones_like(IDS)
-    mask[1, 3:6] = 0
-
-    def run(model, cache=None):
-        ids = IDS.to(model.device)
-        cache = model(ids[:, :8], cache=cache).cache
-        return model(ids[:, 8:], mask.to(model.device), cache=cache).logits.float().cpu()
-
-    with pytest.warns(FusionWarning, match="hides a cached token"):
-        actual = run(patch(model), PagedCache())
-    deepseek.assert_right(actual, plain, run)
+    """What the unfused layers then give is tested on the host."""
+    model, cache, ids, mask = on_card.twins(family)[1], PagedCache(), IDS.to(CARD), MASK.to(CARD)
+    model(ids[:, :8], cache=cache)
+    with pytest.raises(FusionError, match="hides a cached token"):
+        model(ids[:, 8:], mask, cache=cache)
 
 
 def test_a_static_cache_whose_layers_hold_different_counts(ran):
