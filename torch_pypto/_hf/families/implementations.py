@@ -22,7 +22,7 @@ _ATTENTION = {
     **dict.fromkeys(FLASH, ("flash_attention", "flash_attention_forward")),
 }
 _EXPERTS = ("auto", "grouped_mm", "batched_mm")
-DENSE_LAYERS = (
+UNPAGED_LAYERS = (
     cache_utils.DynamicLayer,
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.StaticLayer,
@@ -42,7 +42,7 @@ def _unknown(what: str, name: str) -> DeclinedError:
 def attention(name: str, watch: Watch) -> list[Code]:
     """What runs between a layer's projections: the attention function, and the cache's update."""
     function = _registered(modeling_utils.ALL_ATTENTION_FUNCTIONS, name, watch)
-    kinds = cache_utils.DynamicCache, cache_utils.StaticCache, *DENSE_LAYERS
+    kinds = cache_utils.DynamicCache, cache_utils.StaticCache, *UNPAGED_LAYERS
     codes = [provenance.of_class(x, "update", "get_seq_length", "get_mask_sizes") for x in kinds]
     if name == "eager" and function is None:  # the modeling module's own
         return codes

@@ -14,7 +14,7 @@ from ..._ops.checks import MODEL_DTYPES
 from ..._runtime.errors import Reason, Refusal
 from .. import compat
 from ..cache import PagedCache
-from ..families.implementations import DENSE_LAYERS, MASKED
+from ..families.implementations import MASKED, UNPAGED_LAYERS
 from ..families.layer import Layer
 
 _GLOBAL_HOOKS = (
@@ -112,7 +112,7 @@ def of_cache(cache: Any, layer: Layer) -> Refusal | None:
         return None
     held = compat.cache_layer(cache, layer.index)
     kind = cache.layer_class_to_replicate if held is None else type(held)
-    if kind not in DENSE_LAYERS or cache.offloading:
+    if kind not in UNPAGED_LAYERS or cache.offloading:
         what = "an offloaded cache" if cache.offloading else f"a {getattr(kind, '__name__', kind)}"
         return Refusal(Reason.CACHE, f"{what} cannot be written in place: use a PagedCache")
     if held is not None and "update" in vars(held):
