@@ -56,8 +56,8 @@ def _forward(write: Node, sharing: dict[int | None, list[Node]]) -> None:
     aliases = [node for node in sharing[nodes.storage(target)] if node < write]
     private = all(node.op == "call_function" for node in (source, *aliases))
     unseen = all(user <= write for alias in aliases for user in alias.users)
-    dense = all(nodes.value(node).is_contiguous() for node in (target, source))
-    if private and unseen and dense and sharing[nodes.storage(source)] == [source]:
+    contiguous = all(nodes.value(node).is_contiguous() for node in (target, source))
+    if private and unseen and contiguous and sharing[nodes.storage(source)] == [source]:
         source.meta["val"] = nodes.value(write)  # whose memory the later views share
         write.replace_all_uses_with(source)
         write.graph.erase_node(write)

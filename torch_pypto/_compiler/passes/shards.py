@@ -31,22 +31,22 @@ def _example(node: Node) -> Any:
     return node.meta.get("example_value")
 
 
-def _stretches(graph: Graph, meshes: dict[Node, Any]) -> Iterator[list[Node]]:
+def _spans(graph: Graph, meshes: dict[Node, Any]) -> Iterator[list[Node]]:
     """Each runs from a node that takes or makes a DTensor until all that it made are used."""
-    stretch, awaited = list[Node](), set[Node]()
+    span, awaited = list[Node](), set[Node]()
     for node in list(graph.nodes):
         tensors = (node, *node.all_input_nodes)
         touches = any(_is_split(_example(each)) or each in meshes for each in tensors)
-        if node.op == "placeholder" or not (touches or stretch):
+        if node.op == "placeholder" or not (touches or span):
             continue
         if node.op == "output":
             raise NotImplementedError("it returns a DTensor")
-        stretch.append(node)
+        span.append(node)
         awaited.discard(node)
         awaited.update(node.users if _is_split(_example(node)) else ())
         if not awaited:
-            yield stretch
-            stretch = []
+            yield span
+            span = []
 
 
 def _traced(part: GraphModule, examples: list[Any]) -> GraphModule:
@@ -65,27 +65,27 @@ def _traced(part: GraphModule, examples: list[Any]) -> GraphModule:
         return make_fx(lambda *args: part(*map(whole, args, examples)))(*inputs)
 
 
-def _replace(module: GraphModule, stretch: list[Node], meshes: dict[Node, Any]) -> None:
-    graph, part, inside = module.graph, Graph(), set(stretch)
-    reads = dict.fromkeys(arg for node in stretch for arg in node.all_input_nodes)
+def _replace(module: GraphModule, span: list[Node], meshes: dict[Node, Any]) -> None:
+    graph, part, inside = module.graph, Graph(), set(span)
+    reads = dict.fromkeys(arg for node in span for arg in node.all_input_nodes)
     inputs = [arg for arg in reads if arg not in inside]
-    results = [node for node in stretch if not inside.issuperset(node.users)]
+    results = [node for node in span if not inside.issuperset(node.users)]
     copies = {node: part.placeholder(node.name) for node in inputs}
-    for node in stretch:
+    for node in span:
         copies[node] = part.node_copy(node, copies.__getitem__)
     part.output([copies[node] for node in results])
     examples = [meshes.get(node, _example(node)) for node in inputs]
     lowered = _traced(GraphModule(module, part), examples)
     for node in (node for node in lowered.graph.nodes if node.op == "get_attr"):
-        constant, node.target = getattr(lowered, node.target), f"{stretch[0].name}_{node.target}"
+        constant, node.target = getattr(lowered, node.target), f"{span[0].name}_{node.target}"
         setattr(module, node.target, constant)
     given = dict(zip(lowered.graph.find_nodes(op="placeholder"), inputs, strict=True))
-    with graph.inserting_before(stretch[0]):
+    with graph.inserting_before(span[0]):
         made: Any = graph.graph_copy(lowered.graph, given)
     for old, new in zip(results, made, strict=True):
         new.meta["example_value"] = _example(old)
         old.replace_all_uses_with(new)
-    for node in reversed(stretch):
+    for node in reversed(span):
         graph.erase_node(node)
 
 
@@ -93,11 +93,11 @@ def lower(module: GraphModule, examples: Sequence[Any]) -> None:
     """Changes Dynamo's graph in place, to take `local` inputs."""
     inputs = zip(module.graph.find_nodes(op="placeholder"), examples, strict=True)
     meshes = {node: example for node, example in inputs if _is_mesh(example)}
-    stretches = list(_stretches(module.graph, meshes))
-    weights = [each for each in stretches if [node.target for node in each] == ["to_local"]]
-    for stretch in stretches:
-        if stretch not in weights:
-            _replace(module, stretch, meshes)
+    spans = list(_spans(module.graph, meshes))
+    weights = [each for each in spans if [node.target for node in each] == ["to_local"]]
+    for span in spans:
+        if span not in weights:
+            _replace(module, span, meshes)
     for (node,) in weights:
         node.replace_all_uses_with(node.all_input_nodes[0])
         module.graph.erase_node(node)

@@ -1,4 +1,4 @@
-"""Composes primitives into the stages of a dense layer."""
+"""Composes primitives into the stages of a layer."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
