@@ -9,26 +9,21 @@ namespace {
 
 using Byte = std::uint8_t;
 
-// The first kLanes of `values`.
-template <class V, class T>
-ALWAYS_INLINE V lanes_of(const T (&values)[16]) {
-  return read<V>(values);
-}
-
 ALWAYS_INLINE Vec as_floats(Bits whole) { return __builtin_convertvector(Ints(whole), Vec); }
 
-// A four-bit code in the lowest bits of each lane, with other codes above it.
+// A four-bit code in the lowest bits of each lane, perhaps with other codes above it.
 ALWAYS_INLINE Bits load_nibbles(const Byte* from) {
-  constexpr std::uint32_t kShifts[] = {0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28};
 #if defined(__AVX512F__)
   const Bits words = Bits(_mm512_mask_set1_epi32(_mm512_set1_epi32(read<std::int32_t>(from)),
                                                  0xff00, read<std::int32_t>(from + 4)));
+  return words >> Bits{0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28};
 #elif defined(__AVX2__)
-  const Bits words = Bits{} + read<std::uint32_t>(from);
+  return (Bits{} + read<std::uint32_t>(from)) >> Bits{0, 4, 8, 12, 16, 20, 24, 28};
 #else
-  const Bits words = Bits{} + read<std::uint16_t>(from);
+  // SSE2 shifts all lanes alike, but multiplies them apart.
+  using Halves = std::uint16_t __attribute__((vector_size(16)));
+  return Bits((Halves{} + read<std::uint16_t>(from)) * Halves{4096, 0, 256, 0, 16, 0, 1, 0}) >> 12;
 #endif
-  return words >> lanes_of<Bits>(kShifts);
 }
 
 // GCC 12 widens a generic vector of bytes one byte at a time.
@@ -37,6 +32,9 @@ ALWAYS_INLINE Bits load_bytes(const Byte* from) {
   return Bits(_mm512_cvtepu8_epi32(read<__m128i>(from)));
 #elif defined(__AVX2__)
   return Bits(_mm256_cvtepu8_epi32(__m128i{read<long long>(from)}));
+#elif defined(__SSE2__)
+  const __m128i bytes = _mm_cvtsi32_si128(read<int>(from));
+  return Bits(_mm_unpacklo_epi16(_mm_unpacklo_epi8(bytes, __m128i{}), __m128i{}));
 #else
   return (Bits{} + read<std::uint32_t>(from)) >> Bits{0, 8, 16, 24} & 0xff;
 #endif
@@ -103,10 +101,10 @@ struct Fp4 {
   ALWAYS_INLINE Vec operator()(const Byte* from) const {
     const Bits codes = load_nibbles(from);
 #if defined(__AVX512F__)
-    return _mm512_permutexvar_ps(__m512i(codes), lanes_of<Vec>(kLevels) * scale);
+    return _mm512_permutexvar_ps(__m512i(codes), load(kLevels) * scale);
 #elif defined(__AVX2__)
     // The sign comes with the code's other three bits, which the table holds so as to cancel them.
-    const Bits table = Bits(lanes_of<Vec>(kLevels) * scale) ^ Bits { 0, 1, 2, 3, 4, 5, 6, 7 } << 28;
+    const Bits table = Bits(load(kLevels) * scale) ^ Bits { 0, 1, 2, 3, 4, 5, 6, 7 } << 28;
     return Vec(Bits(_mm256_permutevar8x32_ps(Vec(table), __m256i(codes))) ^ codes << 28);
 #else
     // Read as normal numbers, the two subnormal codes are 0.5 and 0.75.

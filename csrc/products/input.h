@@ -29,20 +29,9 @@ class Input {
 
   // Every form is rounded to the model's dtype, except int8's. An expert's order lies
   // `order_offset` after that of the first one, which is the reader.
-  NEVER_INLINE void fill(Index index, const float* x, Index order_offset = 0) const {
-    for (int i = 0; i < orders_; ++i) {
-      gather(ordered_[i].rows.from_row(index), x, ordered_[i].order + order_offset);
-    }
-    if (form(Dtype::kInt8).stride) packed<Int8>(Dtype::kInt8).quantize(index, x, width_);
-    with_type(model_, [&](auto element) {
-      if (interleaved_.tokens) interleaved_.fill<decltype(element)>(index, x, width_);
-      if (form(model_).stride) packed<decltype(element)>(model_).fill(index, x, width_);
-    });
-    if (model_ != Dtype::kFloat32 && form(Dtype::kFloat32).stride) {
-      const Packed<float> wide = packed<float>(Dtype::kFloat32).from_row(index);
-      wide.fill(0, x, width_);
-      round_row(reinterpret_cast<float*>(wide.blocks), width_, model_);
-    }
+  void fill(Index index, const float* x, Index order_offset = 0) const {
+    fill_forms(index, x);
+    if (orders_) fill_ordered(index, x, order_offset);
   }
 
   bool is_interleaved(const Weight& reader) const {
@@ -84,12 +73,31 @@ class Input {
     return i;
   }
 
+  NEVER_INLINE void fill_forms(Index index, const float* x) const {
+    if (form(Dtype::kInt8).stride) packed<Int8>(Dtype::kInt8).quantize(index, x, width_);
+    with_type(model_, [&](auto element) {
+      if (interleaved_.tokens) interleaved_.fill<decltype(element)>(index, x, width_);
+      if (form(model_).stride) packed<decltype(element)>(model_).fill(index, x, width_);
+    });
+    if (model_ != Dtype::kFloat32 && form(Dtype::kFloat32).stride) {
+      const Packed<float> wide = packed<float>(Dtype::kFloat32).from_row(index);
+      wide.fill(0, x, width_);
+      round_row(reinterpret_cast<float*>(wide.blocks), width_, model_);
+    }
+  }
+
   // An entry that names no input counts as the nearest one that does.
-  void gather(Packed<float> row, const float* x, const std::int32_t* order) const {
-    row.blocks[(width_ - 1) / kBlock].pair = Pair{};
-    float* to = reinterpret_cast<float*>(row.blocks);
-    for (Index i = 0; i < width_; ++i) to[i] = x[smaller<Index>(larger(order[i], 0), width_ - 1)];
-    round_row(to, width_, model_);
+  NEVER_INLINE void fill_ordered(Index index, const float* x, Index order_offset) const {
+    for (int i = 0; i < orders_; ++i) {
+      const std::int32_t* order = ordered_[i].order + order_offset;
+      Block<float>* blocks = ordered_[i].rows.from_row(index).blocks;
+      blocks[(width_ - 1) / kBlock].pair = Pair{};
+      float* to = reinterpret_cast<float*>(blocks);
+      for (Index at = 0; at < width_; ++at) {
+        to[at] = x[smaller<Index>(larger(order[at], 0), width_ - 1)];
+      }
+      round_row(to, width_, model_);
+    }
   }
 
   Dtype dtype_for(const Weight& reader) const { return traits(reader).input_dtype(reader, model_); }

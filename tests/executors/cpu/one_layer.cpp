@@ -1,4 +1,5 @@
-// Runs a made-up prefill layer in each dtype on the portable kernels, and prints the results.
+// Runs a made-up prefill layer in each dtype, and a projection in each grouped format, on the
+// portable kernels, and prints the results.
 #include <cmath>
 #include <cstdio>
 #include <deque>
@@ -30,6 +31,16 @@ Weight weight(Index outputs, Index inputs) {
 }
 
 template <class T>
+void run_and_print(const Call& call) {
+  const Call* calls[] = {&call};
+  run(calls, 1, 2);
+  for (Index i = 0; i < call.out.rows * call.out.cols; ++i) {
+    std::printf("%.9g ", load(row<T>(call.out, 0) + i, 1)[0]);
+  }
+  std::printf("\n");
+}
+
+template <class T>
 void print_layer() {
   constexpr Index kTokens = 7, kHidden = 50, kHeads = 6, kHeadDim = 22, kInner = 77, kPage = 40;
   const Index slots[] = {33, 34, 35, 36, 37, 38, 39}, lengths[] = {34, 35, 36, 37, 38, 39, 40};
@@ -48,16 +59,29 @@ void print_layer() {
     *cache = {wave<T>(kPage, 2 * kHeadDim, 1).data, 0, 2 * kHeadDim, kHeadDim, kHeadDim, kDtype<T>};
   }
   call.paging = {slots, lengths, zeros, zeros, 1, kPage, 0};
-  const Call* calls[] = {&call};
-  run(calls, 1, 2);
-  for (Index i = 0; i < kTokens * kHidden; ++i) {
-    std::printf("%.9g ", load(row<T>(call.out, 0) + i, 1)[0]);
-  }
-  std::printf("\n");
+  run_and_print<T>(call);
+}
+
+void print_projection(Format format, Index tokens) {
+  constexpr Index kOutputs = 11, kInputs = 96, kGroups = 2;
+  const Index width = kInputs / kFormatLayouts[int(format)].per_element;
+  const bool has_zero = format == Format::kUint4 || format == Format::kUint8;
+  std::vector<Byte> codes(kOutputs * width);
+  for (std::size_t i = 0; i < codes.size(); ++i) codes[i] = 37 * i;
+  Call call{Kernel::kLinear, {}, Dtype::kFloat32, tokens};
+  call.hidden = wave<float>(tokens, kInputs, 1);
+  call.out = wave<float>(tokens, kOutputs, 1);
+  call.linear = {format, kOutputs, kInputs, {codes.data(), kOutputs, width, width, Dtype::kInt8}};
+  call.linear.scale = wave<Float16>(kOutputs, kGroups * (1 + has_zero), 1);
+  run_and_print<float>(call);
 }
 
 int main() {
   print_layer<float>();
   print_layer<BFloat16>();
   print_layer<Float16>();
+  for (Format format :
+       {Format::kFp8, Format::kFp4, Format::kInt4, Format::kUint4, Format::kUint8}) {
+    for (Index tokens : {1, 5}) print_projection(format, tokens);
+  }
 }

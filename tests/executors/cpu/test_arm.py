@@ -24,9 +24,9 @@ def results(program, compiler, *runner):
 
 @pytest.mark.slow
 @pytest.mark.skipif(not all(map(shutil.which, (COMPILER, EMULATOR))), reason="needs Arm tools")
-def test_a_layer_under_emulation(tmp_path):
+def test_a_layer_and_each_format_under_emulation(tmp_path):
     there, here = results(tmp_path / "arm", COMPILER, EMULATOR), results(tmp_path / "own", "g++")
-    dtypes = torch.float32, torch.bfloat16, torch.float16
+    dtypes = torch.float32, torch.bfloat16, torch.float16, *[torch.float32] * 10
     for dtype, actual, expected in zip(dtypes, there, here, strict=True):
         assert expected.std() > 1
         assert error(actual, expected) <= TOLERANCE[dtype]
