@@ -172,6 +172,7 @@ def test_memory_does_not_grow_with_the_checkpoint(cli):
         }
         save_file(own, source / f"{layer}.safetensors")
         places |= dict.fromkeys(own, f"{layer}.safetensors")
+    (source / "model.safetensors").unlink()
     (source / "model.safetensors.index.json").write_text(json.dumps({"weight_map": places}))
     edit_json(source / "config.json", lambda x: x.update(num_hidden_layers=40, layer_types=None))
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak again

@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from safetensors import SafetensorError
 from torch import Tensor, nn
+from torch.utils.dlpack import from_dlpack
 from transformers import PreTrainedModel
 
 from ..._ops.weights import FLOAT, FORMATS, Weight, expert
@@ -57,7 +58,7 @@ def _check_fits_the_format(model: Any, state: State) -> None:
 
 def _alias(view: Tensor) -> Tensor:
     """transformers would copy all tensors that share a storage, and so hold the experts twice."""
-    return torch.from_dlpack(view) if view.is_cpu else view
+    return from_dlpack(view) if view.is_cpu else view
 
 
 def _take(state: State, module: nn.Module, owner: str, name: str) -> Weight:
