@@ -48,7 +48,7 @@ def patch(
     settings = Settings(executor, strict, replay.is_asked_by(mode))
     check_no_codes_as_floats(model)
     if any(hasattr(module, "quantization_scheme") for module in model.modules()):
-        detail = "compressed-tensors runs this model: load W8A8 with torch_pypto.from_pretrained"
+        detail = "compressed-tensors runs this model: load it with torch_pypto.from_pretrained"
         settings.refuse([Refusal(Reason.MODULE, detail)])
         return model
     decoders = list(filter(is_known_decoder, model.modules()))
