@@ -120,7 +120,7 @@ def test_transformers_reads_what_we_wrote(lm_head, tmp_path):
 
 def test_patch_points_away_from_transformers_reading(tmp_path):
     tiny_int8().save_pretrained(tmp_path)
-    with pytest.warns(FusionWarning, match="load W8A8 with torch_pypto.from_pretrained"):
+    with pytest.warns(FusionWarning, match="load it with torch_pypto.from_pretrained"):
         logits(patch(AutoModelForCausalLM.from_pretrained(tmp_path)))
 
 
