@@ -65,17 +65,15 @@ def test_latent_attention_by_heads_and_mixtures_by_experts(family, plan, experts
     deepseek.assert_right(split(plain, ops, plan | {"experts": experts}), plain, run)
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(
     ("plan", "dtype", "blocks"),
     [
-        (BY_EXPERTS, torch.float32, ["moe"]),
-        pytest.param(BY_EXPERTS, torch.bfloat16, ["moe"], marks=pytest.mark.thorough),
-        pytest.param({}, torch.float32, ["moe", "mlp"], marks=pytest.mark.thorough),
-        pytest.param(
-            BY_EXPERTS | {"tp_plan": {}}, torch.float32, ["moe", "mlp"], marks=pytest.mark.thorough
-        ),
+        pytest.param(BY_EXPERTS, torch.float32, ["moe"], id="fp32"),
+        pytest.param(BY_EXPERTS, torch.bfloat16, ["moe"], id="bf16"),
+        pytest.param({}, torch.float32, ["moe", "mlp"], id="only_shared"),
+        pytest.param(BY_EXPERTS | {"tp_plan": {}}, torch.float32, ["moe", "mlp"], id="only_routed"),
     ],
-    ids=str,
 )
 def test_hyper_connections_are_written_once_after_the_sum(plan, dtype, blocks, split):
     plain = deepseek.v4(deepseek.SLIDING, dtype=dtype)

@@ -1,0 +1,162 @@
+"""The published DeepSeek models, split by transformers' plans, as a rank's kernels get them.
+
+All weights are views of one buffer that is never touched, and no op is run.
+"""
+
+import pytest
+import torch
+import torch.distributed as dist
+import transformers
+from torch.distributed.tensor import DTensor
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from transformers.distributed import DistributedConfig
+
+import torch_pypto
+from tests.helpers.coded import codable
+from tests.helpers.models import forced_logits, prompts
+from torch_pypto._executors.ascend import sim
+from torch_pypto._ops.weights import INT8, Weight
+from torch_pypto._runtime import dispatch, events
+
+pytestmark = pytest.mark.slow
+thorough = pytest.mark.thorough
+
+CARD_BYTES = 64e9
+YARN = {"type": "yarn", "beta_fast": 32, "beta_slow": 1}
+COMMON = {
+    "vocab_size": 129280,
+    "n_routed_experts": 256,
+    "n_shared_experts": 1,
+    "moe_intermediate_size": 2048,
+    "qk_rope_head_dim": 64,
+    "index_n_heads": 64,
+    "index_head_dim": 128,
+}
+PUBLISHED = {
+    "deepseek_v4": {  # V4-Flash
+        "hidden_size": 4096,
+        "num_hidden_layers": 43,
+        "num_hash_layers": 3,
+        "compress_ratios": [0, 0, *[4, 128] * 20, 4, 0],
+        "num_attention_heads": 64,
+        "num_key_value_heads": 1,
+        "head_dim": 512,
+        "q_lora_rank": 1024,
+        "o_groups": 8,
+        "o_lora_rank": 1024,
+        "index_topk": 512,
+        "sliding_window": 128,
+        "num_experts_per_tok": 6,
+        "hc_mult": 4,
+        "hc_sinkhorn_iters": 20,
+        "max_position_embeddings": 1048576,
+        "rope_scaling": YARN | {"factor": 16, "original_max_position_embeddings": 65536},
+    },
+    "deepseek_v32": {
+        "hidden_size": 7168,
+        "num_hidden_layers": 61,
+        "first_k_dense_replace": 3,
+        "intermediate_size": 18432,
+        "num_attention_heads": 128,
+        "num_key_value_heads": 128,
+        "q_lora_rank": 1536,
+        "kv_lora_rank": 512,
+        "qk_nope_head_dim": 128,
+        "v_head_dim": 128,
+        "index_topk": 2048,
+        "num_experts_per_tok": 8,
+        "n_group": 8,
+        "topk_group": 4,
+        "max_position_embeddings": 163840,
+        "rope_scaling": YARN | {"factor": 40, "original_max_position_embeddings": 4096},
+    },
+}
+# A format, the inputs that share a scale (0 for a row), and the scales' dtype.
+ROWS = INT8, 0, torch.float32
+OPS = {
+    "deepseek_v4": {"hyper_attention", "hyper_moe_block", "hyper_write", "hyper_head", "lm_head"},
+    "deepseek_v32": {"mla_block", "mlp_block", "moe_block", "lm_head"},
+}
+
+
+def local(tensor):
+    return getattr(tensor, "_local_tensor", tensor)
+
+
+class Untouched:
+    def __init__(self):
+        self.buffer = torch.empty(2**31, dtype=torch.uint8)
+
+    def tensor(self, shape, dtype, like=None):
+        """Split over ranks as `like` is."""
+        own = self.buffer.view(dtype)[: torch.Size(shape).numel()].view(shape)
+        if not isinstance(like, DTensor):
+            return own
+        return DTensor.from_local(own, like.device_mesh, like.placements)
+
+    def weight(self, like, form, group, dtype):
+        *rows, inputs = local(like).shape
+        values = self.tensor([*rows, inputs // form.per_element], form.dtype, like)
+        return Weight(form, values, self.tensor([*rows, inputs // (group or inputs)], dtype))
+
+
+def shard(family, projections, experts, ranks):
+    config = transformers.AutoConfig.for_model(family, **COMMON | PUBLISHED[family])
+    with torch.device("meta"):
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    quantized = list(codable(model.model))
+    for _, module, twin in quantized:
+        module.__class__ = twin  # before a plan wraps its forward
+    plan, _, meshes = model.prepare_distribute_model(
+        DistributedConfig(tp_plan="auto", tp_size=ranks, ep_size=ranks)
+    )
+    model, memory = model.maybe_distribute_model(model, plan, meshes), Untouched()
+    for name, module, twin in quantized:
+        coding = experts if name.endswith(".experts") else projections
+        twin.hold(module, {x: memory.weight(getattr(module, x), *coding) for x in twin.WEIGHTS})
+    for module in model.modules():
+        for name, x in module.named_parameters(recurse=False):
+            if local(x).is_meta:
+                own = memory.tensor(local(x).shape, x.dtype, x)
+                module._parameters[name] = torch.nn.Parameter(own, requires_grad=False)
+        for name, x in module.named_buffers(recurse=False):
+            module._buffers[name] = torch.zeros_like(x, device="cpu")
+    return model.eval()
+
+
+@pytest.fixture
+def ranks(request):
+    """This process is the last of them, and its collectives do nothing."""
+    dist.init_process_group(
+        "fake", store=FakeStore(), rank=request.param - 1, world_size=request.param
+    )
+    yield request.param
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize(
+    ("family", "projections", "experts", "ranks"),
+    [
+        pytest.param("deepseek_v4", ROWS, ROWS, 8, id="v4-int8"),
+        pytest.param("deepseek_v32", ROWS, ROWS, 16, id="v32-int8", marks=thorough),
+    ],
+    indirect=["ranks"],
+)
+def test_the_kernels_take_every_op(family, projections, experts, ranks, ran):
+    model, declined = shard(family, projections, experts, ranks), set()
+    assert CARD_BYTES / 2 < sum(local(x).nbytes for x in model.parameters()) < CARD_BYTES
+
+    def ask(launch, run):
+        """`sim` has the checks of `ascend`, but for that of the card."""
+        contract, _, args = launch
+        if reason := sim.declines(contract, contract.bind(args)):
+            declined.add(f"{contract.name}: {reason}")
+        return dispatch.OPS[contract.name].fake(*args)
+
+    with events.intercept(ask):
+        torch_pypto.patch(model, "reference", strict=True)
+        forced_logits(model, *prompts(131, 20), 1, torch_pypto.PagedCache())
+    assert not declined
+    assert {op for op, _ in ran.launches} == OPS[family]
+    layers = sum(dispatch.OPS[op].contract.ends_layer for op, _ in ran.launches)
+    assert layers == 2 * model.config.num_hidden_layers
