@@ -13,6 +13,7 @@ HOST := setup.py $(filter csrc/%,$(NATIVE))
 TORCH_NPU := .venv/apart/torch-npu-2.13.0
 # Threads that spin while they wait would starve the other workers.
 PYTEST := OMP_WAIT_POLICY=passive TORCH_PYPTO_TEST_TORCH_NPU=$(abspath $(TORCH_NPU)) $(BIN)/python -m pytest -q
+STAND_IN := $(BIN)/python -m tests.executors.ascend.stand_in $(TORCH_NPU) -q -n $(JOBS) --dist worksteal
 # Both are imported as `triton`, so each has a folder of its own.
 TRITON := .venv/apart/triton-3.7.1
 TRITON_ASCEND := .venv/apart/triton-ascend-3.2.0
@@ -35,9 +36,9 @@ thorough: .venv/.dev $(TRITON)
 	$(INTERPRETED) $(PYTEST) -n $(JOBS) --dist worksteal -m "thorough and triton"
 
 emitted: .venv/.dev $(TORCH_NPU)
-	$(BIN)/python -m tests.executors.ascend.stand_in $(TORCH_NPU) -q -n $(JOBS) --dist worksteal \
-	    $(wildcard tests/executors/ascend/emitted/*.py)
-	$(BIN)/python -m tests.executors.ascend.stand_in $(TORCH_NPU) -q -n $(JOBS) --dist worksteal -m npu
+	$(STAND_IN) $(wildcard tests/executors/ascend/emitted/*.py)
+	$(STAND_IN) tests/executors/ascend/twenty_cores.py
+	$(STAND_IN) -m npu
 
 lint: .venv/.dev
 	$(BIN)/ruff check .

@@ -112,7 +112,7 @@ def test_an_equivalent_spelling_fuses(spelling, ran):
 @pytest.mark.parametrize(("spelling", "cause"), NEARLY.values(), ids=NEARLY)
 def test_a_near_miss_gives_eagers_result_and_a_reason(spelling, cause, ran):
     model = Decoder(**spelling)
-    with pytest.warns(FusionWarning, match=rf"({cause}).*tests/compiler/\w+\.py:\d+"):
+    with pytest.warns(FusionWarning, match=rf"({cause}).*tests/compiler/[\w/]+\.py:\d+"):
         actual = logits(model, torch.compile(model, backend="pypto"))
     assert_close_in_fp32(actual, logits(Decoder(**spelling)))
     assert ("decode_layer", "cpu") not in ran.launches

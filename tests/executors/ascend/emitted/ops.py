@@ -11,7 +11,6 @@ import torch
 
 from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, cases
 from tests.executors.ascend.kernels import test_hyper, test_int8, test_latent, test_tiles
-from tests.executors.ascend.stand_in import kernels
 from tests.helpers.calls import UNSPLIT, sample
 from tests.ops.cases.deepseek_v4 import COMPRESSED, HEAVY
 from tests.ops.cases.moe import MIXTURES
@@ -186,17 +185,6 @@ def test_the_quick_cases_have_every_op():
 @cases(QUICK, BUCKETS | INT8 | TILES)
 def test_matches_the_reference(contract, sample):
     assert_emitted_code_conforms(contract, sample)
-
-
-@pytest.mark.thorough
-@pytest.mark.parametrize("contract", WHOLE, ids=lambda contract: contract.name)
-def test_on_twenty_cube_cores(contract, chip):
-    chip("Ascend910B4", 20)
-    each = any_sample(contract, 3)
-    if contract is gqa.LM_HEAD:
-        each = replace(each, widths=replace(SMALL, vocab=11000))
-    assert_emitted_code_conforms(contract, each)
-    assert kernels.launches[-1].spec.cube_cores == 20
 
 
 @pytest.mark.thorough
