@@ -27,8 +27,9 @@ def split(ranks, tmp_path):
         for found, launches, collectives in outcomes:
             assert torch.equal(found, outcomes[0][0])
             assert launches == [(op, "cpu") for op in (*ops, "lm_head")]
-            # One each for the embedding and the LM head, which are split too.
-            assert collectives == sums * model.config.num_hidden_layers + 2
+            # One each for the embedding and the LM head, which a tensor plan splits too.
+            ends = 0 if plan and plan.get("tp_plan") == {} else 2
+            assert collectives == sums * model.config.num_hidden_layers + ends
         return outcomes[0][0]
 
     return logits
