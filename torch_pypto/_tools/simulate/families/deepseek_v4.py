@@ -128,12 +128,11 @@ class DeepseekV4:
 
     def workload(self, step: Step) -> Workload:
         if step.unfused or step.tp > 1:
-            raise ValueError("a DeepSeek V4 block is one kernel: it is neither unfused nor split")
+            raise ValueError("DeepSeek V4 is priced neither unfused nor split")
         blocks = {kind.name: self._attention(kind, step) for kind in self.types}
-        int8 = ("Of a V4 layer, only the experts are in int8.",) * step.int8
         if self.in_stages:
             (block,) = blocks.values()
-            return block._replace(notes=(*block.notes, *int8))
+            return block
         blocks["experts"] = experts = self._experts(step)
         notes = "A layer is one of the attention blocks, and then the experts.", _GATHERS
         return Workload(
@@ -141,7 +140,7 @@ class DeepseekV4:
             {name: sum(block.stage_bytes.values()) for name, block in blocks.items()},
             layers=1,
             head_bytes=0,
-            notes=(*notes, *experts.notes, *int8),
+            notes=(*notes, *experts.notes),
             whole=False,
             by_kernel=True,
         )
