@@ -177,5 +177,7 @@ def test_memory_does_not_grow_with_the_checkpoint(cli):
     edit_json(source / "config.json", lambda x: x.update(num_hidden_layers=40, layer_types=None))
     Path("/proc/self/clear_refs").write_text("5")  # starts the peak again
     before = _resident("VmRSS")
-    size = cli("quantize", source, "out", "--json").json["bytes"]
+    done = cli("quantize", source, "out", "--json")
+    assert done.status == 0, done.err
+    size = done.json["bytes"]
     assert size > 140e6 and _resident("VmHWM") - before < size / 3
