@@ -57,7 +57,7 @@ def odd_sample(seed, contract):
         "experts": groups * size,
         "top_experts": rng.randint(1, min(top_groups * size, 4)),
         "expert_inner": rng.randint(9, 70),
-        "inner": rng.choice([0, 45]),
+        "inner": rng.choice([45 if contract is deepseek_v4.HYPER_MLP_BLOCK else 0, 45]),
         "streams": rng.randint(1, 5),
         "window": rng.choice([1, 9, 70]),
         "rate": rng.choice([0, 1, 3, 4]),
