@@ -62,4 +62,7 @@ DECLINED = {
         "attention_block-*": "CANN's attention",
     }
 }
-THOROUGH = {"triton": ["*-packed_int8"]}
+# Triton has one product for all ops, so `int8_linear` and the LM head stand for them in CI.
+THOROUGH = {
+    "triton": ["*-packed_int8", "*_layer-in_*", "*_block-in_*", "qkv*-in_*", "output*-in_*"]
+}
