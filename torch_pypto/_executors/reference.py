@@ -14,7 +14,7 @@ def declines(contract: Contract, call: Operands) -> str | None:
 
 
 def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
-    device = getattr(call, contract.names[0]).device.type
+    device = call.first().device.type
 
     def run(args: Arguments) -> Tensor:
         if device == "cpu":

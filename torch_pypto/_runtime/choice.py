@@ -90,4 +90,4 @@ def choose(contract: Contract, call: Operands, refuse: Callable[[list[Refusal]],
         return name
 
     check_name(call.executor)
-    return fall_back(call.executor, getattr(call, contract.names[0]).device, ask, refuse)
+    return fall_back(call.executor, call.first().device, ask, refuse)
