@@ -41,6 +41,7 @@ class Op {
         if (definition.name == name) return definition;
       }
     }
+    if (name.rfind("delta", 0) == 0 || name == "attention_front") return {"", Kernel::kLinear, {}};
     schema_.unknown("this op");
   }
 

@@ -72,13 +72,29 @@ def _check_scalars(call: Operands) -> None:
             raise ValueError(f"{name} must be finite and is {value}")
 
 
+def _check_queries(call: Operands, axes: _Axes) -> None:
+    sizes, parts = axes.sizes, 1 + call.q_gated
+    if sizes["rope_dim"] % 2 or sizes["rope_dim"] > sizes["head_dim"]:
+        raise ValueError(
+            f"cos has {sizes['rope_dim']} columns, and RoPE needs an even number, up to "
+            f"key_cache's head_dim of {sizes['head_dim']}"
+        )
+    axes.define("q_width", sizes["q_rows"] // parts, "q_weight")
+    if sizes["q_rows"] != parts * sizes["q_width"]:
+        raise ValueError(
+            f"q_weight has {sizes['q_rows']} rows, and with q_gated={call.q_gated} needs "
+            f"{parts * sizes['q_width']}, since {axes.origins['q_width']} has {sizes['q_width']} "
+            "query features"
+        )
+
+
 def _check_heads(call: Operands, axes: _Axes) -> None:
     sizes = axes.sizes
     kv_heads, head_dim = sizes["kv_heads"], sizes["head_dim"]
     if call.query is not None:
         axes.define("q_width", sizes["heads"] * head_dim, "query")
-    elif head_dim % 2:
-        raise ValueError(f"key_cache has head_dim {head_dim}, and RoPE needs an even one")
+    else:
+        _check_queries(call, axes)
     if sizes["q_width"] % (kv_heads * head_dim):
         raise ValueError(
             f"{axes.origins['q_width']} has {sizes['q_width']} query features, which is not a "
@@ -106,6 +122,7 @@ def check_tangents(call: Operands) -> None:
 def check(contract: Contract, call: Operands) -> Sizes:
     """Returns the size of every axis, or raises a ValueError that names the argument."""
     tensors, axes = call.tensors(), _Axes()
+    axes.define("1", 1, "any call")
     for name in contract.required.split():
         if name in SPECS and name not in tensors:
             raise ValueError(f"{name} must be a tensor and is None")
@@ -122,13 +139,12 @@ def check(contract: Contract, call: Operands) -> Sizes:
     if "key_cache" in tensors:
         axes.match("key_cache", call.key_cache)
         axes.define("kv_width", axes.sizes["kv_heads"] * axes.sizes["head_dim"], "key_cache")
-        axes.define("rope_dim", axes.sizes["head_dim"], "key_cache")
     if call.query_starts is None:
         axes.define("sequences", axes.sizes["tokens"], f"{contract.names[0]}, one token each")
     for name, tensor in tensors.items():
         if SPECS[name].axes:
             axes.match(name, tensor, coded[name].format.per_element if name in coded else 1)
-        if name == "block_table":
+        if name in ("block_table", "states_from"):
             axes.define("sequences+1", axes.sizes["sequences"] + 1, name)
     for name, each in weights.items():
         each.format.check(name, each)

@@ -19,7 +19,7 @@ _SCALARS = {float: "float", float | None: "float?", int: "int", bool: "bool", st
 
 @dataclass(frozen=True, eq=False)
 class Contract:
-    """A released schema only grows at the end of `optional`, so that old calls keep working."""
+    """A released schema only grows at the end of `later`, so that old calls keep working."""
 
     name: str
     required: str
@@ -35,14 +35,16 @@ class Contract:
     chained: int = 2
     # PyTorch allows a schema 64 arguments, so not every op has room for its weights' `order`.
     takes_orders: bool = True
+    # Optional arguments that follow those for the weights' formats.
+    later: str = ""
 
     @cached_property
     def names(self) -> tuple[str, ...]:
-        """A weight that may have a scale may be in any format, whose other tensors come last."""
+        """A weight that may have a scale may be in any format, whose other tensors follow."""
         listed = (*self.required.split(), *self.optional.split())
         weights = [PROJECTION_OF[name] for name in listed if name.endswith("_weight_scale")]
         ends = "_weight_format", *["_weight_order"] * self.takes_orders
-        return *listed, *(weight + end for end in ends for weight in weights)
+        return *listed, *(weight + end for end in ends for weight in weights), *self.later.split()
 
     @cached_property
     def defaults(self) -> Arguments:
@@ -52,7 +54,7 @@ class Contract:
     def written(self) -> tuple[str, ...]:
         """The arguments that the op writes in place, if they are given."""
         caches = [name for name in self.names if name in SPECS and SPECS[name].alias]
-        return tuple(caches) if "slots" in self.names else ()
+        return tuple(caches) if {"slots", "states_to"} & {*self.names} else ()
 
     @property
     def schema(self) -> str:

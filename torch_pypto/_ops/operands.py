@@ -122,6 +122,7 @@ class Operands(_Keywords, Generic[T]):
     query: T = _tensor("tokens heads head_dim")
     attended: T = _tensor("tokens q_width")
     eps: float = 1e-6
+    zero_centered: bool = False  # the layer's norms multiply by one more than their weights
     residual: bool = True
     executor: str = "auto"
 
@@ -138,7 +139,7 @@ class Operands(_Keywords, Generic[T]):
     # Grouped-query attention.
     attn_norm: T = _tensor("hidden")
     attn_norm_bias: T | None = _tensor("hidden")
-    q: Weight[T] = _weight("q_width hidden")
+    q: Weight[T] = _weight("q_rows hidden")
     k: Weight[T] = _weight("kv_width hidden")
     v: Weight[T] = _weight("kv_width hidden")
     o: Weight[T] = _weight("hidden q_width")
@@ -149,6 +150,7 @@ class Operands(_Keywords, Generic[T]):
     qk_eps: float | None = None
     scale: float | None = None
     interleaved: bool = False
+    q_gated: bool = False  # each head of `q` has its query's rows, and then its output gate's
 
     # The MLP, or a mixture's shared expert.
     mlp_norm: T = _tensor("hidden")
@@ -197,6 +199,7 @@ class Operands(_Keywords, Generic[T]):
     chosen: T | None = _indices("tokens top_experts")
     experts_in: Weight[T] = _weight("held 2*expert_inner hidden")
     experts_out: Weight[T] = _weight("held hidden expert_inner")
+    shared_gate: Weight[T] | None = _weight("1 hidden")
     top_experts: int = 0
     scoring: str = "softmax"
     normalize: bool = False
@@ -237,6 +240,23 @@ class Operands(_Keywords, Generic[T]):
     index_pool_norm: T = _tensor("index_dim", Kind.EITHER)
     index_state_cache: T = _tensor("state_pages state_page_size 2*index_pool_width", alias="f")
     index_entry_cache: T | None = _tensor("entry_pages entry_page_size index_dim", alias="g")
+
+    # Gated DeltaNet.
+    in_qkv: Weight[T] = _weight("in_qkv_width hidden")
+    in_z: Weight[T] | None = _weight("in_z_width hidden")
+    in_b: Weight[T] = _weight("in_b_width hidden")
+    in_a: Weight[T] | None = _weight("in_a_width hidden")
+    token_mask: T | None = _tensor("tokens", Kind.FLOAT32)
+    projected: T = _tensor("tokens projected_width")
+    conv_kernel: T = _tensor("channels taps")
+    a_log: T = _tensor("value_heads", Kind.EITHER)
+    dt_bias: T = _tensor("value_heads", Kind.EITHER)
+    gated_norm: T = _tensor("value_dim", Kind.EITHER)
+    conv_cache: T = _tensor("state_slots channels taps", alias="a")
+    recurrent_cache: T = _tensor("state_slots value_heads key_dim value_dim", Kind.FLOAT32, "b")
+    states_from: T = _indices("sequences")
+    states_to: T = _indices("sequences kept")
+    packed: bool = False
 
     def tensors(self) -> dict[str, Tensor]:
         """The tensors that are given, by the schema's names and in its order."""

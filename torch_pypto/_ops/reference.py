@@ -18,6 +18,15 @@ def rms_norm(x: Tensor, weight: Tensor | None, eps: float, bias: Tensor | None =
     return y if bias is None else y + bias
 
 
+def model_norm(
+    call: Operands, x: Tensor, weight: Tensor | None, eps: float, bias: Tensor | None = None
+) -> Tensor:
+    """The RMSNorms that `zero_centered` applies to."""
+    if call.zero_centered and weight is not None:
+        weight = weight.float() + 1
+    return rms_norm(x, weight, eps, bias)
+
+
 def project(call: Operands, weight: Weight, x: Tensor) -> Tensor:
     y = weight.format.multiply(x, weight, call.dtype())
     return y if weight.bias is None else y + weight.bias
@@ -49,7 +58,9 @@ def turn(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
 
 
 def rotate(x: Tensor, call: Operands) -> Tensor:
-    return turn(x, call.cos, call.sin, call.interleaved)
+    """As much of the start of each head as the tables are wide."""
+    turning, plain = x.tensor_split([call.cos.shape[1]], 2)
+    return torch.cat([turn(turning, call.cos, call.sin, call.interleaved), plain], 2)
 
 
 def write_cache(cache: Tensor, slots: Tensor, rows: Tensor) -> None:

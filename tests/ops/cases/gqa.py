@@ -22,6 +22,10 @@ INT8 = {
         norm_biases=True,
     )
 }
+# As Qwen3.5's attention is.
+GATED = Sample(Widths(128, 4, 2, 256, 96, 100), rope_dim=64, zero_centered=True, q_gated=True)
+STAGES |= {"gated": GATED}
+GATED_PREFILL = {"gated_ragged": replace(GATED, new_tokens=(70, 1, 5), biases=True)}
 CODED = in_each_format(replace(INT8["int8"], int8=()))
 # The stages share their pieces with the layers, so only these have every option.
 LAYERS = STAGES | {
@@ -37,6 +41,7 @@ A_BUCKET_AND_ONE_MORE = {
 }
 LONGER_THAN_A_CHUNK = Sample(Widths(64, 2, 1, 64, 64), contexts=(270, 9), new_tokens=(270, 3))
 BLOCKS = {
+    "gated": GATED,
     "ragged": Sample(),
     "fp32": Sample(dtype=torch.float32),
     "packed_int8": replace(PLAIN, biases=True, int8=PROJECTIONS),
@@ -46,9 +51,12 @@ BLOCKS = {
 
 SAMPLES = {
     gqa.DECODE_LAYER: LAYERS | A_BUCKET_AND_ONE_MORE,
-    gqa.PREFILL_LAYER: LAYERS | {"long": LONGER_THAN_A_CHUNK},
+    gqa.PREFILL_LAYER: LAYERS
+    | {"gated": GATED_PREFILL["gated_ragged"]}
+    | {"long": LONGER_THAN_A_CHUNK},
     gqa.QKV_ROPE_CACHE: STAGES | CODED | INT8,
     gqa.PAGED_ATTENTION: STAGES,
+    gqa.ATTENTION_FRONT: GATED_PREFILL | BLOCKS,
     gqa.OUTPUT_MLP: STAGES | CODED | INT8,
     gqa.LM_HEAD: STAGES | CODED | INT8,
     gqa.INT8_LINEAR: STAGES | CODED,
@@ -59,7 +67,7 @@ DECLINED = {
     "ascend-cann": {
         "*-masked_by_head": "CANN's attention takes pages that",
         "prefill_layer-window": "CANN's attention takes a multiple of 128",
-        "attention_block-*": "CANN's attention",
+        "attention_*": "CANN's attention",
     }
 }
 # Triton has one product for all ops, so `int8_linear` and the LM head stand for them in CI.

@@ -11,6 +11,7 @@ MIXTURES = {
     "many_fp16": sample(dtype=torch.float16, contexts=(1,) * 19, biases=True),
     "hashed": sample(scoring="sqrt_softplus", groups=(1, 1), hashed=True, swiglu_limit=0.8),
     "some_held": sample(held=range(4, 12), residual=False),
+    "shared_gate": sample(scoring="softmax", groups=(1, 1), shared_gate=True, zero_centered=True),
     "int8": sample(int8=True),
 }
 CODED = in_each_format(sample())
@@ -18,6 +19,6 @@ CODED = in_each_format(sample())
 SAMPLES = {
     moe.OUTPUT_MOE: CODED | MIXTURES,
     moe.MOE_BLOCK: CODED
-    | {name: MIXTURES[name] for name in ("grouped", "fp32", "int8", "some_held")},
+    | {name: MIXTURES[name] for name in ("grouped", "fp32", "shared_gate", "int8", "some_held")},
 }
 DECLINED = {"triton": {"*": "no kernel for this op"}}

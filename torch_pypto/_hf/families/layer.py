@@ -86,7 +86,8 @@ class _Template:
         self.then = partial(_summed, stage.group, layout.dtype) if is_partial else None
         self.args = list(contract.positional(stage.call))
         last = max([self.executor, self.chosen or 0, *(i for i, _ in self.paging + self.caches)])
-        while self.args[-1] is None and len(self.args) > last + 1:
+        last = max(last, len(contract.required.split()) - 1)
+        while self.args[-1] is contract.defaults[len(self.args) - 1] and len(self.args) > last + 1:
             self.args.pop()  # each argument costs time at every call
         self.takes_mask = "mask" in at
 

@@ -7,7 +7,7 @@ from typing import Any
 from ..contract import Contract
 
 # A family may use the ops and the pieces of those before it.
-FAMILIES = ("gqa", "moe", "mla", "deepseek_v4")
+FAMILIES = ("gqa", "moe", "mla", "deepseek_v4", "gated_delta")
 
 
 def modules_in(package: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..contract import Contract
 from ..operands import Kind, Operands, Spec
-from ..reference import mlp, project, rms_norm, rotate, with_residual, write_cache
+from ..reference import mlp, model_norm, project, rotate, with_residual, write_cache
 from ..weights import Weight
 
 _QUERY_CHUNK = 256  # bounds the scores of a long prefill
@@ -34,17 +34,22 @@ def _attend(
     return torch.einsum("hgbns,bshd->bnhgd", weights, values).flatten(2).flatten(0, 1)
 
 
-def _qkv_rope_cache(call: Operands) -> Tensor:
-    normed = rms_norm(call.hidden, call.attn_norm, call.eps, call.attn_norm_bias)
+def _qkv_rope_cache(call: Operands) -> tuple[Tensor, Tensor | None]:
+    """The queries, and the logits of their output gates."""
+    normed = model_norm(call, call.hidden, call.attn_norm, call.eps, call.attn_norm_bias)
 
-    def heads(weight: Weight, norm: Tensor | None) -> Tensor:
-        split = project(call, weight, normed).unflatten(1, (-1, call.key_cache.shape[-1]))
-        return rms_norm(split, norm, call.head_eps())
+    def heads(weight: Weight) -> Tensor:
+        return project(call, weight, normed).unflatten(1, (-1, call.key_cache.shape[-1]))
 
-    query = rotate(heads(call.q, call.q_norm), call)
-    write_cache(call.key_cache, call.slots, rotate(heads(call.k, call.k_norm), call))
-    write_cache(call.value_cache, call.slots, heads(call.v, None))
-    return query.to(call.hidden.dtype)
+    def rotated(x: Tensor, norm: Tensor | None) -> Tensor:
+        return rotate(model_norm(call, x, norm, call.head_eps()), call)
+
+    query, gate = heads(call.q), None
+    if call.q_gated:
+        query, gate = query[:, 0::2], query[:, 1::2].flatten(1)
+    write_cache(call.key_cache, call.slots, rotated(heads(call.k), call.k_norm))
+    write_cache(call.value_cache, call.slots, heads(call.v))
+    return rotated(query, call.q_norm).to(call.hidden.dtype), gate
 
 
 def _paged_attention(call: Operands, query: Tensor) -> Tensor:
@@ -64,27 +69,33 @@ def _paged_attention(call: Operands, query: Tensor) -> Tensor:
     return out
 
 
-def _output_mlp(call: Operands, attended: Tensor) -> Tensor:
+def _front(call: Operands) -> Tensor:
+    query, gate = _qkv_rope_cache(call)
+    attended = _paged_attention(call, query)
+    return attended if gate is None else (attended * gate.sigmoid()).to(attended.dtype)
+
+
+def output_mlp(call: Operands, attended: Tensor) -> Tensor:
     residual = call.hidden + project(call, call.o, attended)
-    normed = rms_norm(residual, call.mlp_norm, call.eps, call.mlp_norm_bias)
+    normed = model_norm(call, residual, call.mlp_norm, call.eps, call.mlp_norm_bias)
     return (residual + mlp(call, normed)).to(call.hidden.dtype)
 
 
 def _attention_block(call: Operands) -> Tensor:
-    return with_residual(call, project(call, call.o, _paged_attention(call, _qkv_rope_cache(call))))
+    return with_residual(call, project(call, call.o, _front(call)))
 
 
 def _mlp_block(call: Operands) -> Tensor:
-    normed = rms_norm(call.hidden, call.mlp_norm, call.eps, call.mlp_norm_bias)
+    normed = model_norm(call, call.hidden, call.mlp_norm, call.eps, call.mlp_norm_bias)
     return with_residual(call, mlp(call, normed))
 
 
 def _layer(call: Operands) -> Tensor:
-    return _output_mlp(call, _paged_attention(call, _qkv_rope_cache(call)))
+    return output_mlp(call, _front(call))
 
 
 def _lm_head(call: Operands) -> Tensor:
-    normed = rms_norm(call.hidden, call.final_norm, call.eps, call.final_norm_bias)
+    normed = model_norm(call, call.hidden, call.final_norm, call.eps, call.final_norm_bias)
     return project(call, call.head, normed)
 
 
@@ -100,6 +111,7 @@ _LAYER_OPTIONS = (
     f"mask {_QKV_OPTIONS} {_MLP_OPTIONS} eps qk_eps scale window interleaved executor "
     f"{_QKV_QUANTIZED} {_MLP_QUANTIZED}"
 )
+_GATED = "zero_centered q_gated"
 
 DECODE_LAYER = Contract(
     "decode_layer",
@@ -109,6 +121,7 @@ DECODE_LAYER = Contract(
     _layer,
     starts_layer=True,
     ends_layer=True,
+    later=_GATED,
 )
 PREFILL_LAYER = Contract(
     "prefill_layer",
@@ -118,15 +131,17 @@ PREFILL_LAYER = Contract(
     _layer,
     starts_layer=True,
     ends_layer=True,
+    later=_GATED,
 )
 QKV_ROPE_CACHE = Contract(
     "qkv_rope_cache",
     f"hidden {_QKV} {_WRITE}",
     f"{_QKV_OPTIONS} eps qk_eps interleaved executor {_QKV_QUANTIZED}",
     Spec("tokens heads head_dim"),
-    _qkv_rope_cache,
+    lambda call: _qkv_rope_cache(call)[0],
     starts_layer=True,
     chained=1,
+    later="zero_centered",
 )
 PAGED_ATTENTION = Contract(
     "paged_attention",
@@ -140,8 +155,9 @@ OUTPUT_MLP = Contract(
     f"hidden attended {_MLP}",
     f"{_MLP_OPTIONS} eps executor {_MLP_QUANTIZED}",
     Spec("tokens hidden"),
-    lambda call: _output_mlp(call, call.attended),
+    lambda call: output_mlp(call, call.attended),
     ends_layer=True,
+    later="zero_centered",
 )
 LM_HEAD = Contract(
     "lm_head",
@@ -149,6 +165,18 @@ LM_HEAD = Contract(
     "final_norm head_bias eps executor head_weight_scale final_norm_bias",
     Spec("tokens vocab", Kind.FLOAT32),
     _lm_head,
+    chained=1,
+    later="zero_centered",
+)
+# What comes before `output_moe` where the queries have gates, which `qkv_rope_cache` cannot return.
+ATTENTION_FRONT = Contract(
+    "attention_front",
+    f"hidden {_QKV} {_WRITE} block_table lengths",
+    f"query_starts mask {_QKV_OPTIONS} eps qk_eps scale window interleaved {_GATED} executor "
+    f"{_QKV_QUANTIZED}",
+    Spec("tokens q_width"),
+    _front,
+    starts_layer=True,
     chained=1,
 )
 # What an int8 projection runs when no larger op has taken it in.
@@ -169,6 +197,7 @@ ATTENTION_BLOCK = Contract(
     Spec("tokens hidden", Kind.FLOAT32),
     _attention_block,
     starts_layer=True,
+    later=_GATED,
 )
 MLP_BLOCK = Contract(
     "mlp_block",
@@ -178,9 +207,10 @@ MLP_BLOCK = Contract(
     Spec("tokens hidden", Kind.FLOAT32),
     _mlp_block,
     ends_layer=True,
+    later="zero_centered",
 )
 
 CONTRACTS = (
     *(DECODE_LAYER, PREFILL_LAYER, QKV_ROPE_CACHE, PAGED_ATTENTION, OUTPUT_MLP),
-    *(LM_HEAD, INT8_LINEAR, ATTENTION_BLOCK, MLP_BLOCK),
+    *(ATTENTION_FRONT, LM_HEAD, INT8_LINEAR, ATTENTION_BLOCK, MLP_BLOCK),
 )

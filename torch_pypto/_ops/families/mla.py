@@ -42,15 +42,11 @@ def _prolog(call: Operands, normed: Tensor, low: Tensor) -> Tensor:
 def _indexer(call: Operands, normed: Tensor, low: Tensor) -> Tensor:
     assert call.index_cache is not None
 
-    def rotated(x: Tensor) -> Tensor:
-        turning, plain = x.tensor_split([call.cos.shape[1]], 2)
-        return torch.cat([rotate(turning, call), plain], 2)
-
     gain, bias = call.index_norm.float(), call.index_norm_bias.float()
     key = F.layer_norm(project(call, call.index_k, normed), gain.shape, gain, bias, call.index_eps)
     slots = call.slots if call.index_slots is None else call.index_slots
-    write_cache(call.index_cache, slots, rotated(key[:, None])[:, 0])
-    query = rotated(project(call, call.index_q, low).unflatten(1, (-1, len(gain))))
+    write_cache(call.index_cache, slots, rotate(key[:, None], call)[:, 0])
+    query = rotate(project(call, call.index_q, low).unflatten(1, (-1, len(gain))), call)
     sequences = paged_rows.sequence_of_tokens(call)
     selected = paged_rows.select(
         call,

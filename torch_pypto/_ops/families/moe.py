@@ -1,7 +1,7 @@
 """A mixture of experts: Qwen3-MoE and DeepSeek.
 
 `experts_in_weight` holds each expert's gate rows and then its up rows. `gate_weight`, `up_weight`
-and `down_weight` are the shared expert.
+and `down_weight` are the shared expert, and the sigmoid of `shared_gate_weight`'s output scales it.
 """
 
 import torch
@@ -11,7 +11,7 @@ from torch import Tensor
 from ..checks import given_together, require
 from ..contract import Contract
 from ..operands import Kind, Operands, Spec
-from ..reference import mlp, project, rms_norm, swiglu, with_residual
+from ..reference import mlp, model_norm, project, swiglu, with_residual
 from ..selection import top
 from ..weights import expert
 
@@ -46,6 +46,8 @@ def _route(call: Operands, normed: Tensor) -> tuple[Tensor, Tensor]:
 def mixture(call: Operands, normed: Tensor) -> Tensor:
     chosen, weights = _route(call, normed)
     out = torch.zeros_like(normed) if call.gate is None else mlp(call, normed)
+    if call.shared_gate is not None:
+        out = out * project(call, call.shared_gate, normed).sigmoid()
     local = chosen - call.first_expert
     for index in local.unique().tolist():
         if 0 <= index < len(call.experts_in.values):
@@ -58,7 +60,7 @@ def mixture(call: Operands, normed: Tensor) -> Tensor:
 
 
 def _normed_mixture(call: Operands, x: Tensor) -> Tensor:
-    return mixture(call, rms_norm(x, call.mlp_norm, call.eps, call.mlp_norm_bias))
+    return mixture(call, model_norm(call, x, call.mlp_norm, call.eps, call.mlp_norm_bias))
 
 
 def _output_moe(call: Operands) -> Tensor:
@@ -69,6 +71,10 @@ def _output_moe(call: Operands) -> Tensor:
 def relate(call: Operands, sizes: dict[str, int]) -> None:
     experts, held, inner = sizes["experts"], sizes["held"], sizes["expert_inner"]
     given_together(call, "gate_weight up_weight down_weight")
+    require(
+        call.shared_gate is None or call.gate is not None,
+        "shared_gate_weight is given, and so gate_weight must be too",
+    )
     require(
         sizes["2*expert_inner"] == 2 * inner,
         f"experts_in_weight has {sizes['2*expert_inner']} rows an expert, and experts_out_weight "
@@ -107,6 +113,7 @@ OPTIONS = (
     "gate_weight up_weight down_weight eps executor experts_in_weight_scale "
     "experts_out_weight_scale gate_weight_scale up_weight_scale down_weight_scale"
 )
+_LATER = "zero_centered shared_gate_weight"
 
 OUTPUT_MOE = Contract(
     "output_moe",
@@ -116,6 +123,7 @@ OUTPUT_MOE = Contract(
     _output_moe,
     (relate,),
     ends_layer=True,
+    later=_LATER,
 )
 MOE_BLOCK = Contract(
     "moe_block",
@@ -125,6 +133,7 @@ MOE_BLOCK = Contract(
     lambda call: with_residual(call, _normed_mixture(call, call.hidden)),
     (relate,),
     ends_layer=True,
+    later=_LATER,
 )
 
 CONTRACTS = (OUTPUT_MOE, MOE_BLOCK)

@@ -65,6 +65,8 @@ class DeepseekSample:
     held: range | None = None
     swiglu_limit: float | None = None
     residual: bool = True
+    zero_centered: bool = False
+    shared_gate: bool = False
     seed: int = 0
 
     def operands(self, contract: Contract) -> Operands:
@@ -85,6 +87,7 @@ class DeepseekSample:
             window=w.window,
             deinterleave=self.deinterleave,
             residual=self.residual,
+            zero_centered=self.zero_centered,
         )
         if self.index_shift:
             given |= self._shifted(maker, pages)
@@ -94,6 +97,7 @@ class DeepseekSample:
             PROJECTION_OF.values(), self.coding or (INT8 if self.int8 else FLOAT)
         )
         absent, sizes = self._absent(contract, is_v4), self._sizes(contract, is_v4)
+        absent = [*absent, *["shared_gate_weight"] * (not self.shared_gate)]
         return maker.complete(given, absent, sizes, formats, self.wide)
 
     def _selected(self, maker: Maker) -> Tensor:

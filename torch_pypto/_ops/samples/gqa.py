@@ -37,6 +37,9 @@ class Sample:
     masked: bool = False
     window: int = 0
     interleaved: bool = False
+    rope_dim: int = 0  # if less than a head
+    zero_centered: bool = False
+    q_gated: bool = False
     int8: tuple[str, ...] = ()  # which of PROJECTIONS
     coding: Coding | None = None  # of the other projections
     norm_biases: bool = False
@@ -51,12 +54,15 @@ class Sample:
         if self.head_major:
             keys, values = (x.transpose(1, 2).contiguous().transpose(1, 2) for x in (keys, values))
         given = Operands(key_cache=keys, value_cache=values, mask=mask, window=self.window)
-        given |= maker.step(pages, w.head_dim, self.interleaved)
+        given |= maker.step(pages, self.rope_dim or w.head_dim, self.interleaved)
+        is_gated = self.q_gated and "q_gated" in contract.names
+        given |= Operands(zero_centered=self.zero_centered, q_gated=is_gated)
         absent = [] if self.norms else ["q_norm", "k_norm", "final_norm", "final_norm_bias"]
         for name in contract.names:
             if name.endswith("bias") and not (self.norm_biases if "norm" in name else self.biases):
                 absent.append(name)
         sizes = vars(w) | {"q_width": w.heads * w.head_dim, "kv_width": w.kv_heads * w.head_dim}
+        sizes |= {"q_rows": sizes["q_width"] * (1 + is_gated), "outputs": w.inner}
         coded = dict.fromkeys((*PROJECTIONS, "linear"), self.coding) if self.coding else {}
         formats: Formats = {"linear": INT8, **coded, **dict.fromkeys(self.int8, INT8)}
-        return maker.complete(given, absent, sizes | {"outputs": w.inner}, formats, wide=False)
+        return maker.complete(given, absent, sizes, formats, wide=False)

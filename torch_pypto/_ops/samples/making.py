@@ -86,13 +86,14 @@ class Maker:
         self, given: Operands, absent: Collection[str], sizes: Sizes, formats: Formats, wide: bool
     ) -> Operands:
         """Draws the activations and parameters. With `wide`, what may be fp32 is."""
-        call, sizes = self.contract.take(given), {**sizes, "tokens": len(self.positions)}
+        call, sizes = self.contract.take(given), {**sizes, "1": 1, "tokens": len(self.positions)}
         for name in filter(SPECS.__contains__, self.contract.names):
             spec = SPECS[name]
             if name in absent:
                 setattr(call, name, None)
             elif spec.kind in (Kind.MODEL, Kind.EITHER) and getattr(call, name) is None:
                 values = self._values(name, [sizes[axis] for axis in spec.axes.split()])
+                values -= int(call.zero_centered and name.endswith("norm") and name != "gated_norm")
                 is_wide = wide and spec.kind is Kind.EITHER
                 setattr(call, name, values if is_wide else values.to(self.dtype))
         for name, weight in call.weights().items():
