@@ -72,6 +72,7 @@ def check_divides(config: Any, split: Any) -> None:
     """Raises unless a DistributedConfig gives every rank equal shares, and whole heads."""
     from transformers.distributed.configuration_utils import DistributedConfig
 
+    config = config.get_text_config()
     split = DistributedConfig.from_dict(split) if isinstance(split, dict) else split
     ranks = 1 if split.tp_plan == {} else split.tp_size
     sizes = {"intermediate_size": ranks, "num_local_experts": split.ep_size}

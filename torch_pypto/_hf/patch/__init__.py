@@ -8,6 +8,7 @@ from transformers import GenerationMixin
 from ..._runtime import replay
 from ..._runtime.choice import check_name
 from ..._runtime.errors import Reason, Refusal
+from ..architecture import decoder_of
 from ..families import DECODERS, is_known_decoder
 from ..parallel import check_divides
 from ..quantization.modules import QuantizedLinear, check_no_codes_as_floats
@@ -32,6 +33,10 @@ def _install(override: type[Override], module: nn.Module, settings: Settings, ki
     if displaced == getattr(type(module), override.method).__get__(module):
         displaced = None  # undoing a wrapper often leaves the class's own on the instance
     vars(module)[override.method] = override(module, settings, kind, displaced)
+
+
+def _generates_with(model: Any, decoder: nn.Module) -> bool:
+    return hasattr(model, "base_model") and decoder_of(model) is decoder
 
 
 def patch(
@@ -67,7 +72,7 @@ def patch(
         for layer in decoder.get_submodule("layers").children():
             _install(LayerForward, layer, settings, kind)
         for module in model.modules():
-            if isinstance(module, GenerationMixin) and decoder in module.children():
+            if isinstance(module, GenerationMixin) and _generates_with(module, decoder):
                 _install(PrepareCache, module, settings, kind)
                 _install(ExtendInputs, module, settings, kind)
                 head: Any = getattr(module, "lm_head", None)

@@ -7,6 +7,7 @@ from torch import Tensor
 from transformers import DynamicCache
 
 from .. import compat, provenance
+from ..architecture import decoder_of, path_to_decoder
 from ..cache import PagedCache
 from . import host_copies, passes, refusals
 from .decoder import DecoderForward
@@ -25,10 +26,11 @@ def _is_own(model: Any, method: str) -> bool:
 
 def _keeps_its_mask(model: Any) -> bool:
     """Whether only transformers' code handles the mask on its way from `generate` to the layers."""
+    *outer, _ = path = path_to_decoder(model)
+    home = type(model.base_model).forward.__module__
     return (
-        not model._forward_pre_hooks_with_kwargs
-        and not model.base_model._forward_pre_hooks_with_kwargs
-        and type(model).forward.__module__ == type(model.base_model).forward.__module__
+        not any(module._forward_pre_hooks_with_kwargs for module in path)
+        and all(type(module).forward.__module__ == home for module in outer)
         and all(_is_own(model, name) for name in ("prepare_inputs_for_generation", _EXTEND))
     )
 
@@ -46,7 +48,7 @@ class PrepareCache(Override):
             and generation_config.cache_implementation is None
         )
         result = self.plain(generation_config, model_kwargs, *args, **kwargs)
-        decoder, made = self.module().base_model, model_kwargs.get(compat.CACHE)
+        decoder, made = decoder_of(self.module()), model_kwargs.get(compat.CACHE)
         forward, mask = decoder.__dict__.get("forward"), model_kwargs.get("attention_mask")
         if not is_default or type(made) is not DynamicCache or type(forward) is not DecoderForward:
             return result

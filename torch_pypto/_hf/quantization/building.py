@@ -4,17 +4,18 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
-from transformers import AutoModelForCausalLM
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..._ops.weights import FORMATS, Weight
+from ..architecture import auto_class
 from .arranging import arrange
 from .lazy import Held, Lazy
 from .modules import BiasedRMSNorm, QuantizedLinear, frozen, quantized_twin
 from .readers import Checkpoint
 from .readers.files import DTYPES
+from .towers import as_the_model_has_it
 
 _METHOD = "torch_pypto"
 
@@ -103,9 +104,9 @@ def build(config: Any, checkpoint: Checkpoint, trust_remote_code: bool, **argume
         floats = (stored for stored in checkpoint.tensors.values() if stored.is_float)
         config.dtype = next((stored.dtype for stored in floats if len(stored.shape) == 2), None)
     with torch.device("meta"):
-        skeleton = AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        skeleton = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
     split = _split_of(arguments)
-    state, quantized, biased = arrange(checkpoint, skeleton, split)
+    state, quantized, biased = arrange(as_the_model_has_it(checkpoint, skeleton), skeleton, split)
     config, blanks = skeleton.config, {name: dict[str, _Blank]() for name in quantized}
     for name, weights in quantized.items():
         for weight, held in weights.items():

@@ -9,10 +9,11 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from transformers import AutoConfig, AutoModelForCausalLM
+from transformers import AutoConfig
 from transformers.activations import ACT2CLS
 
 from ..._ops.weights import FLOAT, INT4, Weight
+from ..architecture import auto_class
 from . import experts, importance, rounding, writing
 from .arranging import arrange
 from .loading import Source
@@ -22,10 +23,11 @@ from .readers import Checkpoint, Scheme, open_checkpoint
 from .readers.files import read_json
 from .readers.projections import ALL
 from .sharding import Shards
+from .towers import as_the_model_has_it
 
 _LARGEST_SHARD = 2 * 10**9  # bytes
 _CHUNK_ELEMENTS = 1 << 22  # that are read at once
-_HEAD, _EMBEDDING = "lm_head.weight", "model.embed_tokens.weight"
+_HEAD = "lm_head.weight"
 _GENERATION_CONFIG = "generation_config.json"
 _NO_CODES = SimpleNamespace(read=lambda *_: ())  # the reader of a checkpoint in floating point
 
@@ -35,10 +37,10 @@ def _skeleton(name: str, trust_remote_code: bool) -> Any:
     for each in (config, config.get_text_config()):
         for key in ("quantization_config", "expert_dtype"):
             vars(each).pop(key, None)
-    if (activation := getattr(config, "hidden_act", "silu")) not in ACT2CLS:
+    if (activation := getattr(config.get_text_config(), "hidden_act", "silu")) not in ACT2CLS:
         raise ValueError(f"{name} has hidden_act {activation!r}, unknown to transformers")
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(config, trust_remote_code=trust_remote_code)
+        return auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
 
 
 def _plain(source: Source, skeleton: Any) -> Checkpoint:
@@ -47,6 +49,7 @@ def _plain(source: Source, skeleton: Any) -> Checkpoint:
     config = source.find("config.json")
     assert config is not None
     checkpoint = open_checkpoint(config.parent, Scheme(_NO_CODES, {}, read_json(config)))
+    checkpoint = as_the_model_has_it(checkpoint, skeleton)
     known = {*skeleton.state_dict(), *(f"{name}.weight" for name in writing.matrices(skeleton))}
     tensors = {}
     for name, stored in checkpoint.tensors.items():
@@ -85,7 +88,10 @@ class Conversion:
         self._check_has_room(target)  # before a download, too
 
         source = Source(name, {})
-        self._checkpoint = source.open() or _plain(source, skeleton)
+        coded = source.open()
+        self._checkpoint = (
+            as_the_model_has_it(coded, skeleton) if coded else _plain(source, skeleton)
+        )
         self._floats, quantized, biased = arrange(self._checkpoint, skeleton, None)
         if biased:
             raise writing.added_bias(f"{biased[0]}.bias")
@@ -97,12 +103,14 @@ class Conversion:
             if each.first.format is self._format and not each.has_order
         }
         self._formats |= dict.fromkeys(self._kept, self._format)
+        names = {module: name for name, module in skeleton.named_modules()}
+        embedding = f"{names[skeleton.get_input_embeddings()]}.weight"
         if config.tie_word_embeddings:
             if _HEAD in self._floats:  # which is then the only one of the two
-                self._floats[_EMBEDDING] = self._floats.pop(_HEAD)
+                self._floats[embedding] = self._floats.pop(_HEAD)
             if lm_head:
-                self._floats[_HEAD], config.tie_word_embeddings = self._floats[_EMBEDDING], False
-        self._dtype = config.dtype = dtype or config.dtype or self._floats[_EMBEDDING].dtype
+                self._floats[_HEAD], config.tie_word_embeddings = self._floats[embedding], False
+        self._dtype = config.dtype = dtype or config.dtype or self._floats[embedding].dtype
         self._check_has_room(target)
 
     @property

@@ -13,6 +13,8 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.utils.logging import tqdm
 
+from ..architecture import decoder_of
+
 # Some rows of a module's weight, in fp32.
 Read = Callable[[str, slice], Tensor]
 
@@ -32,7 +34,7 @@ def _importance(x: Tensor) -> Tensor:
 
 def estimate(model: Any, read: Read) -> dict[str, Tensor]:
     """[inputs] by a weight's name, where one is known. Of `model`, only the shapes are used."""
-    modules = dict(model.named_modules())
+    modules, decoder = dict(model.named_modules()), decoder_of(model)
     names = {module: name for name, module in modules.items()}
 
     def norm(x: Tensor, name: str) -> Tensor:
@@ -46,7 +48,7 @@ def estimate(model: Any, read: Read) -> dict[str, Tensor]:
     embedding, found = model.get_input_embeddings(), dict[str, Tensor]()
     tokens = ((2 * i + 1) * embedding.num_embeddings // (2 * _TOKENS) for i in range(_TOKENS))
     x = torch.cat([read(names[embedding], slice(token, token + 1)) for token in tokens])
-    for layer in tqdm([names[each] for each in model.base_model.layers], desc="Weighing inputs"):
+    for layer in tqdm([names[each] for each in decoder.layers], desc="Weighing inputs"):
         first = _importance(norm(x, f"{layer}.input_layernorm"))
         found |= {f"{layer}.self_attn.{name}.weight": first for name in _AFTER_THE_NORM}
         hidden = norm(x, f"{layer}.post_attention_layernorm")
@@ -58,4 +60,4 @@ def estimate(model: Any, read: Read) -> dict[str, Tensor]:
                 found[f"{gate}.weight"] = found[f"{up}.weight"] = second
                 found[f"{down}.weight"] = _importance(inner)
                 x = x + project(inner, down).to(x.device)
-    return found | {"lm_head.weight": _importance(norm(x, names[model.base_model.norm]))}
+    return found | {"lm_head.weight": _importance(norm(x, names[decoder.norm]))}

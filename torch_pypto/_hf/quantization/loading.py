@@ -6,11 +6,12 @@ from typing import Any
 
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
-from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig
+from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PretrainedConfig
 from transformers.utils.hub import cached_file
 
 from ..._runtime.choice import check_name
 from .. import compat
+from ..architecture import auto_class
 from ..parallel import check_divides
 from ..patch import patch
 from . import building
@@ -83,7 +84,14 @@ def _load_plain(name: str, folder: Path | None, arguments: dict[str, Any]) -> An
 
     if is_local := os.path.isdir(name):
         check()
-    model = AutoModelForCausalLM.from_pretrained(name, **arguments)
+    kind = AutoModelForCausalLM
+    if folder:  # an adapter's has no config
+        trust = arguments["trust_remote_code"]
+        if not isinstance(config := arguments.get("config"), PretrainedConfig):
+            hub = Source(name, arguments).hub | {"subfolder": arguments.get("subfolder") or ""}
+            config = AutoConfig.from_pretrained(name, trust_remote_code=trust, **hub)
+        kind = auto_class(config)
+    model = kind.from_pretrained(name, **arguments)
     if not is_local:  # only now are the files here
         check()
     return model

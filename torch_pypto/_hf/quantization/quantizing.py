@@ -13,6 +13,7 @@ from transformers.utils.logging import tqdm
 
 from ..._ops.checks import MODEL_DTYPES
 from ..._ops.weights import INT4, LEAST_GROUP, Format, Weight
+from ..architecture import decoder_of
 from ..families import DECODERS, is_known_decoder
 from ..patch.overrides import HeadForward
 from . import importance, rounding
@@ -39,14 +40,14 @@ def _is_projection(name: str) -> bool:
 
 def choose(model: Any, skip: Iterable[str], lm_head: bool) -> dict[str, nn.Module]:
     """The modules to quantise, with any that are quantised already."""
-    if not is_known_decoder(model.base_model):
+    if not is_known_decoder(decoder := decoder_of(model)):
         known = ", ".join(DECODERS)
-        raise ValueError(f"quantize knows {known}, and not {type(model.base_model).__name__}")
+        raise ValueError(f"quantize knows {known}, and not {type(decoder).__name__}")
     head = model.get_output_embeddings() if lm_head else None
     if lm_head and head is None:
         raise ValueError(f"{type(model).__name__} has no LM head")
-    modules = model.named_modules()
-    found = {n: m for n, m in modules if _is_projection(n) or m is head}
+    modules, own = model.named_modules(), set(decoder.modules())  # a vision tower stays as it is
+    found = {n: m for n, m in modules if (m in own and _is_projection(n)) or m is head}
     skipped = set()
     for pattern in skip:
         matches = {name for name in found if fnmatchcase(f".{name}.", f"*.{pattern}.*")}

@@ -119,7 +119,9 @@ def run(options: argparse.Namespace) -> int:
     if not prompt_tokens:
         raise ValueError(f"the prompt became no tokens: does {options.model} have a tokenizer?")
     needed = prompt_tokens + options.max_new_tokens
-    if needed > (limit := getattr(model.config, "max_position_embeddings", needed)):
+    if needed > (
+        limit := getattr(model.config.get_text_config(), "max_position_embeddings", needed)
+    ):
         raise ValueError(
             f"the prompt and --max-new-tokens need {needed:,} positions, "
             f"and the model has {limit:,}"
@@ -144,7 +146,7 @@ def run(options: argparse.Namespace) -> int:
         1e3 * (first - start),
         1e3 * (rest[-1] - first) / len(rest) if rest else None,
     )
-    fused, layers = clock.layers.total(), model.config.num_hidden_layers
+    fused, layers = clock.layers.total(), model.config.get_text_config().num_hidden_layers
     if options.json:
         result = {
             "text": tokenizer.decode(tokens[0, prompt_tokens:], skip_special_tokens=True),

@@ -97,6 +97,5 @@ def load_model(options: argparse.Namespace) -> Any:
 
 def random_prompt(model: Any, batch: int, tokens: int) -> torch.Tensor:
     generator = torch.Generator().manual_seed(0)
-    return torch.randint(model.config.vocab_size, (batch, tokens), generator=generator).to(
-        model.device
-    )
+    size = model.config.get_text_config().vocab_size
+    return torch.randint(size, (batch, tokens), generator=generator).to(model.device)

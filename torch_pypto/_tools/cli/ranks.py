@@ -50,5 +50,5 @@ def from_first(make: Callable[[], T]) -> T:
 def distributed_config(config: Any) -> Any:
     from transformers.distributed.configuration_utils import DistributedConfig
 
-    experts = count() if getattr(config, "base_model_ep_plan", None) else 1
+    experts = count() if getattr(config.get_text_config(), "base_model_ep_plan", None) else 1
     return DistributedConfig(tp_plan="auto", ep_size=experts)

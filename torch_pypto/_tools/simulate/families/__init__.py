@@ -13,6 +13,7 @@ def shape_of(config: Any) -> Shape:
     """`config` is transformers'."""
     from ...._hf.families import FAMILY_OF_MODEL_TYPE as known
 
+    config = config.get_text_config()
     if config.model_type not in known:
         raise ValueError(f"simulate takes {', '.join(known)}, and this is {config.model_type}")
     return _MODULES[known[config.model_type]].from_config(config)
