@@ -54,6 +54,7 @@ struct Stack {
 
 struct Norm {
   Matrix weight, bias;
+  bool zero_centered = false;  // it multiplies by one more than `weight`
 
   explicit operator bool() const { return bool(weight); }
 };
@@ -131,7 +132,7 @@ struct CompressedArguments {
 enum class Scoring { kSoftmax, kSigmoid, kSqrtSoftplus };
 
 struct MoeArguments {
-  Weight router;
+  Weight router, shared_gate;
   Matrix choice_bias;
   const Index* chosen = nullptr;  // [tokens, top], checked
   Stack in, out;
@@ -155,6 +156,29 @@ struct HyperArguments {
   float eps = 0;
 };
 
+// Where the sequences of a call keep their recurrent states. Every value has been checked, and a
+// slot that one sequence writes is neither read nor written by another. -1 is no slot.
+struct StateSlots {
+  const Index* sequences = nullptr;  // [tokens]
+  const Index* starts = nullptr;     // [sequences + 1]
+  const Index* from = nullptr;       // [sequences]
+  const Index* to = nullptr;         // [sequences, kept], counting back from the last token
+  Index kept = 0;
+};
+
+// The call's `heads` and `head_dim` are those of the values, and `kv_heads` counts the key heads.
+struct DeltaArguments {
+  Weight qkv, z, b, a;
+  Matrix token_mask;  // fp32 [1, tokens]
+  Matrix projected;   // for an op that lacks the stage which would make it
+  Matrix conv_kernel, a_log, dt_bias;
+  Norm norm;
+  Cache conv, recurrent;  // a page is a slot
+  StateSlots slots;
+  Index key_dim = 0;
+  bool packed = false;
+};
+
 // layers/run.h has a case for each.
 enum class Kernel {
   kLinear,
@@ -165,15 +189,16 @@ enum class Kernel {
   kHyperBlock,
   kHyperWrite,
   kHyperHead,
+  kDeltaLayer,
 };
 
 // The parts of a decoder layer that an op runs.
 struct Stages {
   bool qkv = false;  // the projections, RoPE and the writes to the cache
   bool indexer = false;
-  bool attention = false;
-  bool output = false;  // the projection after attention
-  bool mlp = false;     // beside experts, the shared one
+  bool attention = false;  // or the delta rule
+  bool output = false;     // the projection after attention
+  bool mlp = false;        // beside experts, the shared one
   bool experts = false;
 };
 
@@ -190,6 +215,7 @@ struct Call {
   float qk_eps = 0;
   float scale = 0;
   bool rope_interleaved = false;
+  bool q_gated = false;
 
   Matrix hidden;
   Norm attn_norm, q_norm, k_norm, mlp_norm, final_norm;
@@ -210,6 +236,7 @@ struct Call {
   CompressedArguments compressed;
   MoeArguments moe;
   HyperArguments hyper;
+  DeltaArguments delta;
 };
 
 // Scratch memory of the calling thread, aligned to a cache line and valid until its next call.

@@ -41,7 +41,7 @@ class GqaAttention {
     scores_ = arena.take<float>(threads * thread_rows_ * kKvBlockSize);
   }
 
-  // attended[tokens] = attention of query[tokens].
+  // attended[tokens] = attention of query[tokens]. With `q_gated` it holds the gates until then.
   void run(Team& team, Range tokens, const Matrix& query, const Matrix& attended) const {
     if (team.rank() == 0) plan(tokens);
     team.barrier();
@@ -254,10 +254,14 @@ class GqaAttention {
         sum.a += sums_[state * blocks_ + block].a * peaks_[state];
         sum.b += sums_[state * blocks_ + block].b * peaks_[state];
       }
+      const Index at = block * kBlock, count = smaller<Index>(kBlock, call_.head_dim - at);
+      if (call_.q_gated) {
+        const Pair gate = widen(Tail<T>(out + at, count).elements);
+        sum = {sum.a * gate.a, sum.b * gate.b};
+      }
       T rounded[kBlock];
       narrow(rounded, Pair{sum.a * scale, sum.b * scale});
-      const Index at = block * kBlock;
-      __builtin_memcpy(out + at, rounded, smaller<Index>(kBlock, call_.head_dim - at) * sizeof(T));
+      __builtin_memcpy(out + at, rounded, count * sizeof(T));
     }
   }
 

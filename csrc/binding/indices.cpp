@@ -3,6 +3,7 @@
 #include <algorithm>
 #include <numeric>
 #include <stdexcept>
+#include <unordered_map>
 
 namespace torch_pypto {
 namespace {
@@ -17,6 +18,27 @@ Index element(const Tensor& tensor, Index offset) {
 [[noreturn]] void fail(const char* name, const std::string& index, Index value,
                        const std::string& why) {
   throw std::out_of_range(name + ("[" + index + "] is ") + to_string(value) + ", but " + why);
+}
+
+// Without `query_starts`, each token is a sequence.
+std::vector<Index> read_starts(const IndexTensor& query_starts, Index tokens) {
+  std::vector<Index> starts(query_starts.tensor ? query_starts.tensor.shape[0] : tokens + 1);
+  std::iota(starts.begin(), starts.end(), 0);
+  for (Index i = 0, last = starts.size() - 1; query_starts.tensor && i <= last; ++i) {
+    const Index start = starts[i] = query_starts[i];
+    if ((i ? start < starts[i - 1] : start != 0) || start > tokens ||
+        (i == last && start != tokens)) {
+      query_starts.refuse(i, "it must rise from 0 to the number of tokens, " + to_string(tokens));
+    }
+  }
+  return starts;
+}
+
+// Each token's sequence.
+std::vector<Index> sequences_of(const std::vector<Index>& starts) {
+  std::vector<Index> sequences;
+  for (std::size_t i = 1; i < starts.size(); ++i) sequences.resize(starts[i], i - 1);
+  return sequences;
 }
 
 }  // namespace
@@ -38,7 +60,7 @@ void IndexTensor::refuse(Index row, Index column, const std::string& why) const 
 CheckedPaging::CheckedPaging(const Tensor& cache, const IndexTensor& table,
                              const IndexTensor& query_starts, Index tokens)
     : given_table_(table), tokens_(tokens), pages_(cache.shape[0]), page_size_(cache.shape[1]) {
-  read_sequences(query_starts);
+  sequences_ = sequences_of(read_starts(query_starts, tokens));
 }
 
 Paging CheckedPaging::view() const {
@@ -49,21 +71,6 @@ Paging CheckedPaging::view() const {
           table_width_,
           page_size_,
           window_};
-}
-
-void CheckedPaging::read_sequences(const IndexTensor& query_starts) {
-  sequences_.resize(tokens_);
-  if (!query_starts.tensor) return std::iota(sequences_.begin(), sequences_.end(), 0);
-  const Index last = query_starts.tensor.shape[0] - 1;
-  for (Index i = 0, previous = 0; i <= last; ++i) {
-    const Index start = query_starts[i];
-    if (start < previous || start > tokens_ || (i == 0 && start != 0) ||
-        (i == last && start != tokens_)) {
-      query_starts.refuse(i, "it must rise from 0 to the number of tokens, " + to_string(tokens_));
-    }
-    std::fill(sequences_.begin() + previous, sequences_.begin() + start, i - 1);
-    previous = start;
-  }
 }
 
 Index CheckedPaging::read_length(const IndexTensor& lengths, Index token) const {
@@ -168,6 +175,48 @@ void CheckedPaging::read_states(const IndexTensor& lengths, const IndexTensor& c
   for (Index i = 0; i < tokens_; ++i) slots_[i] = lengths_[i] ? last_slot(i) : -1;
 }
 
+CheckedStateSlots::CheckedStateSlots(Index slots, const IndexTensor& from, const IndexTensor& to,
+                                     const IndexTensor& query_starts, Index tokens)
+    : kept_(to.tensor.shape[1]),
+      starts_(read_starts(query_starts, tokens)),
+      sequences_(sequences_of(starts_)) {
+  const auto is_outside = [=](Index slot) { return slot < -1 || slot >= slots; };
+  const auto why = [=](const char* none) {
+    return "the caches have " + to_string(slots) + " slots (-1 " + none + ")";
+  };
+  for (Index i = 0; i < from.tensor.shape[0]; ++i) {
+    if (is_outside(from_.emplace_back(from[i]))) from.refuse(i, why("starts from zeros"));
+    for (Index j = 0; j < kept_; ++j) {
+      if (is_outside(to_.emplace_back(to.at(i, j)))) to.refuse(i, j, why("writes nothing"));
+    }
+  }
+  refuse_shared(from, to);
+}
+
+// Sequences run in any order, so the result would depend on which came first.
+void CheckedStateSlots::refuse_shared(const IndexTensor& from, const IndexTensor& to) const {
+  const Index count = from_.size();
+  const auto why = [](Index writer) {
+    return "sequence " + to_string(writer) + " writes that slot";
+  };
+  std::unordered_map<Index, Index> writers;
+  for (Index i = 0; i < count; ++i) {
+    for (Index j = 0; j < std::min(kept_, length(i)); ++j) {
+      if (to_[i * kept_ + j] < 0) continue;
+      const Index writer = writers.emplace(to_[i * kept_ + j], i).first->second;
+      if (writer != i) to.refuse(i, j, why(writer));
+    }
+  }
+  for (Index i = 0; i < count; ++i) {
+    const auto found = length(i) ? writers.find(from_[i]) : writers.end();
+    if (found != writers.end() && found->second != i) from.refuse(i, why(found->second));
+  }
+}
+
+StateSlots CheckedStateSlots::view() const {
+  return {sequences_.data(), starts_.data(), from_.data(), to_.data(), kept_};
+}
+
 void CheckedIndices::read_chosen(const IndexTensor& given, Index experts) {
   for (Index token = 0; token < given.tensor.shape[0]; ++token) {
     for (Index i = 0; i < given.tensor.shape[1]; ++i) {
@@ -184,6 +233,7 @@ void CheckedIndices::lend(Call& call) const {
   call.indexer.paging = index.view();
   call.compressed.entries = entries.view();
   call.compressed.states = states.view();
+  call.delta.slots = state_slots.view();
   call.moe.chosen = chosen.empty() ? nullptr : chosen.data();
 }
 

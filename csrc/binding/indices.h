@@ -44,7 +44,6 @@ class CheckedPaging {
 
  private:
   Index capacity() const { return given_table_.tensor.shape[1] * page_size_; }
-  void read_sequences(const IndexTensor& query_starts);
   Index read_length(const IndexTensor& lengths, Index token) const;
   template <class First>
   void read_table(First first);
@@ -55,8 +54,26 @@ class CheckedPaging {
   std::vector<Index> slots_, lengths_, sequences_, table_;
 };
 
+// Which recurrent states the sequences start from and write, of a cache with `slots` of them.
+class CheckedStateSlots {
+ public:
+  CheckedStateSlots() = default;
+  CheckedStateSlots(Index slots, const IndexTensor& from, const IndexTensor& to,
+                    const IndexTensor& query_starts, Index tokens);
+
+  StateSlots view() const;
+
+ private:
+  Index length(Index sequence) const { return starts_[sequence + 1] - starts_[sequence]; }
+  void refuse_shared(const IndexTensor& from, const IndexTensor& to) const;
+
+  Index kept_ = 0;
+  std::vector<Index> starts_, sequences_, from_, to_;
+};
+
 struct CheckedIndices {
   CheckedPaging paging, index, entries, states;
+  CheckedStateSlots state_slots;
   std::vector<Index> chosen;
 
   void read_chosen(const IndexTensor& given, Index experts);

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "binding/families/deepseek_v4.h"
+#include "binding/families/gated_delta.h"
 #include "binding/families/gqa.h"
 #include "binding/families/mla.h"
 #include "binding/families/moe.h"
@@ -36,12 +37,11 @@ class Op {
 
  private:
   Definition find(const std::string& name) const {
-    for (const auto family : {gqa::ops, moe::ops, mla::ops, deepseek_v4::ops}) {
+    for (const auto family : {gqa::ops, moe::ops, mla::ops, deepseek_v4::ops, gated_delta::ops}) {
       for (const Definition& definition : family()) {
         if (definition.name == name) return definition;
       }
     }
-    if (name.rfind("delta", 0) == 0 || name == "attention_front") return {"", Kernel::kLinear, {}};
     schema_.unknown("this op");
   }
 

@@ -31,7 +31,6 @@ class Schema {
   Schema(std::string op, std::vector<std::string> names, pybind11::tuple defaults)
       : op_(op), names_(names), defaults_(defaults), is_known_(names.size()) {
     (*this)["executor"];
-    for (const char* unread : {"zero_centered", "q_gated", "shared_gate_weight"}) (*this)[unread];
   }
 
   Argument operator[](const std::string& name) {

@@ -10,11 +10,12 @@ class FeedForward {
  public:
   explicit FeedForward(const Setup& setup)
       : call_(setup.call),
-        normed_(setup.input(call_.gate, call_.up, call_.moe.router)),
+        normed_(setup.input(call_.gate, call_.up, call_.moe.router, call_.moe.shared_gate)),
         activated_(setup.input(call_.down)),
         gate_(setup.product(call_.gate)),
         up_(setup.product(call_.up)),
         logits_(setup.product(call_.moe.router)),
+        shared_gate_(setup.product(call_.moe.shared_gate)),
         down_(setup.product(call_.down)),
         experts_(setup) {}
 
@@ -28,7 +29,7 @@ class FeedForward {
 
   NEVER_INLINE void run(Team& team, Range tokens) const {
     team.prefetch(call_.down);
-    project(team, normed_, tokens.size(), {&gate_, &up_, &logits_});
+    project(team, normed_, tokens.size(), {&gate_, &up_, &logits_, &shared_gate_});
     if (call_.stages.mlp) {
       team.split(tokens.size(), [&](Index i) {
         activated_.fill(i,
@@ -42,14 +43,15 @@ class FeedForward {
 
   // Once for each token, after `run`.
   void add_result(Index i, float* sum) const {
-    if (call_.stages.mlp) add(sum, floats(down_.result(i)), down_.out.cols);
+    const float share = call_.moe.shared_gate ? sigmoid(*shared_gate_.result(i)) : 1;
+    if (call_.stages.mlp) add(sum, floats(down_.result(i)), down_.out.cols, share);
     if (call_.stages.experts) experts_.add_result(i, sum);
   }
 
  private:
   const Call& call_;
   const Input normed_, activated_;
-  const Product gate_, up_, logits_, down_;
+  const Product gate_, up_, logits_, shared_gate_, down_;
   const Experts experts_;
 };
 

@@ -13,14 +13,14 @@ class PostAttention {
         attended_(setup.input(call_.o)),
         o_(setup.product(call_.o)),
         feed_forward_(setup),
-        sums_(setup.arena.matrix(is_needed(call_.stages) ? setup.chunk : 0, call_.hidden.cols)),
+        sums_(setup.arena.matrix(is_needed(call_.stages) ? setup.chunk : 0, call_.out.cols)),
         staging_(setup.staging(larger(call_.hidden.cols, call_.o.inputs))) {}
 
   static bool is_needed(Stages stages) { return stages.output || FeedForward::is_needed(stages); }
 
   // `attended` starts at the chunk's first token.
   NEVER_INLINE void run(Team& team, Range tokens, const Matrix& attended) const {
-    const Index width = call_.hidden.cols;
+    const Index width = call_.out.cols;
     const bool projects = call_.stages.output, feeds_forward = FeedForward::is_needed(call_.stages);
     if (projects) {
       team.split(tokens.size(),

@@ -2,6 +2,7 @@
 #pragma once
 
 #include "layers/deepseek_v4/blocks.h"
+#include "layers/gated_delta/layer.h"
 #include "layers/gqa/layer.h"
 #include "layers/linear.h"
 #include "layers/mla/layer.h"
@@ -36,6 +37,8 @@ NEVER_INLINE void walk(const Call& call, int threads, Arena& arena, Team* team) 
       return walk_as<HyperWrite>(call, threads, arena, team);
     case Kernel::kHyperHead:
       return walk_as<HyperHead>(call, threads, arena, team);
+    case Kernel::kDeltaLayer:
+      return walk_as<DeltaLayer>(call, threads, arena, team);
   }
 }
 

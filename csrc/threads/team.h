@@ -81,7 +81,8 @@ class Team {
   void set_next_call(const Call* call) { next_call_ = call; }
   void prefetch_next_call() {
     if (!next_call_) return;
-    prefetch(next_call_->kernel == Kernel::kLinear ? next_call_->linear : next_call_->q);
+    const Call& next = *next_call_;
+    prefetch(next.linear ? next.linear : next.delta.qkv ? next.delta.qkv : next.q);
   }
 
  private:

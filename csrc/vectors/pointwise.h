@@ -23,8 +23,9 @@ inline void scale_row(float* x, Index width, float factor) {
 NEVER_INLINE float* rms_norm(float* x, const Norm& norm, float eps) {
   if (!norm) return x;
   const Index width = norm.weight.cols;
-  const float scale = inverse_rms(x, width, eps);
-  combine(x, elements(norm.weight, 0), width, [=](Vec v, Vec gain) { return v * scale * gain; });
+  const float scale = inverse_rms(x, width, eps), centre = norm.zero_centered;
+  combine(x, elements(norm.weight, 0), width,
+          [=](Vec v, Vec gain) { return v * scale * (gain + centre); });
   if (norm.bias) add(x, elements(norm.bias, 0), width);
   return x;
 }
@@ -74,17 +75,29 @@ inline void rotate_tail(float* head, Index width, Angles angles, float direction
   rotate_neighbours(head + width - angles.width, angles, direction);
 }
 
+ALWAYS_INLINE Vec silu(Vec x) { return x / (1.0f + exponential(-x)); }
+
 NEVER_INLINE float* swiglu(float* gate, const float* up, Index width, float limit) {
   fill(gate, width, [=](Index at, Index n) {
     Vec g = load(gate + at, n), u = load(up + at, n);
     g = g > limit ? splat(limit) : g;
     u = u > limit ? splat(limit) : u < -limit ? splat(-limit) : u;
-    return g / (1.0f + exponential(-g)) * u;
+    return silu(g) * u;
   });
   return gate;
 }
 
 inline float sigmoid(float x) { return 1 / (1 + __builtin_expf(-x)); }
+
+NEVER_INLINE float* sigmoid(float* x, Index width) {
+  fill(x, width, [=](Index at, Index n) { return 1.0f / (1.0f + exponential(-load(x + at, n))); });
+  return x;
+}
+
+inline float softplus(float x) {
+  constexpr float kLinearFrom = 20;  // as in PyTorch
+  return x > kLinearFrom ? x : __builtin_log1pf(__builtin_expf(x));
+}
 
 NEVER_INLINE void softmax(float* x, Index width) {
   float peak = kMinusInfinity, total = 0;

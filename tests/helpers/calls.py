@@ -9,7 +9,7 @@ from torch_pypto._ops.families import gqa
 from torch_pypto._ops.operands import Operands
 from torch_pypto._ops.samples.deepseek import DeepseekSample, DeepseekWidths
 from torch_pypto._ops.selection import margins
-from torch_pypto._ops.tolerance import error, least_margin, tolerance
+from torch_pypto._ops.tolerance import error, in_rows, least_margin, tolerance
 from torch_pypto._runtime import dispatch, events
 
 UNSPLIT = {each.name: each for each in gqa.CONTRACTS if not each.name.endswith("_block")}
@@ -71,7 +71,7 @@ def assert_conforms(contract, make, executor):
     """
     actual, expected = placed(make(), executor), make()
     caches = [name for name in contract.written if name in expected.tensors()]
-    before = {name: getattr(expected, name).clone() for name in caches}
+    before = {name: in_rows(name, getattr(expected, name)).clone() for name in caches}
     out = launch(contract, actual, executor).cpu()
     with margins(len(out)) as margin:
         wanted = contract.reference(expected)
@@ -81,7 +81,9 @@ def assert_conforms(contract, make, executor):
     assert not wanted.isnan().any()
     assert error(out[settled], wanted[settled]) <= tolerance(contract, expected)
     for name, old in before.items():
-        got, want = (getattr(call, name).cpu().flatten(0, 1) for call in (actual, expected))
+        got, want = (
+            in_rows(name, getattr(c, name)).cpu().flatten(0, 1) for c in (actual, expected)
+        )
         written = (bits(want) != bits(old.flatten(0, 1))).flatten(1).any(1)
         assert written.any()
         assert error(got[written], want[written]) <= tolerance(contract, expected)

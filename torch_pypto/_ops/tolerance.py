@@ -24,6 +24,16 @@ def tolerance(contract: Contract, call: Operands) -> float:
     return TOLERANCE[call.dtype()]
 
 
+def in_rows(name: str, tensor: Tensor) -> Tensor:
+    """An argument as `error` measures it. A row of a recurrent state is its last two axes.
+
+    Along the last alone, all is a multiple of one activation. Where that happens to be near zero,
+    the reference differs from itself by 2e-3 in fp32, once it sums in another order.
+    """
+    is_state = name in ("conv_cache", "recurrent_cache")
+    return tensor.flatten(-2).unsqueeze(-2) if is_state else tensor
+
+
 def error(actual: Tensor, expected: Tensor) -> float:
     """The largest of |actual - expected| / (|expected| + its row's RMS). A stray NaN is inf."""
     if not expected.numel():

@@ -82,7 +82,6 @@ def fall_back(
 
 
 _LACKING = {
-    "cpu",
     #
     "triton",
     #

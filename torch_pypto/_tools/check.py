@@ -15,7 +15,7 @@ from .._ops.contract import Contract
 from .._ops.families import CONTRACTS, gqa, mla
 from .._ops.operands import Operands
 from .._ops.selection import margins
-from .._ops.tolerance import error, least_margin, tolerance
+from .._ops.tolerance import error, in_rows, least_margin, tolerance
 
 _FORMAT = "torch_pypto.check/1"
 _GQA = (
@@ -47,7 +47,8 @@ class Comparison:
     def error(self) -> float:
         rows = {name: ~self.tied if name == "out" else slice(None) for name in self.expected}
         return max(
-            error(self.actual[name][at], self.expected[name][at]) for name, at in rows.items()
+            error(in_rows(name, self.actual[name][at]), in_rows(name, self.expected[name][at]))
+            for name, at in rows.items()
         )
 
     @property

@@ -12,6 +12,12 @@ inline void read_hidden(Arguments& args, Call& call) {
   args.read(call.residual, "residual");
 }
 
+// One of those that `zero_centered` applies to.
+inline void read_model_norm(Arguments& args, Norm& norm, const char* name) {
+  args.read(norm, name);
+  args.read(norm.zero_centered, "zero_centered");
+}
+
 inline void read_rope(Arguments& args, Call& call) {
   args.read(call.cos, "cos");
   args.read(call.sin, "sin");
@@ -35,16 +41,17 @@ inline void read_caches(Arguments& args, Call& call, Index width) {
 inline void qkv(Arguments& args, Call& call) {
   call.stages.qkv = true;
   read_hidden(args, call);
-  args.read(call.attn_norm, "attn_norm");
+  read_model_norm(args, call.attn_norm, "attn_norm");
   args.read_with_bias(call.q, "q");
   args.read_with_bias(call.k, "k");
   args.read_with_bias(call.v, "v");
-  args.read(call.q_norm, "q_norm");
-  args.read(call.k_norm, "k_norm");
+  read_model_norm(args, call.q_norm, "q_norm");
+  read_model_norm(args, call.k_norm, "k_norm");
   read_qk_eps(args, call);
   read_rope(args, call);
   args.read(call.rope_interleaved, "interleaved");
-  read_caches(args, call, call.q.outputs);
+  args.read(call.q_gated, "q_gated");
+  read_caches(args, call, call.q.outputs / (call.q_gated ? 2 : 1));
 }
 
 inline void attention(Arguments& args, Call& call) {
@@ -66,7 +73,7 @@ inline void output(Arguments& args, Call& call) {
 
 inline void read_mlp(Arguments& args, Call& call) {
   read_hidden(args, call);
-  args.read(call.mlp_norm, "mlp_norm");
+  read_model_norm(args, call.mlp_norm, "mlp_norm");
   args.read_with_bias(call.gate, "gate");
   args.read_with_bias(call.up, "up");
   args.read_with_bias(call.down, "down");
@@ -79,7 +86,7 @@ inline void mlp(Arguments& args, Call& call) {
 
 inline void head(Arguments& args, Call& call) {
   read_hidden(args, call);
-  args.read(call.final_norm, "final_norm");
+  read_model_norm(args, call.final_norm, "final_norm");
   args.read_with_bias(call.linear, "head");
 }
 
@@ -97,6 +104,7 @@ inline std::vector<Definition> ops() {
       {"qkv_rope_cache", Kernel::kGqaLayer, {qkv}, {pages}},
       {"paged_attention", Kernel::kGqaLayer, {attention}, {pages}},
       {"output_mlp", Kernel::kGqaLayer, {output, mlp}},
+      {"attention_front", Kernel::kGqaLayer, {qkv, attention}, {pages}},
       {"attention_block", Kernel::kGqaLayer, {qkv, attention, output}, {pages}},
       {"mlp_block", Kernel::kGqaLayer, {mlp}},
       {"lm_head", Kernel::kLinear, {head}},

@@ -20,6 +20,7 @@ inline void experts(Arguments& args, Call& call) {
   gqa::read_mlp(args, call);
   args.read(call.swiglu_limit, "swiglu_limit");
   args.read(call.moe.router, "router");
+  args.read(call.moe.shared_gate, "shared_gate");
   args.read(call.moe.choice_bias, "choice_bias");
   args.read(call.moe.in, "experts_in");
   args.read(call.moe.out, "experts_out");

@@ -26,7 +26,8 @@ class GqaLayer {
   void run(Team& team) const {
     // A token may see later tokens of the same call, so the whole cache is written first.
     if (stages_.qkv)
-      in_chunks(call_.tokens, chunk_, [&](Range tokens) { qkv_.run(team, tokens, query_); });
+      in_chunks(call_.tokens, chunk_,
+                [&](Range tokens) { qkv_.run(team, tokens, query_, attended_); });
     in_chunks(call_.tokens, chunk_, [&](Range tokens) {
       if (stages_.attention) attention_.run(team, tokens, query_, attended_);
       if (PostAttention::is_needed(stages_))

@@ -17,8 +17,8 @@ class Qkv {
         v_(setup.product(call_.v)),
         staging_(setup.staging(call_.q.inputs)) {}
 
-  // `query` has a row for each token of the call.
-  NEVER_INLINE void run(Team& team, Range tokens, const Matrix& query) const {
+  // `query` has a row for each token of the call, and so has `gates` if the queries have any.
+  NEVER_INLINE void run(Team& team, Range tokens, const Matrix& query, const Matrix& gates) const {
     team.split(tokens.size(), [&](Index i) {
       float* hidden = stage_row(staging_, team, call_.hidden, tokens.first + i);
       normed_.fill(i, rms_norm(hidden, call_.attn_norm, call_.eps));
@@ -29,8 +29,12 @@ class Qkv {
     team.split(tokens.size() * call_.kv_heads, [&](Index item) {
       const Index i = item / call_.kv_heads, kv = item % call_.kv_heads, token = tokens.first + i;
       for (Index index = kv * group; index < (kv + 1) * group; ++index) {
+        const Index at = call_.q_gated ? 2 * index : index;
         store_row(elements(query, token) + index * width,
-                  norm_and_rotate(head(q_, i, index), call_.q_norm, token), width);
+                  norm_and_rotate(head(q_, i, at), call_.q_norm, token), width);
+        if (!call_.q_gated) continue;
+        store_row(elements(gates, token) + index * width, sigmoid(head(q_, i, at + 1), width),
+                  width);
       }
       const auto write = [&](const Cache& cache, const float* x) {
         write_cache(cache, call_.paging, token, x, kv * cache.head_stride, width);

@@ -38,13 +38,12 @@ class Router {
 
  private:
   void score(float* x) const {
-    constexpr float kLinearFrom = 20;  // as in PyTorch's softplus
     if (moe_.scoring == Scoring::kSoftmax) return softmax(x, experts_);
     for (Index e = 0; e < experts_; ++e) {
       if (moe_.scoring == Scoring::kSigmoid) {
         x[e] = sigmoid(x[e]);
       } else {
-        x[e] = __builtin_sqrtf(x[e] > kLinearFrom ? x[e] : __builtin_log1pf(__builtin_expf(x[e])));
+        x[e] = __builtin_sqrtf(softplus(x[e]));
       }
     }
   }
