@@ -97,7 +97,8 @@ def _relate_inputs(call: Operands, sizes: dict[str, int]) -> None:
 def _relate_rule(call: Operands, sizes: dict[str, int]) -> None:
     heads, channels = sizes["value_heads"], sizes["channels"]
     values = heads * sizes["value_dim"]
-    key_heads, rest = divmod(channels - values, 2 * sizes["key_dim"])
+    pair = 2 * sizes["key_dim"]
+    key_heads, rest = (channels - values) // pair, (channels - values) % pair
     require(
         key_heads > 0 and rest == 0 and heads % key_heads == 0,
         f"conv_kernel has {channels} channels, which are not {values} values beside queries and "
