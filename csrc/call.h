@@ -31,6 +31,15 @@ struct FormatLayout {
 constexpr FormatLayout kFormatLayouts[] = {{"float", 1}, {"int8", 1},  {"fp8", 1},  {"fp4", 2},
                                            {"int4", 2},  {"uint4", 2}, {"uint8", 1}};
 
+// LoRA: scale * b @ a is added to a weight. Each is in the model's dtype or fp32.
+struct Adapter {
+  Matrix a;  // [rank, inputs]
+  Matrix b;  // [outputs, rank]
+  float scale = 0;
+
+  explicit operator bool() const { return bool(a); }
+};
+
 // A projection. Only the format's product knows what `values` and `scale` mean.
 struct Weight {
   Format format = Format::kFloat;
@@ -40,6 +49,7 @@ struct Weight {
   Matrix scale;
   Matrix bias;                          // [1, outputs]
   const std::int32_t* order = nullptr;  // the input that each column multiplies; unchecked
+  Adapter adapter;
 
   explicit operator bool() const { return bool(values); }
 };

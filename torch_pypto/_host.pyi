@@ -21,6 +21,7 @@ class Launcher:
         formats: dict[str, str],
         kernels: InstructionSet,
         allocate: Callable[[], Tensor],
+        adapted: list[tuple[str, float]],
     ) -> None: ...
 
 class Batch:

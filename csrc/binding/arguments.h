@@ -4,6 +4,7 @@
 #include <cmath>
 #include <cstring>
 #include <map>
+#include <set>
 #include <string>
 #include <vector>
 
@@ -13,6 +14,8 @@ namespace torch_pypto {
 
 // The name of each weight's format, by the weight's name.
 using Formats = std::map<std::string, std::string>;
+// Each adapter's projection and scale, in the order of the argument `adapters`.
+using Adapted = std::vector<std::pair<std::string, float>>;
 
 // All axes after the first, as one; a vector is one row.
 inline Matrix as_matrix(const Tensor& tensor) {
@@ -44,8 +47,11 @@ struct CallTemplate {
 // Pointers stay null in the template, so ask `has` whether a tensor is there.
 class Arguments {
  public:
-  Arguments(Schema& schema, const Values& values, const Formats& formats, CallTemplate& to)
-      : schema_(schema), values_(values), formats_(formats), to_(to) {}
+  Arguments(Schema& schema, const Values& values, const Formats& formats, const Adapted& adapted,
+            CallTemplate& to)
+      : schema_(schema), values_(values), formats_(formats), adapted_(adapted), to_(to) {
+    schema_["adapters"], schema_["adapted"];
+  }
 
   bool has(const std::string& name) { return !schema_[name].object(values_).is_none(); }
   Tensor tensor(const std::string& name) { return schema_[name].tensor(values_); }
@@ -77,7 +83,26 @@ class Arguments {
     }
   }
 
-  void read(Weight& field, const std::string& name) { read_weight(field, name); }
+  void read(Weight& field, const std::string& name) {
+    read_weight(field, name);
+    read(field.adapter, name);
+  }
+
+  void read(Adapter& field, const std::string& name) {
+    for (std::size_t i = 0; i < adapted_.size(); ++i) {
+      if (adapted_[i].first != name) continue;
+      read_listed(field.a, 2 * i);
+      read_listed(field.b, 2 * i + 1);
+      field.scale = adapted_[i].second;
+      read_adapters_.insert(name);
+    }
+  }
+
+  void require_all_adapters_read() const {
+    for (const auto& [name, scale] : adapted_) {
+      if (!read_adapters_.count(name)) unknown("an adapter on " + name);
+    }
+  }
 
   void read_with_bias(Weight& field, const std::string& name) {
     read(field, name);
@@ -91,9 +116,9 @@ class Arguments {
     field.order_stride = strides.order;
   }
 
-  // For a stage that reads a weight's values itself.
+  // For a stage that reads a weight's values itself, and so must ask for its adapter.
   void read_float(Weight& field, const std::string& name) {
-    read(field, name);
+    read_weight(field, name);
     if (field.format != Format::kFloat) unknown(name + " in the format " + formats_.at(name));
   }
 
@@ -108,14 +133,25 @@ class Arguments {
     Index values, scale, order;
   };
 
+  std::size_t offset_of(const void* pointer) const {
+    const std::size_t offset = std::uintptr_t(pointer) - std::uintptr_t(&to_.call);
+    if (offset >= sizeof(Call))
+      throw std::logic_error("a tensor is read into no field of the call");
+    return offset;
+  }
+
   // Has every call put the tensor's address in `pointer`.
   Tensor locate(const void* pointer, const std::string& name) {
     const Argument argument = schema_[name];
-    const std::size_t offset = std::uintptr_t(pointer) - std::uintptr_t(&to_.call);
-    if (offset >= sizeof(Call)) throw std::logic_error(name + " is read into no field of the call");
+    const std::size_t offset = offset_of(pointer);
     const Tensor tensor = argument.tensor(values_);
     if (tensor) to_.addresses.push_back({offset, argument.position});
     return tensor;
+  }
+
+  void read_listed(Matrix& field, std::size_t index) {
+    field = as_matrix(values_.listed(index)), field.data = nullptr;
+    to_.addresses.push_back({offset_of(&field.data), Values::kFirstListed + index});
   }
 
   // A row holds all the axes after that of `rows`. Returns the stride between a stack's matrices.
@@ -152,7 +188,9 @@ class Arguments {
   Schema& schema_;
   const Values& values_;
   const Formats& formats_;
+  const Adapted& adapted_;
   CallTemplate& to_;
+  std::set<std::string> read_adapters_;
 };
 
 }  // namespace torch_pypto

@@ -65,8 +65,9 @@ PYBIND11_MODULE(_host, module) {
 
   py::class_<Launcher>(module, "Launcher")
       .def(py::init([tensors](const Op& op, const py::tuple& args, const Formats& formats,
-                              const InstructionSet& kernels, const py::object& allocate) {
-        return Launcher{op, op.bind({tensors, args}, formats), kernels, allocate};
+                              const InstructionSet& kernels, const py::object& allocate,
+                              const Adapted& adapted) {
+        return Launcher{op, op.bind({tensors, args}, formats, adapted), kernels, allocate};
       }));
 
   py::class_<Batch>(module, "Batch")

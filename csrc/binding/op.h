@@ -23,15 +23,16 @@ class Op {
   }
 
   // For all calls with the signature of `values`.
-  CallTemplate bind(const Values& values, const Formats& formats) const {
+  CallTemplate bind(const Values& values, const Formats& formats, const Adapted& adapted) const {
     Schema schema = schema_;
     CallTemplate bound;
     bound.call.kernel = definition_.kernel;
     bound.call.dtype = values.tensor(0).dtype();
     bound.call.tokens = values.tensor(0).shape[0];
-    Arguments args(schema, values, formats, bound);
+    Arguments args(schema, values, formats, adapted, bound);
     for (const Stage stage : definition_.stages) stage(args, bound.call);
     schema.require_all_known();
+    args.require_all_adapters_read();
     return bound;
   }
 

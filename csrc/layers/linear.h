@@ -13,6 +13,7 @@ class Linear {
         chunk_(setup.chunk),
         normed_(setup.input(call_.linear)),
         results_(setup.arena.matrix(is_direct(call_) ? 0 : chunk_, call_.out.cols)),
+        low_(low_rows(call_.linear, chunk_, setup.arena)),
         staging_(setup.staging(call_.hidden.cols)) {}
 
   static Index most_tokens(const Call& call) {
@@ -28,7 +29,7 @@ class Linear {
         normed_.fill(i, rms_norm(hidden, call_.final_norm, call_.eps));
       });
       const Product product(call_.linear,
-                            is_direct(call_) ? from_row(call_.out, tokens.first) : results_);
+                            is_direct(call_) ? from_row(call_.out, tokens.first) : results_, low_);
       project(team, normed_, tokens.size(), {&product});
       team.split(tokens.size(), [&](Index i) {
         const float* result = product.result(i);
@@ -45,7 +46,7 @@ class Linear {
   const Call& call_;
   const Index chunk_;
   const Input normed_;
-  const Matrix results_, staging_;
+  const Matrix results_, low_, staging_;
 };
 
 }  // namespace

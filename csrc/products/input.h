@@ -1,6 +1,7 @@
 // The activations that enter projections.
 #pragma once
 
+#include "products/adapter.h"
 #include "products/formats.h"
 #include "vectors/rows.h"
 
@@ -115,6 +116,7 @@ class Input {
 
   NEVER_INLINE void add_reader(const Weight& reader, Index rows, Arena& arena) {
     if (!reader) return;
+    if (reader.adapter) add_reader(down_projection(reader.adapter), rows, arena);
     width_ = reader.inputs;
     if (is_interleaved(reader)) {
       if (!interleaved_.tokens) interleaved_ = {model_, rows, width_, arena};

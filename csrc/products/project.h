@@ -64,14 +64,21 @@ void run_jobs(Team& team, Index count, JobAt job) {
   });
 }
 
+// Room for what a weight's adapter projects so many rows down to.
+inline Matrix low_rows(const Weight& weight, Index rows, Arena& arena) {
+  return weight.adapter ? arena.matrix(rows, weight.adapter.a.rows) : Matrix{};
+}
+
 // A projection, which may be absent, and room for its results.
 struct Product {
   const Weight& weight;
   Matrix out;
+  Matrix low;  // between its adapter's two products
 
-  Product(const Weight& of, const Matrix& room) : weight(of), out(room) {}
+  Product(const Weight& of, const Matrix& room, const Matrix& low_room = {})
+      : weight(of), out(room), low(low_room) {}
   Product(const Weight& of, Index tokens, Arena& arena)
-      : weight(of), out(arena.matrix(of ? tokens : 0, of.outputs)) {}
+      : Product(of, arena.matrix(of ? tokens : 0, of.outputs), low_rows(of, tokens, arena)) {}
 
   // Some of a token's results. This adds their bias in place, so it is asked for each only once.
   float* result(Index index, Range columns) const {
@@ -82,10 +89,25 @@ struct Product {
   float* result(Index index) const { return result(index, {0, out.cols}); }
 };
 
+// The adapters' first products run beside the weights', so they cost one more barrier in all.
 NEVER_INLINE void project(Team& team, const Input& x, Index tokens, const Product* const* products,
                           Index count) {
-  run_jobs(team, count,
-           [&](Index i) { return Job{products[i]->weight, &x, {0, tokens}, products[i]->out}; });
+  bool is_adapted = false;
+  for (Index i = 0; i < count; ++i) is_adapted |= bool(products[i]->weight.adapter);
+  run_jobs(team, is_adapted ? 2 * count : count, [&](Index i) {
+    if (i < count) return Job{products[i]->weight, &x, {0, tokens}, products[i]->out};
+    const Product& product = *products[i - count];
+    return Job{down_projection(product.weight.adapter), &x, {0, tokens}, product.low};
+  });
+  if (!is_adapted) return;
+  team.split(team.size(), [&](Index rank) {
+    for (Index i = 0; i < count; ++i) {
+      const auto& [weight, out, low] = *products[i];
+      const Index share = ceil_div(weight.outputs, kLanes * team.size()) * kLanes;
+      const Range own{rank * share, smaller((rank + 1) * share, weight.outputs)};
+      if (weight.adapter) add_up_projection(weight.adapter, own, low, tokens, out);
+    }
+  });
 }
 
 // Projections of one input.
@@ -96,14 +118,30 @@ void project(Team& team, const Input& x, Index tokens, const Product* const (&pr
 
 // A float weight whose rows fall into equal groups, each with an input of its own. Only the last
 // `used` rows of a group count. Row `group * tokens + i` of `x` is token i's input to that group.
+// `low` has a row for each of those, if there is an adapter.
 NEVER_INLINE void project_groups(Team& team, const Input& x, Index tokens, const Weight& weight,
-                                 Index groups, Index used, const Matrix& out) {
+                                 Index groups, Index used, const Matrix& out,
+                                 const Matrix& low = {}) {
+  const auto first_row = [&](Index group) {
+    return (group + 1) * (weight.outputs / groups) - used;
+  };
   run_jobs(team, groups, [&](Index group) {
     Job job{weight, &x, {group * tokens, (group + 1) * tokens}, out};
-    job.weight.values = from_row(weight.values, (group + 1) * (weight.outputs / groups) - used);
+    job.weight.values = from_row(weight.values, first_row(group));
     job.weight.outputs = used;
     job.out.data = row<float>(out, 0) + group * used;
     return job;
+  });
+  if (!weight.adapter) return;
+  run_jobs(team, 1, [&](Index) {
+    return Job{down_projection(weight.adapter), &x, {0, groups * tokens}, low};
+  });
+  team.split(groups, [&](Index group) {
+    Adapter adapter = weight.adapter;
+    adapter.b = from_row(adapter.b, first_row(group));
+    Matrix own = out;
+    own.data = row<float>(out, 0) + group * used;
+    add_up_projection(adapter, {0, used}, from_row(low, group * tokens), tokens, own);
   });
 }
 

@@ -27,7 +27,7 @@ def instruction_set() -> _host.InstructionSet:
 
 
 def _is_large(name: str) -> bool:
-    return name.endswith(("_weight", "_cache"))
+    return name.endswith(("_weight", "_cache", "_adapter_a", "_adapter_b"))
 
 
 def _is_flattened(call: Operands, name: str, tensor: Tensor) -> bool:
@@ -77,5 +77,8 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
         return tuple(arg.contiguous() if i in gapped else arg for i, arg in enumerate(args))
 
     example = without_gaps(contract.positional(call))
-    runner = _Runner(native.reader(contract), example, formats, instruction_set(), allocate)
+    adapted = [(name, adapter.scale) for name, adapter in call.given_adapters().items()]
+    runner = _Runner(
+        native.reader(contract), example, formats, instruction_set(), allocate, adapted
+    )
     return (lambda args: runner(without_gaps(args))) if gapped else runner

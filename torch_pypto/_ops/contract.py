@@ -8,13 +8,16 @@ from typing import Any, get_type_hints
 import torch
 from torch import Tensor
 
+from . import adapters
 from .operands import PROJECTION_OF, SPECS, Kind, Operands, Spec
+from .weights import ADAPTER_SUFFIXES
 
 Arguments = tuple[Any, ...]
 Sizes = Mapping[str, int]
 
 _TYPES = get_type_hints(Operands)
 _SCALARS = {float: "float", float | None: "float?", int: "int", bool: "bool", str: "str"}
+_OF_ADAPTERS = {"adapters": "Tensor[]? adapters=None", "adapted": "str? adapted=None"}
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,6 +50,18 @@ class Contract:
         return *listed, *(weight + end for end in ends for weight in weights), *self.later.split()
 
     @cached_property
+    def adaptable(self) -> tuple[str, ...]:
+        """The projections that may have an adapter."""
+        own = [PROJECTION_OF[name] for name in self.names if name.endswith("_weight")]
+        return tuple(x for x in own if x not in adapters.NEVER_ADAPTED and "adapters" in self.names)
+
+    @cached_property
+    def taken(self) -> frozenset[str]:
+        """What it takes of the names that `Operands` keeps."""
+        parts = (name + suffix for name in self.adaptable for suffix in ADAPTER_SUFFIXES)
+        return frozenset((*self.names, *parts))
+
+    @cached_property
     def defaults(self) -> Arguments:
         return tuple(getattr(Operands, name) for name in self.names)
 
@@ -66,11 +81,23 @@ class Contract:
 
     def bind(self, args: Arguments) -> Operands:
         """Names positional arguments, of which trailing defaults may be left out."""
-        return Operands.of(zip(self.names, args, strict=False))
+        call: Operands = Operands.of(zip(self.names, args, strict=False))
+        if call.adapters or call.adapted:
+            given = adapters.unpack(call.adapters or (), call.adapted or "", self.adaptable)
+            call.adapters = call.adapted = None
+            for name, adapter in given.items():
+                vars(call).update(adapter.arguments(name))
+        return call
 
     def positional(self, call: Operands[Any]) -> Arguments:
         """The opposite of `bind`. What the op does not take is left out."""
-        return tuple(map(vars(call).get, self.names, self.defaults))
+        given = {
+            x: each for x, each in call.given_adapters().items() if f"{x}_weight" in self.names
+        }
+        for name in given.keys() - self.adaptable:
+            raise ValueError(f"{self.name} takes no adapter on {name}")
+        named = vars(call) | adapters.pack(given) if given else vars(call)
+        return tuple(map(named.get, self.names, self.defaults))
 
     def take(self, call: Operands) -> Operands:
         """This op's arguments among these, in its order."""
@@ -83,6 +110,8 @@ class Contract:
 
     def _declare(self, name: str) -> str:
         is_required = name in self.required.split()
+        if name in _OF_ADAPTERS:
+            return _OF_ADAPTERS[name]
         if name in SPECS:
             kind = f"Tensor({SPECS[name].alias}!)" if name in self.written else "Tensor"
             return f"{kind} {name}" if is_required else f"{kind}? {name}=None"

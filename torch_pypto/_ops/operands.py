@@ -8,7 +8,7 @@ from typing import Any, Generic, NamedTuple, Self, dataclass_transform
 import torch
 from torch import Tensor
 
-from .weights import SUFFIXES, T, Weight, format_of
+from .weights import ADAPTER_SUFFIXES, SUFFIXES, Adapter, T, Weight, format_of
 
 
 class Kind(enum.Enum):
@@ -50,17 +50,26 @@ class _Projection(_Tensor):
 
     def __set_name__(self, owner: type, name: str) -> None:
         self.names = [name + suffix for suffix in SUFFIXES]
-        PROJECTION_OF.update(dict.fromkeys(self.names, name))
+        self.adapter = a, b, scale = [name + suffix for suffix in ADAPTER_SUFFIXES]
+        PROJECTION_OF.update(dict.fromkeys((*self.names, *self.adapter), name))
         setattr(owner, self.names[0], None)
-        own = {"_weight": self.spec, "_bias": Spec(self.spec.axes.split()[-2])}
+        setattr(owner, scale, None)
+        (outputs, inputs), rank = self.spec.axes.split()[-2:], f"{name}_adapter_rank"
+        _Tensor(Spec(f"{rank} {inputs}", Kind.EITHER)).__set_name__(owner, a)
+        _Tensor(Spec(f"{outputs} {rank}", Kind.EITHER)).__set_name__(owner, b)
+        own = {"_weight": self.spec, "_bias": Spec(outputs)}
         for suffix in SUFFIXES[1:]:
             _Tensor(own.get(suffix, Spec("", Kind.OF_FORMAT))).__set_name__(owner, name + suffix)
 
     def __get__(self, call: Any, owner: type) -> Any:
         if call is None:
             return self
-        name, values, *rest = map(call.__dict__.get, self.names)
-        return None if values is None else Weight(format_of(values.dtype, name), values, *rest)
+        name, values, scale, bias, order = map(call.__dict__.get, self.names)
+        if values is None:
+            return None
+        a, b, factor = map(call.__dict__.get, self.adapter)
+        adapter = None if a is None else Adapter(a, b, factor)
+        return Weight(format_of(values.dtype, name), values, scale, bias, order, adapter)
 
 
 def _tensor(axes: str, kind: Kind = Kind.MODEL, alias: str = "") -> Any:
@@ -125,6 +134,9 @@ class Operands(_Keywords, Generic[T]):
     zero_centered: bool = False  # the layer's norms multiply by one more than their weights
     residual: bool = True
     executor: str = "auto"
+    # How a schema takes the weights' adapters. `Contract.bind` hands them to their weights.
+    adapters: list[T] | None = None
+    adapted: str | None = None
 
     # Where a step's tokens are, and what each one sees.
     cos: T = _tensor("tokens rope_dim", Kind.FLOAT32)
@@ -270,6 +282,12 @@ class Operands(_Keywords, Generic[T]):
         """The weights that are given, by their names here."""
         names = dict.fromkeys(filter(None, map(PROJECTION_OF.get, vars(self))))
         return {name: weight for name in names if (weight := getattr(self, name)) is not None}
+
+    def given_adapters(self) -> dict[str, Adapter[T]]:
+        """By their projections, in the order in which they were given."""
+        named = vars(self)
+        names = [PROJECTION_OF[name] for name in named if name.endswith(ADAPTER_SUFFIXES[0])]
+        return {name: Adapter(*(named[name + end] for end in ADAPTER_SUFFIXES)) for name in names}
 
     def compressor(self, of_indexer: bool = False) -> Compressor[T] | None:
         found = Compressor(*(getattr(self, "index_" * of_indexer + name) for name in _COMPRESSOR))

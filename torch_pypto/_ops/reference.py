@@ -29,6 +29,9 @@ def model_norm(
 
 def project(call: Operands, weight: Weight, x: Tensor) -> Tensor:
     y = weight.format.multiply(x, weight, call.dtype())
+    if weight.adapter is not None:
+        a, b, scale = weight.adapter
+        y = y + F.linear(F.linear(x.to(call.dtype()).float(), a.float()), b.float()) * scale
     return y if weight.bias is None else y + weight.bias
 
 

@@ -15,8 +15,24 @@ _LEAST_SCALE = 1e-30  # of an all-zero row
 
 # What follows a projection's name in an op's schema, for each of a Weight's fields.
 SUFFIXES = "_weight_format", "_weight", "_weight_scale", "_bias", "_weight_order"
+# And in `Operands`, for each of its Adapter's.
+ADAPTER_SUFFIXES = "_adapter_a", "_adapter_b", "_adapter_scale"
 _ENCODED_GROUP = 32
 LEAST_GROUP = 16
+
+
+class Adapter(NamedTuple, Generic[T]):
+    """LoRA: `scale * b @ a` is added to a weight. a: [rank, inputs]; b: [outputs, rank]"""
+
+    a: T
+    b: T
+    scale: float
+
+    def map(self, change: Callable[[T], T]) -> "Adapter[T]":
+        return Adapter(change(self.a), change(self.b), self.scale)
+
+    def arguments(self, name: str) -> dict[str, Any]:
+        return {name + end: x for end, x in zip(ADAPTER_SUFFIXES, self, strict=True)}
 
 
 class Weight(NamedTuple, Generic[T]):
@@ -27,16 +43,19 @@ class Weight(NamedTuple, Generic[T]):
     scale: T | None = None
     bias: T | None = None
     order: T | None = None
+    adapter: Adapter[T] | None = None
 
     def arguments(self, name: str) -> dict[str, Any]:
-        """As the projection `name` of an op, by the schema's names."""
-        parts = self.format.name if self.format.is_named else None, *self[1:]
-        return {name + end: x for end, x in zip(SUFFIXES, parts, strict=True) if x is not None}
+        """As the projection `name` of an op, by the names that `Operands` keeps."""
+        parts = self.format.name if self.format.is_named else None, *self[1:-1]
+        own = {name + end: x for end, x in zip(SUFFIXES, parts, strict=True) if x is not None}
+        return own if self.adapter is None else own | self.adapter.arguments(name)
 
     def map(self, change: Callable[[T], T]) -> "Weight[T]":
         """With each of its tensors changed."""
-        rest = [None if tensor is None else change(tensor) for tensor in self[2:]]
-        return Weight(self.format, change(self.values), *rest)
+        scale, bias, order = (None if tensor is None else change(tensor) for tensor in self[2:-1])
+        adapter = None if self.adapter is None else self.adapter.map(change)
+        return Weight(self.format, change(self.values), scale, bias, order, adapter)
 
     @property
     def inputs(self) -> int:
@@ -76,7 +95,7 @@ class Format:
         return weight.values.float()
 
     def multiply(self, x: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
-        """x @ weight.T in fp32, without the bias. `dtype` is the model's."""
+        """x @ weight.T in fp32, without the bias or the adapter. `dtype` is the model's."""
         return F.linear(x.to(dtype).float(), self.decode(weight))
 
 

@@ -83,7 +83,7 @@ def rerun(
 ) -> Comparison:
     own = contract.take(inputs | Operands(executor=executor))
     call = _copy_to(own, device)
-    return compare(contract, executor, call, lambda: contract.op(*vars(call).values()))
+    return compare(contract, executor, call, lambda: contract.op(*contract.positional(call)))
 
 
 def first_stage_off(layer: Comparison, device: torch.device | str) -> Comparison:

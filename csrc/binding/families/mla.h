@@ -66,6 +66,7 @@ inline void attention(Arguments& args, Call& call) {
     call.head_dim = call.query.cols / call.heads;
   }
   args.read_float(call.latent.kv_up, "kv_up");
+  args.read(call.latent.kv_up.adapter, "kv_up");
   args.read(call.mask, "mask");
   args.read_score_scale();
 }

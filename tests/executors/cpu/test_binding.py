@@ -13,9 +13,9 @@ from torch_pypto._ops.samples.gqa import Sample
 from torch_pypto._runtime import native
 
 
-def launcher(contract, call, formats):
+def launcher(contract, call, formats, adapted=()):
     op, args = native.reader(contract), contract.positional(call)
-    return _host.Launcher(op, args, formats, cpu.instruction_set(), None)
+    return _host.Launcher(op, args, formats, cpu.instruction_set(), None, adapted)
 
 
 def test_an_unknown_op_is_named():
@@ -42,6 +42,11 @@ def test_a_weight_that_is_read_as_floats_takes_no_other_format():
     call = sample().operands(mla.LATENT_ATTENTION)
     with pytest.raises(NotImplementedError, match="kv_up in the format int8"):
         launcher(mla.LATENT_ATTENTION, call, {"kv_up": "int8"})
+
+
+def test_an_adapter_that_no_stage_reads_is_named():
+    with pytest.raises(NotImplementedError, match=r"do not know an adapter on q$"):
+        launcher(gqa.LM_HEAD, Sample().operands(gqa.LM_HEAD), {"head": "float"}, [("q", 2.0)])
 
 
 def test_a_format_without_a_product_is_declined(monkeypatch):

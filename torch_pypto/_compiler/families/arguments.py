@@ -39,7 +39,7 @@ class Projecting(Protocol):
 
 
 def weight(b: Builder, projection: Projecting, dtype: torch.dtype) -> Weight[Node]:
-    form, values, scale, bias, order = projection.weight
+    form, values, scale, bias, order, _ = projection.weight
     wide = nodes.value(scale.node).dtype if scale and form.is_named else torch.float32
     return Weight(
         form,

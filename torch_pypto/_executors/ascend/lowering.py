@@ -55,6 +55,8 @@ def _weight_problem(weight: Weight) -> str | None:
     values = weight.values
     if not _has_product(weight.format.name):
         return f"is {weight.format.name}, for which there is no PyPTO kernel"
+    if weight.adapter is not None:
+        return "has an adapter, for which there is no PyPTO kernel"
     if not values.is_contiguous():
         return "is not contiguous"
     if (depth := values.shape[-1]) % 16 or depth > MOST_DEPTH:

@@ -55,7 +55,7 @@ def taking(
 ) -> list[Stage]:
     """A stage for each (op, result). Declines unless they take all of `call` between them."""
     given = {name for name, value in vars(call).items() if value is not None}
-    if others := given.difference(*(contract.names for contract, _ in ops)):
+    if others := given.difference(*(contract.taken for contract, _ in ops)):
         raise DeclinedError(Reason.PATTERN, f"{ops[-1][0].name} takes no {min(others)}")
     r.check_dtypes(call)
     return [Stage(contract, call, result, group) for contract, result in ops]

@@ -15,6 +15,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..adapters import ADAPTERS
 from ..checks import given_together, require
 from ..contract import Contract
 from ..operands import Kind, Operands, Spec
@@ -143,6 +144,7 @@ DELTA_LAYER = Contract(
     (_relate_inputs, _relate_rule),
     starts_layer=True,
     ends_layer=True,
+    later=ADAPTERS,
 )
 # What comes before `output_moe`.
 DELTA_FRONT = Contract(
@@ -154,6 +156,7 @@ DELTA_FRONT = Contract(
     (_relate_inputs, _relate_rule),
     starts_layer=True,
     chained=1,
+    later=ADAPTERS,
 )
 # transformers splits each projection's rows over the ranks, and gathers both of these results.
 DELTA_INPUTS = Contract(
@@ -165,6 +168,7 @@ DELTA_INPUTS = Contract(
     (_relate_inputs,),
     starts_layer=True,
     chained=1,
+    later=ADAPTERS,
 )
 DELTA_OUTPUT = Contract(
     "delta_output",
@@ -174,6 +178,7 @@ DELTA_OUTPUT = Contract(
     lambda call: project(call, call.o, _delta_rule(call, call.projected)),
     (_relate_rule,),
     chained=1,
+    later=ADAPTERS,
 )
 
 CONTRACTS = (DELTA_LAYER, DELTA_FRONT, DELTA_INPUTS, DELTA_OUTPUT)

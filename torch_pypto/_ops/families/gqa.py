@@ -5,6 +5,7 @@ from itertools import pairwise
 import torch
 from torch import Tensor
 
+from ..adapters import ADAPTERS
 from ..contract import Contract
 from ..operands import Kind, Operands, Spec
 from ..reference import mlp, model_norm, project, rotate, with_residual, write_cache
@@ -121,7 +122,7 @@ DECODE_LAYER = Contract(
     _layer,
     starts_layer=True,
     ends_layer=True,
-    later=_GATED,
+    later=f"{_GATED} {ADAPTERS}",
 )
 PREFILL_LAYER = Contract(
     "prefill_layer",
@@ -131,7 +132,7 @@ PREFILL_LAYER = Contract(
     _layer,
     starts_layer=True,
     ends_layer=True,
-    later=_GATED,
+    later=f"{_GATED} {ADAPTERS}",
 )
 QKV_ROPE_CACHE = Contract(
     "qkv_rope_cache",
@@ -141,7 +142,7 @@ QKV_ROPE_CACHE = Contract(
     lambda call: _qkv_rope_cache(call)[0],
     starts_layer=True,
     chained=1,
-    later="zero_centered",
+    later=f"zero_centered {ADAPTERS}",
 )
 PAGED_ATTENTION = Contract(
     "paged_attention",
@@ -157,7 +158,7 @@ OUTPUT_MLP = Contract(
     Spec("tokens hidden"),
     lambda call: output_mlp(call, call.attended),
     ends_layer=True,
-    later="zero_centered",
+    later=f"zero_centered {ADAPTERS}",
 )
 LM_HEAD = Contract(
     "lm_head",
@@ -166,7 +167,7 @@ LM_HEAD = Contract(
     Spec("tokens vocab", Kind.FLOAT32),
     _lm_head,
     chained=1,
-    later="zero_centered",
+    later=f"zero_centered {ADAPTERS}",
 )
 # What comes before `output_moe` where the queries have gates, which `qkv_rope_cache` cannot return.
 ATTENTION_FRONT = Contract(
@@ -178,6 +179,7 @@ ATTENTION_FRONT = Contract(
     _front,
     starts_layer=True,
     chained=1,
+    later=ADAPTERS,
 )
 # What an int8 projection runs when no larger op has taken it in.
 INT8_LINEAR = Contract(
@@ -197,7 +199,7 @@ ATTENTION_BLOCK = Contract(
     Spec("tokens hidden", Kind.FLOAT32),
     _attention_block,
     starts_layer=True,
-    later=_GATED,
+    later=f"{_GATED} {ADAPTERS}",
 )
 MLP_BLOCK = Contract(
     "mlp_block",
@@ -207,7 +209,7 @@ MLP_BLOCK = Contract(
     Spec("tokens hidden", Kind.FLOAT32),
     _mlp_block,
     ends_layer=True,
-    later="zero_centered",
+    later=f"zero_centered {ADAPTERS}",
 )
 
 CONTRACTS = (

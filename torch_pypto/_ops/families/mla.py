@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from .. import paged_rows
+from ..adapters import ADAPTERS
 from ..checks import given_together, require
 from ..contract import Contract
 from ..operands import Kind, Operands, Spec
@@ -65,8 +66,10 @@ def _indexer(call: Operands, normed: Tensor, low: Tensor) -> Tensor:
 def _attention(call: Operands, query: Tensor, selected: Tensor | None) -> Tensor:
     dtype, heads, head_dim = query.dtype, *query.shape[1:]
     plain, turned = query.float().tensor_split([-call.rope_cache.shape[2]], 2)
-    up = call.kv_up.values.float().unflatten(0, (heads, -1))
-    key_up, value_up = up.tensor_split([plain.shape[2]], 1)
+    up = call.kv_up.values.float()
+    if (adapter := call.kv_up.adapter) is not None:
+        up = up + adapter.b.float() @ adapter.a.float() * adapter.scale
+    key_up, value_up = up.unflatten(0, (heads, -1)).tensor_split([plain.shape[2]], 1)
     absorbed = torch.einsum("thd,hdr->thr", plain, key_up).to(dtype).float()
     table = call.block_table[paged_rows.sequence_of_tokens(call)]
     if selected is None:
@@ -178,6 +181,7 @@ MLA_PROLOG = Contract(
     Spec("tokens heads head_dim"),
     lambda call: _prolog(call, *_inputs(call)),
     (relate_query_input, _relate_prolog),
+    later=ADAPTERS,
 )
 LIGHTNING_INDEXER = Contract(
     "lightning_indexer",
@@ -187,6 +191,7 @@ LIGHTNING_INDEXER = Contract(
     Spec("tokens top_k", Kind.INDEX),
     lambda call: _indexer(call, *_inputs(call)),
     (relate_query_input, _relate_indexer),
+    later=ADAPTERS,
 )
 LATENT_ATTENTION = Contract(
     "latent_attention",
@@ -195,6 +200,7 @@ LATENT_ATTENTION = Contract(
     Spec("tokens q_width"),
     lambda call: _attention(call, call.query, call.selected),
     (_relate_attention,),
+    later=ADAPTERS,
 )
 MLA_FRONT = Contract(
     "mla_front",
@@ -204,6 +210,7 @@ MLA_FRONT = Contract(
     _front,
     _FRONT_RELATIONS,
     starts_layer=True,
+    later=ADAPTERS,
 )
 MLA_BLOCK = Contract(
     "mla_block",
@@ -213,6 +220,7 @@ MLA_BLOCK = Contract(
     lambda call: with_residual(call, project(call, call.o, _front(call))),
     _FRONT_RELATIONS,
     starts_layer=True,
+    later=ADAPTERS,
 )
 
 CONTRACTS = (MLA_PROLOG, LIGHTNING_INDEXER, LATENT_ATTENTION, MLA_FRONT, MLA_BLOCK)

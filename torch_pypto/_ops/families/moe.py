@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from ..adapters import ADAPTERS
 from ..checks import given_together, require
 from ..contract import Contract
 from ..operands import Kind, Operands, Spec
@@ -123,7 +124,7 @@ OUTPUT_MOE = Contract(
     _output_moe,
     (relate,),
     ends_layer=True,
-    later=_LATER,
+    later=f"{_LATER} {ADAPTERS}",
 )
 MOE_BLOCK = Contract(
     "moe_block",
@@ -133,7 +134,7 @@ MOE_BLOCK = Contract(
     lambda call: with_residual(call, _normed_mixture(call, call.hidden)),
     (relate,),
     ends_layer=True,
-    later=_LATER,
+    later=f"{_LATER} {ADAPTERS}",
 )
 
 CONTRACTS = (OUTPUT_MOE, MOE_BLOCK)

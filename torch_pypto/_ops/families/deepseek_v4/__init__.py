@@ -5,6 +5,7 @@ from collections.abc import Callable
 import torch.nn.functional as F
 from torch import Tensor
 
+from ...adapters import ADAPTERS
 from ...checks import require
 from ...contract import Contract
 from ...operands import Kind, Operands, Spec
@@ -72,6 +73,7 @@ HYPER_ATTENTION = Contract(
     (_relate(3), attention.relate),
     starts_layer=True,
     takes_orders=False,
+    later=ADAPTERS,
 )
 HYPER_MOE = Contract(
     "hyper_moe",
@@ -81,6 +83,7 @@ HYPER_MOE = Contract(
     lambda call: _write(call, moe.mixture(call, _read(call))),
     (_relate(3), moe.relate),
     ends_layer=True,
+    later=ADAPTERS,
 )
 # Over ranks, `hyper_moe` is cut where the parts of its block are summed: a stream wide, not four.
 HYPER_MOE_BLOCK = Contract(
@@ -90,6 +93,7 @@ HYPER_MOE_BLOCK = Contract(
     Spec("tokens hidden", Kind.FLOAT32),
     lambda call: moe.mixture(call, _read(call)),
     HYPER_MOE.relations,
+    later=ADAPTERS,
 )
 HYPER_MLP_BLOCK = Contract(
     "hyper_mlp_block",
@@ -98,6 +102,7 @@ HYPER_MLP_BLOCK = Contract(
     Spec("tokens hidden", Kind.FLOAT32),
     lambda call: mlp(call, _read(call)),
     (_relate(3),),
+    later=ADAPTERS,
 )
 HYPER_WRITE = Contract(
     "hyper_write",
