@@ -232,7 +232,8 @@ class Code:
             self.add_function(value, home, qualified, label)
         else:
             origin = getattr(value, "__module__", None) or type(value).__module__
-            is_builtin = isinstance(value, BuiltinFunctionType) and value.__name__ == name
+            names = name, label.replace(".", "_")  # torch.linalg's carry its name
+            is_builtin = isinstance(value, BuiltinFunctionType) and value.__name__ in names
             is_type = isinstance(value, type) or type(value).__module__ in _OPAQUE
             if not _is_trusted(origin) or not (is_type or (is_builtin and not is_local)):
                 self._refuse(label)

@@ -25,6 +25,7 @@ class Call(NamedTuple):
     """`links` are (position, index): that argument is the result of that earlier call.
 
     `then` turns the op's result into the call's. With `in_blocks`, a mask is a `masks.Rows`.
+    `residual` is added last: a tensor, or the index of an earlier call.
     """
 
     op: str
@@ -33,6 +34,12 @@ class Call(NamedTuple):
     shared: Shared | None = None
     then: Callable[[Tensor], Tensor] | None = None
     in_blocks: bool = False
+    residual: Tensor | int | None = None
+
+    def finish(self, out: Tensor, results: Sequence[Tensor]) -> Tensor:
+        out = out if self.then is None else self.then(out)
+        residual = results[self.residual] if isinstance(self.residual, int) else self.residual
+        return out if residual is None else (residual + out).to(residual.dtype)
 
 
 def _alone(name: str, args: list[Any], shared: Shared | None, fallback: Fallback | None) -> Tensor:
@@ -70,7 +77,9 @@ def run(calls: Sequence[Call], fallback: Fallback | None = None) -> list[Tensor]
     results: list[Tensor] = []
     batch, threads = _host.Batch(), torch.get_num_threads()
     batches = not _is_observed()
-    for name, args, links, shared, then, in_blocks in calls:
+    for call in calls:
+        name, args, links, shared, then, in_blocks, residual = call
+        is_final = then is None and residual is None
         for position, index in links:
             args[position] = results[index]
         out = None
@@ -80,13 +89,13 @@ def run(calls: Sequence[Call], fallback: Fallback | None = None) -> list[Tensor]
             except ExecutorError:
                 if fallback is None:
                     raise
-        if out is None or then is not None:
+        if out is None or not is_final:
             batch.run(threads)
         if in_blocks:
             out = _in_blocks(name, args, fallback)
         elif out is None:
             out = _alone(name, args, shared, fallback)
-        results.append(out if then is None else then(out))
+        results.append(out if is_final else call.finish(out, results))
     batch.run(threads)
     return results
 
@@ -98,5 +107,5 @@ def trace(calls: Sequence[Call], fallback: Fallback) -> list[Tensor]:
         for position, index in call.links:
             call.args[position] = results[index]
         out = fallback(getattr(torch.ops.pypto, call.op).default, call.op, call.args)
-        results.append(out if call.then is None else call.then(out))
+        results.append(call.finish(out, results))
     return results

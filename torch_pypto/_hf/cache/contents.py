@@ -14,11 +14,16 @@ from transformers import DynamicCache
 
 from ..._runtime.errors import CacheFullError
 from .. import compat, handles
-from . import conversion
+from . import conversion, recurrent
 from .layout import Layout
 from .pool import PagePool
 from .reservation import Reservation
 from .sequences import Sequences
+
+
+def _as_it_is(layer: Any) -> Any:
+    is_recurrent = type(layer) is recurrent.LAYER
+    return recurrent.snapshot(layer) if is_recurrent else compat.shallow_copy(layer)
 
 
 class Contents:
@@ -32,7 +37,7 @@ class Contents:
         self._dynamic: Any = state[1]  # while there is one, it is the truth and the pages are not
         self._real: Tensor | None = state[2]  # which of its first columns are not padding
         self._step: Reservation | None = None
-        self._records_past = False
+        self._undoable: int | None = None  # tokens of each step, while the past is recorded
         self.compiled_pass: Any = None  # what a graph's ops hand on within a step
         self._handle = handles.new(self)
 
@@ -44,6 +49,7 @@ class Contents:
         with self._pool.lock:
             sequences, dynamic, real = self._state()
             other.__setstate__((sequences.fork(), copy.deepcopy(dynamic), real))
+        other._undoable = self._undoable
         return other
 
     def _state(self) -> tuple[Sequences, Any, Tensor | None]:
@@ -58,11 +64,12 @@ class Contents:
     def batch_size(self) -> int:
         if self._dynamic is None:
             return len(self._sequences.tables)
-        return next((len(x.keys) for x in self._dynamic.layers if x.get_seq_length()), 0)
+        filled = (each for each in self._dynamic.layers if each.get_seq_length())
+        return next((len(conversion.tensors(each)[0]) for each in filled), 0)
 
     def get_seq_length(self, layer_idx: int = 0) -> int:
         if self._dynamic is not None:
-            return self._dynamic.get_seq_length(layer_idx)
+            return int(self._dynamic.get_seq_length(layer_idx))
         if self._step is not None and layer_idx in self._step.written:
             return self._sequences.columns + self._step.placement.tokens
         return self._sequences.columns
@@ -93,12 +100,31 @@ class Contents:
                     dynamic.layers = conversion.to_layers(self._sequences, step)
                 else:
                     dynamic = DynamicCache(config=config)
-                if self._records_past:
-                    dynamic.activate_past_recording()
+                self._record(dynamic)
                 wrote = step is not None and step.written
                 real = step.placement.real if step and wrote else self._sequences.real
                 self._dynamic, self._real, self._step = dynamic, real, None
             return self._dynamic
+
+    @property
+    def undoable(self) -> int | None:
+        """How many of a step's tokens `crop` can take back, or None if no past is recorded."""
+        return self._undoable
+
+    @undoable.setter
+    def undoable(self, tokens: int | None) -> None:
+        self._undoable = tokens
+        if self._dynamic is not None:
+            self._record(self._dynamic)
+
+    def _record(self, dynamic: Any) -> None:
+        for layer in dynamic.layers:
+            if self._undoable is None and hasattr(layer, "record_past"):
+                layer.record_past = False
+            elif self._undoable is not None and type(layer) is recurrent.LAYER:
+                recurrent.record(layer, self._undoable)
+            elif self._undoable is not None and hasattr(layer, "activate_past_recording"):
+                layer.activate_past_recording()
 
     def unpaged_for(self, index: int, batch: int, tokens: int) -> Any:
         """`unpaged()`, if `max_pages` would have room for that many more tokens in a layer."""
@@ -125,7 +151,8 @@ class Contents:
             if not is_ready and not self._move_to_pages(layout):
                 return None
             self._pool.layout = layout  # which is equal, and now quick to compare
-            self._step = Reservation(self._sequences, self._sequences.place(batch, tokens, new))
+            placed = self._sequences.place(batch, tokens, new, self._undoable or 0)
+            self._step = Reservation(self._sequences, placed)
             return self._step
 
     def is_writing(self, step: Reservation) -> bool:
@@ -137,7 +164,7 @@ class Contents:
             if self._step is step and len(step.written) < len(self._pool.layout):
                 self.unpaged()  # a layer was left out, and now holds fewer tokens than the others
             elif self._step is step:
-                self._sequences.commit(step.placement, step.rings)
+                self._sequences.commit(step.placement, step.rings, self._undoable is not None)
                 self._step = None
 
     def checkpoint(self) -> Callable[[], None]:
@@ -145,7 +172,7 @@ class Contents:
         dynamic, real, outer = self._dynamic, self._real, self._step
         if outer is not None:  # a step within a step sees what that has written
             dynamic, real = self.unpaged(), self._real
-        layers = [] if dynamic is None else list(map(compat.shallow_copy, dynamic.layers))
+        layers = [] if dynamic is None else list(map(_as_it_is, dynamic.layers))
 
         def restore() -> None:
             if dynamic is not None:

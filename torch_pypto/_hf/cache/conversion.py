@@ -9,7 +9,7 @@ from torch import Tensor
 from transformers import cache_utils
 from transformers.cache_utils import DynamicLayer
 
-from . import rings
+from . import recurrent, rings
 from .layout import CacheSpec, LayerLayout, Layout
 from .pool import PagePool
 from .reservation import Reservation
@@ -86,8 +86,22 @@ def _windowed(sequences: Sequences, index: int, extent: _Extent) -> Any:
     return layer
 
 
+def _recurrent(sequences: Sequences, index: int, columns: int) -> Any:
+    """With the earlier states that are kept, as far back as none is missing."""
+    if not columns:
+        return recurrent.LAYER()
+    first = columns
+    while first - 1 in sequences.states:
+        first -= 1
+    held = sequences.pool.pages(index)
+    states = [[each[sequences.states[n]] for each in held] for n in range(first, columns + 1)]
+    return recurrent.holding(states, columns)
+
+
 def _layer(sequences: Sequences, index: int, extent: _Extent) -> Any:
     layout = sequences.pool.layout[index]
+    if layout.states:
+        return _recurrent(sequences, index, extent.columns)
     if layout.window:
         return _windowed(sequences, index, extent)
     layer: Any = DynamicLayer() if len(layout.specs) == 2 else cache_utils.DynamicCompressedLayer()
@@ -115,7 +129,9 @@ def to_layers(sequences: Sequences, step: Reservation | None = None) -> list[Any
         return [_layer(sequences, index, _extent(sequences, index, step)) for index in indices]
 
 
-def _tensors(layer: Any) -> list[Tensor]:
+def tensors(layer: Any) -> list[Tensor]:
+    if type(layer) is recurrent.LAYER:
+        return recurrent.tensors(layer)
     more = (vars(layer).get(name, {}) for name in ("compressed_states", "compression_tails"))
     return [layer.keys, layer.values, *(tensor for each in more for tensor in each.values())]
 
@@ -133,46 +149,62 @@ def begins_with(layers: list[Any], sequences: Sequences) -> bool:
         length = layer.get_seq_length()
         if length < columns or (length > columns and not layout.is_keys_and_values):
             return False
-        found, own = _tensors(layer), _tensors(_layer(sequences, index, _extent(sequences, index)))
+        found, own = tensors(layer), tensors(_layer(sequences, index, _extent(sequences, index)))
         found = [each[:, :, :columns] for each in found] if layout.is_keys_and_values else found
         if len(found) != len(own) or not all(map(_are_same, found, own)):
             return False
     return True
 
 
+def _layout_of(layer: Any) -> LayerLayout | None:
+    if type(layer) is recurrent.LAYER:
+        return recurrent.layout_of(layer)
+    keys, values = layer.keys, layer.values
+    if type(layer) is not DynamicLayer or keys.dim() != 4 or values.dim() != 4:
+        return None
+    if (keys.dtype, keys.device, keys.shape[::2]) != (
+        values.dtype,
+        values.device,
+        values.shape[::2],
+    ):
+        return None
+    specs = tuple(CacheSpec("", *each.shape[1::2]) for each in (keys, values))
+    return LayerLayout(specs, keys.dtype, keys.device)
+
+
+def unnamed(layout: LayerLayout) -> LayerLayout:
+    """What transformers' layer shows of it."""
+    specs = tuple(spec._replace(name="", heads=spec.heads or 1) for spec in layout.specs)
+    return replace(layout, specs=specs, states=tuple(x._replace(name="") for x in layout.states))
+
+
 def layout_of(layers: list[Any], preferred: Layout) -> Layout | None:
     """How pages would hold these layers, or None if they cannot. That is `preferred` if it fits."""
-    if not all(type(each) is DynamicLayer and each.get_seq_length() for each in layers):
+    lengths = {int(each.get_seq_length()) for each in layers}
+    if len(lengths) != 1 or 0 in lengths:
         return None
-    pairs = [(each.keys, each.values) for each in layers]
-    if len({(x.dim(), *x.shape[::2]) for pair in pairs for x in pair}) != 1:
+    found = tuple(filter(None, map(_layout_of, layers)))
+    if len(found) != len(layers) or len({len(x) for each in layers for x in tensors(each)}) != 1:
         return None
-    if any((k.dtype, k.device) != (v.dtype, v.device) for k, v in pairs):
-        return None
-    found = tuple(
-        LayerLayout(
-            (CacheSpec("", *k.shape[1::2]), CacheSpec("", *v.shape[1::2])), k.dtype, k.device
-        )
-        for k, v in pairs
-    )
-    unnamed = tuple(
-        replace(each, specs=tuple(s._replace(name="", heads=s.heads or 1) for s in each.specs))
-        for each in preferred
-    )
-    return preferred if found == unnamed else found
+    return preferred if found == tuple(map(unnamed, preferred)) else found
 
 
 @torch.no_grad()
 def append(layers: list[Any], sequences: Sequences, real: Tensor | None) -> None:
     """Writes the columns that the pages lack. `real` says which of the first are not padding."""
-    start, (batch, _, stop, _) = sequences.columns, layers[0].keys.shape
+    start, stop = sequences.columns, int(layers[0].get_seq_length())
+    batch = len(tensors(layers[0])[0])
     new = None if real is None else F.pad(real, (0, stop - real.shape[1]), value=True)[:, start:]
     placed = sequences.place(batch, stop - start, None if new is None or new.all() else new)
     (tokens,) = (placed.slots >= 0).nonzero(as_tuple=True)
     slots = placed.slots[tokens].long()
     for index, layer in enumerate(layers):
-        for held, pages in zip(_tensors(layer), sequences.pool.pages(index), strict=True):
-            pages.flatten(0, 1)[slots] = held[:, :, start:].transpose(1, 2).flatten(0, 1)[tokens]
+        for held, pages in zip(tensors(layer), sequences.pool.pages(index), strict=True):
+            if type(layer) is recurrent.LAYER:
+                pages[sequences.states[stop]] = held
+            else:
+                rows = held[:, :, start:].transpose(1, 2).flatten(0, 1)
+                pages.flatten(0, 1)[slots] = rows[tokens]
     sequences.commit(placed)
 
 
@@ -193,14 +225,17 @@ def alone(sequences: Sequences) -> Sequences:
         torch.tensor([*filled.values()], device="cpu"),
         {page: i for i, page in enumerate(filled)},
     )
-    pool.size = len(filled)
-    for index, layer in enumerate(pool.layout if filled else ()):
-        pool.layers[index] = [pages[[*filled]] for pages in sequences.pool.pages(index)]
-        for spec, pages in zip(layer.paged, pool.layers[index], strict=True):
+    slots = sequences.states.get(sequences.columns, [])
+    pool.size, pool.slots = len(filled), len(slots)
+    for index, layer in enumerate(pool.layout if sequences.columns else ()):
+        kept = slots if layer.states else [*filled]
+        pool.layers[index] = [pages[kept] for pages in sequences.pool.pages(index)]
+        for spec, pages in zip(layer.paged, pool.layers[index], strict=False):
             is_spare = torch.arange(size // spec.rate, device="cpu") >= counts[:, None] // spec.rate
             pages[is_spare.to(pages.device)] = 0
     other.adopt(sequences, range(len(tables)))
     other.tables = [[renamed[page] for page in table] for table in tables]
+    other.states = {sequences.columns: [*range(len(slots))]} if slots else {}
     for held in other.rings.values():
         count = held[0].shape[1] - (sequences.peak - sequences.columns)
         held[:] = [rings.latest(ring, sequences.totals, count, ring.shape[1]) for ring in held]

@@ -10,6 +10,7 @@ if TYPE_CHECKING:
 
 _CONTENTS = {"keys", "values", "compressed_states", "compression_tails", *dir(DynamicLayer)}
 _CONTENTS |= {"dtype", "device", "cumulative_length", "sliding_window"}
+_CONTENTS |= {"conv_states", "recurrent_states", "has_previous_state", "increase_count"}
 
 
 class LayerView:
@@ -27,6 +28,10 @@ class LayerView:
     def is_initialized(self) -> bool:
         return self.get_seq_length() > 0
 
+    @property
+    def record_past(self) -> bool:
+        return self._cache.undoable is not None
+
     def get_seq_length(self) -> int:
         return self._cache.get_seq_length(self._index)
 
@@ -36,9 +41,12 @@ class LayerView:
         return getattr(self._cache.unpaged().layers[self._index], name)
 
     def __setattr__(self, name: str, value: Any) -> None:
-        if name not in _CONTENTS or callable(value):
+        if name == "record_past":  # which `generate` clears, layer by layer
+            self._cache.undoable = (self._cache.undoable or 0) if value else None
+        elif name not in _CONTENTS or callable(value):
             refuse()
-        setattr(self._cache.unpaged().layers[self._index], name, value)
+        else:
+            setattr(self._cache.unpaged().layers[self._index], name, value)
 
 
 def refuse(*_: Any) -> NoReturn:

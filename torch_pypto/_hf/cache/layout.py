@@ -19,14 +19,26 @@ class CacheSpec(NamedTuple):
     history: int = 0
 
 
+class StateSpec(NamedTuple):
+    """A cache argument that has one item for a sequence, however long that is."""
+
+    name: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
 @dataclass(frozen=True)
 class LayerLayout:
-    """`window` is set where the layer keeps no more than that of its keys."""
+    """`window` is set where the layer keeps no more than that of its keys.
+
+    A recurrent layer has `states` in place of `specs`.
+    """
 
     specs: tuple[CacheSpec, ...]
     dtype: torch.dtype
     device: torch.device
     window: int = 0
+    states: tuple[StateSpec, ...] = ()
 
     @property
     def paged(self) -> list[CacheSpec]:
@@ -38,8 +50,12 @@ class LayerLayout:
 
     @property
     def is_keys_and_values(self) -> bool:
-        """Whether it keeps just what transformers' plain cache layers do."""
         return len(self.specs) == 2 and not self.window
+
+    @property
+    def needs_pages(self) -> bool:
+        """Whether the ops can write it in none of transformers' own cache layers."""
+        return not self.is_keys_and_values and not self.states
 
 
 Layout = tuple[LayerLayout, ...]

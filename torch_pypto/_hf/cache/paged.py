@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import Cache
 
 from .. import compat
+from . import recurrent
 from .contents import Contents
 from .layers import LayerView, LayerViews, refuse
 from .pool import PagePool
@@ -68,9 +69,13 @@ class PagedCache(Contents, Cache):
 
     @property
     def is_linear(self) -> list[bool]:
-        return [False] * len(self)  # asked at every step; `layers` takes far longer
+        if self._dynamic is not None:
+            return [type(each) is recurrent.LAYER for each in self._dynamic.layers]
+        return [bool(each.states) for each in self._pool.layout]
 
-    is_dummy = is_linear
+    @property
+    def is_dummy(self) -> list[bool]:
+        return [False] * len(self)  # asked at every step; `layers` takes far longer
 
     def __iter__(self) -> Iterator[Any]:
         return ((layer.keys, layer.values) for layer in self.layers)
@@ -97,14 +102,20 @@ class PagedCache(Contents, Cache):
         dynamic = self.unpaged_for(layer_idx, len(key_states), key_states.shape[2])
         return dynamic.update(key_states, value_states, layer_idx, *args, **kwargs)
 
-    def _compressing(self, layer_idx: int) -> Any:
+    def _with_layer(self, layer_idx: int, attribute: str, what: str) -> Any:
         dynamic = self.unpaged()
-        if layer_idx >= len(self) or not hasattr(dynamic.layers[layer_idx], "compressed_states"):
+        if layer_idx >= len(self) or not hasattr(dynamic.layers[layer_idx], attribute):
             raise ValueError(
-                "a PagedCache learns of this model's compressed or indexed keys from `patch`: "
+                f"a PagedCache learns of this model's {what} from `patch`: "
                 "patch the model, or use a DynamicCache"
             )
         return dynamic
+
+    def _compressing(self, layer_idx: int) -> Any:
+        return self._with_layer(layer_idx, "compressed_states", "compressed or indexed keys")
+
+    def _recurrent(self, layer_idx: int) -> Any:
+        return self._with_layer(layer_idx, "recurrent_states", "recurrent states")
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
     def update_compressed_states(
@@ -118,14 +129,44 @@ class PagedCache(Contents, Cache):
     def get_compression_tail(self, layer_idx: int, name: str = "indexer") -> Any:
         return self._compressing(layer_idx).get_compression_tail(layer_idx, name)
 
+    def get_conv_state(self, layer_idx: int, state_idx: int = 0) -> Any:
+        return self._recurrent(layer_idx).get_conv_state(layer_idx, state_idx)
+
+    def get_recurrent_state(self, layer_idx: int, state_idx: int = 0) -> Any:
+        return self._recurrent(layer_idx).get_recurrent_state(layer_idx, state_idx)
+
+    def update_conv_state(
+        self, conv_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any
+    ) -> Any:
+        update = self._recurrent(layer_idx).update_conv_state
+        return update(conv_states, layer_idx, state_idx, **kwargs)
+
+    def update_recurrent_state(
+        self, recurrent_states: Tensor, layer_idx: int, state_idx: int = 0, **kwargs: Any
+    ) -> Any:
+        update = self._recurrent(layer_idx).update_recurrent_state
+        return update(recurrent_states, layer_idx, state_idx, **kwargs)
+
+    def has_previous_state(
+        self, layer_idx: int | None = None, state_idx: int | None = None
+    ) -> bool:
+        return self.get_seq_length(max(len(self) - 1, 0) if layer_idx is None else layer_idx) > 0
+
+    def is_recording_past(self, layer_idx: int) -> bool:
+        return self.undoable is not None
+
+    def get_recurrent_states_to_keep(self, layer_idx: int | None = None) -> int:
+        return self.undoable or 0
+
     def early_initialization(self, *args: Any, **kwargs: Any) -> None:
         """Pages are taken as tokens arrive."""
 
-    def activate_past_recording(self, **kwargs: Any) -> None:
-        """Assisted decoding asks for this before it crops. Pages need no preparation."""
-        self._records_past = True
-        if self._dynamic is not None:
-            self._dynamic.activate_past_recording(**kwargs)
+    def activate_past_recording(self, recurrent_states_to_keep: int = 0, **kwargs: Any) -> None:
+        """Lets `crop` take back whole steps, and that many of a step's last tokens.
+
+        Assisted decoding asks for this. Only recurrent states need it.
+        """
+        self.undoable = recurrent_states_to_keep
 
     def reset(self) -> None:
         with self._pool.lock:
@@ -151,7 +192,9 @@ class PagedCache(Contents, Cache):
 
         def select_dynamic() -> None:
             real = self.real
-            self._dynamic.batch_select_indices(rows)
+            for layer in self._dynamic.layers:
+                is_recurrent = type(layer) is recurrent.LAYER
+                (layer.reorder_cache if is_recurrent else layer.batch_select_indices)(rows)
             self._real = None if real is None else real[rows]
 
         self._rearrange(lambda: self._sequences.select(rows.tolist()), select_dynamic)

@@ -1,4 +1,4 @@
-"""Pages of keys and values, and which of them are free."""
+"""Pages of keys and values, slots of recurrent states, and which of them are free."""
 
 import threading
 import weakref
@@ -15,20 +15,21 @@ from .layout import Layout
 
 class Holder(Protocol):
     tables: list[list[int]]
+    states: dict[int, list[int]]
 
 
 class PagePool:
     """A page id names one page in every layer. Copies of a cache share a pool, under `lock`.
 
     A page is in use while a table of a living holder names it. That is counted when asked, and not
-    kept, so that no interrupt or collection can lose a page.
+    kept, so that no interrupt or collection can lose a page. So it is with a slot.
     """
 
     def __init__(self, page_size: int, max_pages: int | None) -> None:
         self.page_size, self.max_pages = page_size, max_pages
-        self.size = 0
+        self.size = self.slots = 0
         self.layout: Layout = ()
-        self.layers: dict[int, list[Tensor]] = {}  # each [pages, rows, heads, width]
+        self.layers: dict[int, list[Tensor]] = {}  # [pages, rows, heads, width] or [slots, ...]
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, object]:
@@ -61,16 +62,27 @@ class PagePool:
             self.size = self.max_pages or max(needed, self.size + self.size // 2)
         return list(islice(filterfalse(held.__contains__, range(self.size)), count))
 
+    @property
+    def has_states(self) -> bool:
+        return any(layer.states for layer in self.layout)
+
+    def find_slots(self, count: int) -> list[int]:
+        held = {slot for each in self.holders for row in each.states.values() for slot in row}
+        if len(held) + count > self.slots:
+            self.slots = max(len(held) + count, self.slots + self.slots // 2)
+        return list(islice(filterfalse(held.__contains__, range(self.slots)), count))
+
     def copy(self, source: int, target: int) -> None:
-        for layer in self.layers:
-            for tensor in self.pages(layer):
+        for index, layer in enumerate(self.layout):
+            for tensor in self.pages(index) if layer.specs else ():
                 tensor[target] = tensor[source]
 
     def pages(self, layer: int) -> list[Tensor]:
         """The layer's tensors, first grown to the pool's size: one at a time, for a low peak."""
         pages = self.layers[layer]
-        if pages and pages[0].shape[0] < max(self.size, 1):
-            pages = self.layers[layer] = list(map(self._grown, pages))
+        size = max(self.slots if self.layout[layer].states else self.size, 1)
+        if pages and pages[0].shape[0] < size:
+            pages = self.layers[layer] = [_grown(each, size) for each in pages]
         return pages
 
     def open(self, layout: Layout) -> None:
@@ -86,14 +98,12 @@ class PagePool:
             like = torch.empty(0, dtype=layer.dtype, device=layer.device)
             shapes = [(self.page_size // s.rate, s.heads or 1, s.width) for s in layer.paged]
             layers[index] = [like.new_empty(0, *shape) for shape in shapes]
-        self.layout, self.layers, self.size = layout, layers, 0
+            layers[index] += [like.new_empty(0, *s.shape, dtype=s.dtype) for s in layer.states]
+        self.layout, self.layers, self.size, self.slots = layout, layers, 0, 0
 
-    def _grown(self, tensor: Tensor) -> Tensor:
-        with (
-            torch.inference_mode(False),
-            torch.no_grad(),
-        ):  # it may outlive the mode that it grew in
-            shape = (max(self.size, 1), *tensor.shape[1:])
-            grown = torch.empty(shape, dtype=tensor.dtype, device=tensor.device)
-            grown[: len(tensor)] = tensor
-        return grown
+
+def _grown(tensor: Tensor, size: int) -> Tensor:
+    with torch.inference_mode(False), torch.no_grad():  # it may outlive the mode that it grew in
+        grown = torch.empty(size, *tensor.shape[1:], dtype=tensor.dtype, device=tensor.device)
+        grown[: len(tensor)] = tensor
+    return grown

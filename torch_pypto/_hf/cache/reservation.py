@@ -25,7 +25,7 @@ class Reservation:
     def open(self, index: int, layout: LayerLayout) -> list[Tensor]:
         """A layer's cache arguments, in the order of its specs."""
         paged = self.sequences.pool.pages(index)
-        if layout.specs[0].heads:
+        if layout.states or layout.specs[0].heads:
             return paged
         pages, held = iter(paged), iter(self._rings(index) if layout.window else ())
         tensors = []

@@ -1,4 +1,4 @@
-"""Which pages hold each sequence of a batch, and where a step's tokens go."""
+"""Which pages and slots hold each sequence of a batch, and where a step's tokens go."""
 
 from collections.abc import Sequence
 from itertools import islice
@@ -21,13 +21,18 @@ class Placement(NamedTuple):
     tokens: int  # of each sequence
     real: Tensor | None  # like Sequences.real, with the new columns
     totals: list[int]  # each sequence's tokens afterwards
-    slots: Tensor  # the three are the ops' arguments, on the host
+    slots: Tensor  # from here on the ops' arguments, on the host
     block_table: Tensor
     lengths: Tensor
+    states_from: Tensor | None = None
+    states_to: Tensor | None = None
 
 
 class Sequences:
     """transformers counts columns, padding included. Pages hold the real tokens only.
+
+    A recurrent state is never written where it lies. A step puts the next one in a free slot, so
+    copies and beams can share a slot, and a step that does not complete has changed nothing.
 
     Call every method under the pool's lock.
     """
@@ -38,6 +43,7 @@ class Sequences:
         self.real: Tensor | None = None  # bool [batch, columns], or None if there is no padding
         self.totals: list[int] = []
         self.tables: list[list[int]] = []
+        self.states: dict[int, list[int]] = {}  # each sequence's slot, after that many columns
         self.rings: Rings = {}  # by layer, each [batch, capacity, width]
         self.peak = 0  # the most columns that the rings were written up to
         self._may_share = False  # a last page, which must then be copied before it is written
@@ -60,8 +66,9 @@ class Sequences:
         self._may_share = source._may_share = True
         with torch.inference_mode(False):  # they may outlive the mode
             rings = {i: [x[list(rows)] for x in held] for i, held in source.rings.items() if rows}
-        self.rings, self.peak, self.tables, self.totals, self.columns, self.real = (
+        self.rings, self.states, self.peak, self.tables, self.totals, self.columns, self.real = (
             rings,
+            {n: [slots[row] for row in rows] for n, slots in source.states.items() if rows},
             source.peak if rows else 0,
             [list(source.tables[row]) for row in rows],
             [source.totals[row] for row in rows],
@@ -77,10 +84,21 @@ class Sequences:
                 f"this model keeps only a window of its tokens, so the cache can be cropped to "
                 f"{self.peak - RING_SLACK} tokens or to none, and not to {columns}"
             )
+        if self.states and columns not in self.states:
+            kept = ", ".join(str(n) for n in sorted(self.states) if n <= self.columns)
+            raise ValueError(
+                f"this model has a recurrent state, so the cache can be cropped to {kept} tokens "
+                f"or to none, and not to {columns}: copy the cache where you will return to, or "
+                "call activate_past_recording before the steps that you may take back"
+            )
         real = None if self.real is None or not columns else self.real[:, :columns]
         totals = [columns] * len(self.tables) if real is None else real.sum(1).tolist()
         self._may_share, self.real, self.totals, self.columns = True, real, totals, columns
         self._trim()
+        self._forget_states()
+
+    def _forget_states(self) -> None:
+        self.states = {n: slots for n, slots in self.states.items() if n == self.columns}
 
     def _pages_for(self, tokens: int) -> int:
         return -(-tokens // self.pool.page_size)
@@ -88,6 +106,15 @@ class Sequences:
     def _trim(self) -> None:
         for table, total in zip(self.tables, self.totals, strict=True):
             del table[self._pages_for(total) :]
+        if self.states:
+            self.states = {n: slots for n, slots in self.states.items() if n <= self.columns}
+
+    def _reserve_states(self, batch: int, tokens: int, undoable: int) -> tuple[Tensor, Tensor]:
+        kept = min(undoable + 1, tokens)
+        fresh = self.pool.find_slots(batch * kept)
+        self.states = self.states | {self.columns + tokens - j: fresh[j::kept] for j in range(kept)}
+        sources = self.states[self.columns] if self.columns else [-1] * batch
+        return _indices(sources), _indices(fresh).view(batch, kept)
 
     def _reserve(self, totals: list[int]) -> None:
         """Gives each sequence pages of its own for its new tokens."""
@@ -109,8 +136,11 @@ class Sequences:
             table.extend(islice(fresh, count))
         self._may_share &= any(after == before for _, before, after in rows)
 
-    def place(self, batch: int, tokens: int, new: Tensor | None) -> Placement:
-        """`new` is a bool [batch, tokens] that is false for padding, or None."""
+    def place(self, batch: int, tokens: int, new: Tensor | None, undoable: int = 0) -> Placement:
+        """`new` is a bool [batch, tokens] that is false for padding, or None.
+
+        The states before each of the last `undoable` tokens get slots too.
+        """
         self._trim()  # what an interrupted step reserved
         if not self.columns:
             self.tables, self.totals = [[] for _ in range(batch)], [0] * batch
@@ -142,9 +172,11 @@ class Sequences:
             real = torch.cat(
                 [_all_real(batch, n) if part is None else part for part, n in parts], 1
             )
-        return Placement(batch, tokens, real, totals, slots, table, lengths)
+        states = self._reserve_states(batch, tokens, undoable) if self.pool.has_states else ()
+        return Placement(batch, tokens, real, totals, slots, table, lengths, *states)
 
-    def commit(self, step: Placement, rings: Rings | None = None) -> None:
+    def commit(self, step: Placement, rings: Rings | None = None, records: bool = False) -> None:
+        """If it `records`, earlier states are kept until the next `crop`."""
         self.columns, self.real, self.totals, self.rings, self.peak = (
             self.columns + step.tokens,
             step.real,
@@ -152,6 +184,8 @@ class Sequences:
             self.rings if rings is None else rings,
             max(self.peak, self.columns + step.tokens),
         )
+        if self.states and not records:
+            self._forget_states()
 
 
 def _indices(values: Sequence[object]) -> Tensor:

@@ -26,11 +26,15 @@ class Decoder(NamedTuple):
 
 
 class Attention(NamedTuple):
-    """`front` ends before the output projection and `block` after it. Stages are (op, result)."""
+    """The ways to run it. `front` is (op, result), and ends before the output projection.
+
+    `block` makes stages that end after it, and `whole` goes on through an MLP.
+    """
 
     call: Operands
     front: list[tuple[Contract, str]]
-    block: Contract
+    block: Callable[[Reading, Operands, bool], list[Stage]]
+    whole: Contract | None = None
 
 
 def layout(r: Reading, specs: list[CacheSpec], window: int = 0) -> LayerLayout:
@@ -45,9 +49,13 @@ def check_keeps_order(r: Reading, indexer: Any, *factors: str) -> None:
             raise DeclinedError(Reason.PATTERN, f"the indexer's {name} is not positive")
 
 
+def _centering(r: Reading) -> Operands:
+    return Operands(zero_centered=True) if r.zero_centered else Operands()
+
+
 def input_norm(r: Reading, layer: Any) -> Operands:
     gain, eps, bias = r.norm(layer, "input_layernorm", takes_bias=True)
-    return Operands(attn_norm=gain, attn_norm_bias=bias, eps=eps)
+    return Operands(attn_norm=gain, attn_norm_bias=bias, eps=eps) | _centering(r)
 
 
 def taking(
@@ -61,8 +69,8 @@ def taking(
     return [Stage(contract, call, result, group) for contract, result in ops]
 
 
-def _block(r: Reading, contract: Contract, call: Operands, is_split: bool) -> list[Stage]:
-    """What is added to the sum once comes from the first rank."""
+def summed(contract: Contract, r: Reading, call: Operands, is_split: bool) -> list[Stage]:
+    """A block of a split layer. What is added to the sum once comes from the first rank."""
     if is_split and r.split.rank:
         call |= Operands.of({"o_bias": None, "down_bias": None, "residual": False}.items())
     return taking(r, call, (contract, "hidden"), group=r.split.group if is_split else None)
@@ -72,13 +80,12 @@ def stages(r: Reading, layer: Any, attention: Attention) -> list[Stage]:
     is_split = r.split.finish()
     back = feed_forward.read(r, layer)
     gain, eps, bias = r.norm(layer, "post_attention_layernorm", takes_bias=True)
-    last = Operands(mlp_norm=gain, mlp_norm_bias=bias, eps=eps) | back.call
+    last = Operands(mlp_norm=gain, mlp_norm_bias=bias, eps=eps) | _centering(r) | back.call
     if r.split.group is not None:
         block = moe.MOE_BLOCK if back.is_mixture else gqa.MLP_BLOCK
-        first = _block(r, attention.block, attention.call, is_split)
-        return first + _block(r, block, last, back.is_split)
+        return attention.block(r, attention.call, is_split) + summed(block, r, last, back.is_split)
     call = joined(attention.call, last)
-    if attention.block is gqa.ATTENTION_BLOCK and not back.is_mixture:
-        return taking(r, call, (gqa.DECODE_LAYER, "hidden"))
+    if attention.whole is not None and not back.is_mixture:
+        return taking(r, call, (attention.whole, "hidden"))
     end = moe.OUTPUT_MOE if back.is_mixture else gqa.OUTPUT_MLP
     return taking(r, call, *attention.front, (end, "hidden"))

@@ -89,13 +89,20 @@ def _experts(r: Reading, block: Any) -> tuple[Any, Operands]:
     return experts, held
 
 
+def _shared(r: Reading, block: Any) -> Operands | None:
+    if r.reads(block, "shared_expert_gate"):
+        gate = r.linear(block, "shared_expert_gate")
+        return _mlp(r, block, "shared_expert") | Operands(shared_gate=gate)
+    return _mlp(r, block, "shared_experts") if r.reads(block, "shared_experts") else None
+
+
 def _mixture(r: Reading, block: Any) -> FeedForward:
     router = r.child(block, "gate", "TopKRouter", "TopkRouter", "HashRouter")
     if r.reads(block, "is_hash"):
         r.expect(block, is_hash=r.is_a(router, "HashRouter"))
     experts, held = _experts(r, block)
     routing = _routing(r, router)
-    shared = _mlp(r, block, "shared_experts") if r.reads(block, "shared_experts") else None
+    shared = _shared(r, block)
     if shared and shared.swiglu_limit != held.swiglu_limit:
         raise DeclinedError(Reason.PATTERN, "routed and shared experts differ in their limit")
     shared_is_split, is_split = r.split.finish(), r.split.group is not None

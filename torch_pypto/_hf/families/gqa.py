@@ -1,5 +1,6 @@
 """Reads a layer with grouped-query attention: Llama, Qwen2 and Qwen3."""
 
+from functools import partial
 from typing import Any
 
 from ..._ops.families import gqa
@@ -11,9 +12,12 @@ from .layer import Layer
 from .reading import Reading, joined
 
 _FRONT = [(gqa.QKV_ROPE_CACHE, "query"), (gqa.PAGED_ATTENTION, "attended")]
+_GATED_FRONT = [(gqa.ATTENTION_FRONT, "attended")]
+_BLOCK = partial(blocks.summed, gqa.ATTENTION_BLOCK)
 
 
-def read(r: Reading, layer: Any) -> Layer:
+def read(r: Reading, layer: Any, is_gated: bool = False, is_partial: bool = False) -> Layer:
+    """If RoPE `is_partial`, it turns as much of a head as its tables are wide."""
     attention = r.attention(layer)
     call = blocks.input_norm(r, layer) | Operands(
         q=r.linear(attention, "q_proj", COLUMNS),
@@ -25,9 +29,13 @@ def read(r: Reading, layer: Any) -> Layer:
     if r.reads(attention, "q_norm"):
         q, k = r.norm(attention, "q_norm"), r.norm(attention, "k_norm")
         call |= joined(Operands(q_norm=q.gain, qk_eps=q.eps), Operands(k_norm=k.gain, qk_eps=k.eps))
-    stages = blocks.stages(r, layer, blocks.Attention(call, _FRONT, gqa.ATTENTION_BLOCK))
+    if is_gated:
+        call.q_gated = True
+    front = _GATED_FRONT if is_gated else _FRONT
+    stages = blocks.stages(r, layer, blocks.Attention(call, front, _BLOCK, gqa.DECODE_LAYER))
     head_dim, kv_width = r.value(attention, "head_dim"), len(call.k.values)
-    r.expect(attention, num_key_value_groups=len(call.q.values) // kv_width)
+    r.expect(attention, num_key_value_groups=len(call.q.values) // (1 + is_gated) // kv_width)
+    turned = attention.config.rope_parameters.get("partial_rotary_factor", 1) if is_partial else 1
     specs = [
         CacheSpec(name, kv_width // head_dim, head_dim) for name in ("key_cache", "value_cache")
     ]
@@ -37,7 +45,7 @@ def read(r: Reading, layer: Any) -> Layer:
         stages,
         blocks.layout(r, specs),
         tuple(call.attn_norm.shape),
-        head_dim,
+        int(head_dim * turned),
         r.implementation,
         own_window=window or 0,
     )

@@ -3,11 +3,12 @@
 import sys
 from typing import Any
 
-from transformers import cache_utils, masking_utils, modeling_utils
+from transformers import activations, cache_utils, masking_utils, modeling_utils
 
 from ..._host import Watch
 from ..._runtime.errors import DeclinedError, Reason
 from .. import compat, provenance
+from ..cache import recurrent as recurrent_cache
 from ..provenance import Code
 
 # Those that add the model's mask to their scores. The others fuse only on a PagedCache.
@@ -27,6 +28,9 @@ UNPAGED_LAYERS = (
     cache_utils.DynamicSlidingWindowLayer,
     cache_utils.StaticLayer,
 )
+# The decorator of the convolution reads this argument, and decorators are not followed.
+_PACKED_SEQUENCES = Code(None)
+_PACKED_SEQUENCES.words.add("seq_idx")
 
 
 def _registered(registry: Any, name: str, watch: Watch) -> Any:
@@ -51,6 +55,21 @@ def attention(name: str, watch: Watch) -> list[Code]:
     module, own = _ATTENTION[name]
     label = f"the attention implementation {name!r}"
     return [*codes, provenance.of_function(function, f"{_INTEGRATIONS}.{module}", own, label)]
+
+
+def recurrent(watch: Watch) -> list[Code]:
+    """What a recurrent layer runs beyond its module's code: SiLU by name, and the cache's."""
+    watch.contents(activations.ACT2FN)
+    if activations.ACT2FN.get("silu") is not activations.SiLUActivation:
+        raise DeclinedError(Reason.MODULE, 'ACT2FN["silu"] was replaced')
+    updates = "update_conv_state", "update_recurrent_state", "increase_count"
+    caches = cache_utils.DynamicCache, cache_utils.StaticCache
+    return [
+        _PACKED_SEQUENCES,
+        provenance.of_class(activations.SiLUActivation, "forward"),
+        provenance.of_class(recurrent_cache.LAYER, *updates),
+        *(provenance.of_class(kind, *recurrent_cache.METHODS) for kind in caches),
+    ]
 
 
 def mask(name: str, watch: Watch) -> list[Code]:

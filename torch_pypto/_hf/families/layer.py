@@ -1,6 +1,6 @@
 """A decoder layer as calls of fused ops: all their arguments but those that a step supplies."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from functools import cache, partial
 from typing import Any, NamedTuple
@@ -19,8 +19,10 @@ from ..._runtime.masks import Rows
 from ..._runtime.program import Call
 from ..._runtime.shared import Shared
 from ..cache.layout import LayerLayout
+from ..parallel import gather
 
 _MOST_CHECKED = 256
+_RESULTS = "hidden", "streams", "query", "attended", "projected"
 
 
 class Paging(NamedTuple):
@@ -29,11 +31,11 @@ class Paging(NamedTuple):
     A mask that is still `Rows` is too large to make whole. `lengths` may then follow from it.
     """
 
-    cos: Tensor
-    sin: Tensor
-    slots: Tensor
-    block_table: Tensor
-    lengths: Tensor | None
+    cos: Tensor | None = None
+    sin: Tensor | None = None
+    slots: Tensor | None = None
+    block_table: Tensor | None = None
+    lengths: Tensor | None = None
     query_starts: Tensor | None = None
     mask: Tensor | Rows | None = None
     window: int = 0
@@ -43,21 +45,36 @@ class Paging(NamedTuple):
     entry_table: Tensor | None = None
     state_table: Tensor | None = None
     state_lengths: Tensor | None = None
+    states_from: Tensor | None = None
+    states_to: Tensor | None = None
+    token_mask: Tensor | None = None
 
 
 class Stage(NamedTuple):
-    """`result` is the argument that later stages know its result as. `group` sums it over ranks."""
+    """`result` is the argument that later stages know its result as.
+
+    `group` sums it over ranks, or else gathers it: then `gathered` has the widths of its parts.
+    """
 
     contract: Contract
     call: Operands
     result: str = "hidden"
     group: Any = None
+    gathered: tuple[int, ...] = ()
+    lacks_residual: bool = False
 
 
 def _summed(group: Any, dtype: torch.dtype, partial_sum: Tensor) -> Tensor:
     if group is not None:
         dist.all_reduce(partial_sum, group=group)
     return partial_sum.to(dtype)
+
+
+def _then(stage: Stage, dtype: torch.dtype) -> Callable[[Tensor], Tensor] | None:
+    if stage.gathered:
+        return None if stage.group is None else partial(gather, stage.group, stage.gathered)
+    is_partial = stage.contract.result.kind is Kind.FLOAT32
+    return partial(_summed, stage.group, dtype) if is_partial else None
 
 
 @cache
@@ -79,11 +96,11 @@ class _Template:
         at = _positions(contract)
         self.op, self.result = contract.name, stage.result
         self.paging = _places(contract, Paging._fields)
-        self.caches = _places(contract, tuple(spec.name for spec in layout.specs))
-        self.inputs = [(at[x], x) for x in ("hidden", "streams", "query", "attended") if x in at]
+        self.caches = _places(contract, tuple(spec.name for spec in layout.specs + layout.states))
+        self.inputs = [(at[x], x) for x in _RESULTS if x in at]
         self.chosen, self.executor = at.get("chosen"), at["executor"]
-        is_partial = contract.result.kind is Kind.FLOAT32
-        self.then = partial(_summed, stage.group, layout.dtype) if is_partial else None
+        self.conv_kernel = at.get("conv_kernel")
+        self.then, self.lacks_residual = _then(stage, layout.dtype), stage.lacks_residual
         self.args = list(contract.positional(stage.call))
         last = max([self.executor, self.chosen or 0, *(i for i, _ in self.paging + self.caches)])
         last = max(last, len(contract.required.split()) - 1)
@@ -152,16 +169,19 @@ class Layer:
                 args[position] = caches[i]
             if each.chosen is not None and self.expert_table is not None and ids is not None:
                 args[each.chosen] = self.expert_table[ids]
+            if each.conv_kernel is not None:  # a view that was kept would miss a new `.data`
+                args[each.conv_kernel] = args[each.conv_kernel][:, 0]
             links = []
             for position, name in each.inputs:
                 if made[name] < 0:
                     args[position] = rows
                 else:
                     links.append((position, made[name]))
+            call = Call(each.op, args, links, shared, each.then, in_blocks and each.takes_mask)
+            if each.lacks_residual:
+                call = call._replace(residual=rows if made["hidden"] < 0 else made["hidden"])
             made[each.result] = len(calls)
-            calls.append(
-                Call(each.op, args, links, shared, each.then, in_blocks and each.takes_mask)
-            )
+            calls.append(call)
 
     def _check(self) -> None:
         """Declines what the ops would refuse, which the plain model may well run."""
@@ -176,15 +196,21 @@ class Layer:
         values = {"hidden": like, "streams": like, **paging._asdict()}
         for spec in self.layout.specs:
             values[spec.name] = like.new_empty(1, 1, *filter(None, [spec.heads]), spec.width)
+        for name, shape, dtype in self.layout.states:
+            values |= {name: like.new_empty(1, *shape, dtype=dtype)}
+            values |= {"states_from": index, "states_to": index[None]}
         if self.expert_table is not None:
             values["chosen"] = self.expert_table[:1].to("meta")
-        for contract, own, result, _ in self.stages:
+        for contract, own, result, group, gathered, _ in self.stages:
             call = contract.take(Operands.of(values.items()) | own.map(lambda x: x.to("meta")))
+            if call.conv_kernel is not None:
+                call.conv_kernel = call.conv_kernel[:, 0]
             try:
                 shape, _ = contract.result_type(call, check(contract, call))
             except (ValueError, TypeError) as error:
                 raise DeclinedError(Reason.PATTERN, f"{contract.name}: {error}") from None
-            values[result] = like.new_empty(shape)
+            ranks = dist.get_world_size(group) if gathered and group is not None else 1
+            values[result] = like.new_empty(*shape[:-1], shape[-1] * ranks)
         if len(_checked) >= _MOST_CHECKED:
             _checked.clear()
         _checked.add(key)

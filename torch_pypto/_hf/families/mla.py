@@ -1,5 +1,6 @@
 """Reads a layer with multi-head latent attention: DeepSeek V3 and V3.2."""
 
+from functools import partial
 from typing import Any
 
 from torch import nn
@@ -72,7 +73,8 @@ def read(r: Reading, layer: Any) -> Layer:
         qk_nope_head_dim=head_dim - rope_dim,
         v_head_dim=call.o.inputs // heads,
     )
-    front = blocks.Attention(call, [(mla.MLA_FRONT, "attended")], mla.MLA_BLOCK)
+    block = partial(blocks.summed, mla.MLA_BLOCK)
+    front = blocks.Attention(call, [(mla.MLA_FRONT, "attended")], block)
     stages = blocks.stages(r, layer, front)
     specs = [
         CacheSpec("latent_cache", None, len(call.kv_norm)),

@@ -63,10 +63,12 @@ class Reading:
     """
 
     def __init__(self, kind: type, dtype: torch.dtype, rope: Any = None) -> None:
-        self._home, self._prefix = kind.__module__, kind.__name__.removesuffix("Model")
+        self._home = kind.__module__
+        self._prefix = kind.__name__.removesuffix("Model").removesuffix("Text")
         self.dtype, self.rope = dtype, rope  # the decoder's module for RoPE's tables
         self.device: torch.device | None = None
         self.implementation = ""  # of attention
+        self.zero_centered = False  # the family's RMSNorm multiplies by 1 + weight
         self.split, self.watch = parallel.Split(), Watch()
         self.codes: set[Code] = set()
         self._read: dict[nn.Module, set[str]] = {}
@@ -76,7 +78,8 @@ class Reading:
         """A string is what follows the family's name in that of one of its classes."""
         found = type(module)
         is_own = found.__module__ == self._home
-        return found in kinds or (is_own and found.__name__.removeprefix(self._prefix) in kinds)
+        name = found.__name__.removeprefix(self._prefix).removeprefix("Text")
+        return found in kinds or (is_own and name in kinds)
 
     def depend_on(self, code: Code, module: nn.Module | None = None) -> None:
         """Code that fusing skips, and the module that it runs on."""
@@ -202,8 +205,9 @@ class Reading:
         return self.weight(module)
 
     def norm(self, owner: Any, name: str, takes_bias: bool = False) -> Norm:
+        takes_bias &= not self.zero_centered
         module = self.child(owner, name, "RMSNorm", *[BiasedRMSNorm] * takes_bias)
-        eps = self.value(module, "variance_epsilon")
+        eps = self.value(module, "eps" if self.zero_centered else "variance_epsilon")
         return Norm(self.required(module, "weight"), eps, self.tensor(module, "bias"))
 
     def activation(self, owner: Any, name: str, known: Sequence[type]) -> type:
@@ -220,13 +224,16 @@ class Reading:
         self.implementation = self.value(module, "config._attn_implementation")
         for code in implementations.attention(self.implementation, self.watch):
             self.depend_on(code)
-        # With the `kernels` package, each instance has its own stand-ins for RoPE's function.
+        self.check_kernel_functions(module)
+        return module
+
+    def check_kernel_functions(self, module: nn.Module) -> None:
+        """With the `kernels` package, each instance has stand-ins for functions such as RoPE's."""
         self.watch.contents(stand_ins := module.__dict__.get("_kernel_funcs", {}))
         for name, stand_in in stand_ins.items():
             self.watch.module(stand_in)
             if provenance.kernel_function(stand_in) is None:
                 raise DeclinedError(Reason.MODULE, f"{name} was replaced by a kernel from the Hub")
-        return module
 
 
 def joined(*parts: Operands) -> Operands:

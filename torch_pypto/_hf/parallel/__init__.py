@@ -1,5 +1,6 @@
 """What transformers' tensor and expert parallelism leave on a model's modules."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -9,12 +10,13 @@ from torch import Tensor
 from ..._runtime.errors import DeclinedError, Reason
 from .wrappers import COLUMNS as COLUMNS
 from .wrappers import EXPERTS as EXPERTS
+from .wrappers import GATHERED as GATHERED
 from .wrappers import LATENT as LATENT
 from .wrappers import ROWS as ROWS
 from .wrappers import is_for_training as is_for_training
 from .wrappers import style_of as style_of
 
-SHARDING_STYLES = (COLUMNS, ROWS)
+SHARDING_STYLES = (COLUMNS, ROWS, GATHERED)
 
 
 def is_split(tensor: Tensor | None) -> bool:
@@ -24,9 +26,17 @@ def is_split(tensor: Tensor | None) -> bool:
 def is_gathered(head: Any, forward: Any) -> bool:
     """Whether each rank has an equal share of an LM head's rows, and gets all the logits."""
     return (
-        style_of(head, forward) == "colwise_gather_output"
+        style_of(head, forward) == GATHERED
         and head.out_features % head.weight.device_mesh.size() == 0
     )
+
+
+def gather(group: Any, widths: Sequence[int], columns: Tensor) -> Tensor:
+    """[rows, n] -> [rows, ranks * n], of parts that lie side by side and are that wide here."""
+    shares = [torch.empty_like(columns) for _ in range(dist.get_world_size(group))]
+    dist.all_gather(shares, columns, group)
+    parts = [share.split(list(widths), 1) for share in shares]
+    return torch.cat([own[i] for i in range(len(widths)) for own in parts], 1)
 
 
 class Split:
@@ -50,11 +60,10 @@ class Split:
         self.group = self.group or tensor.device_mesh.get_group()
         return tensor.to_local()
 
-    def gather(self, columns: Tensor) -> Tensor:
-        """[rows, n] -> [rows, ranks * n]"""
-        parts = [torch.empty_like(columns) for _ in range(self.size)]
-        dist.all_gather(parts, columns, self.group)
-        return torch.cat(parts, 1)
+    def check_equal_shares(self, name: str, module: Any, rows: int) -> None:
+        if style_of(module) is not None and rows * self.size != module.out_features:
+            detail = f"{name} has {module.out_features} rows, which {self.size} ranks do not divide"
+            raise DeclinedError(Reason.MODULE, detail)
 
     def expect(self, name: str, is_split: bool) -> None:
         self._parts[name] = is_split

@@ -11,6 +11,7 @@ from typing import Any
 from torch import nn
 
 COLUMNS, ROWS, EXPERTS, LATENT = "colwise", "rowwise", "ep_dispatch_experts", "mla_kv_a_proj"
+GATHERED = "colwise_gather_output"
 _TENSOR, _EXPERT = (f"transformers.distributed.{kind}_parallel" for kind in ("tensor", "expert"))
 _SUMMING = "AutoEP", "AllToAllEP", "AllReduceEP"
 

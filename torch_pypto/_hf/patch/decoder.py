@@ -151,7 +151,9 @@ class DecoderForward(Override):
             self._refuse_replay(cache)
         if isinstance(cache, PagedCache):
             masks.check_padding_stays_hidden(kwargs.get("attention_mask"), cache, tokens.shape[1])
-            cache.unpaged(self.module().config if self.counts_key else None)
+            config = self.module().config
+            has_states = "linear_attention" in (getattr(config, "layer_types", None) or ())
+            cache.unpaged(config if self.counts_key or has_states else None)
         return self.plain(**kwargs)
 
     def _pass(self, found: Plan, call: DecoderCall) -> ForwardPass | Refusal:

@@ -63,7 +63,7 @@ class PrepareCache(Override):
             and (mask is None or _keeps_its_mask(self.module()) or mask.all())
         ):
             if getattr(generation_config, "is_assistant", False):
-                cache.activate_past_recording()
+                cache.activate_past_recording(generation_config.num_assistant_tokens or 0)
             model_kwargs[compat.CACHE] = cache
         return result
 

@@ -59,7 +59,8 @@ def is_packed(positions: Tensor | None) -> bool:
 def _shown_to_layers(mask: Any, columns: int) -> Tensor:
     """[batch or 1, columns] on the host: those that any token sees, by a mask that layers take."""
     if isinstance(mask, dict):
-        parts = torch.broadcast_tensors(*(_shown_to_layers(x, columns) for x in mask.values()))
+        of_keys = [each for name, each in mask.items() if name != "linear_attention"]
+        parts = torch.broadcast_tensors(*(_shown_to_layers(x, columns) for x in of_keys))
         return torch.stack(parts).any(0)
     if not isinstance(mask, Tensor):
         return torch.ones(1, columns, dtype=torch.bool, device="cpu")
@@ -96,6 +97,9 @@ def _has_a_blind_token(plan: Plan, shown: Tensor, past: int) -> bool:
     Only before a sequence's first token is that never used.
     """
     counts = shown.cumsum(1)
+    # A recurrent layer takes in a single token, padding or not.
+    if plan.has_states and plan.implementation == "eager" and shown.shape[1] == past + 1:
+        return not counts[:, -1].all()
     for layer, window, _ in plan.groups:
         if layer.implementation != "eager" or layer.layout.window:  # a sink takes all the weight
             continue
@@ -118,8 +122,8 @@ def padding(
     applied = None
     if tokens == 1 and not mask.is_cpu:
         # It is applied whatever it holds, which is enough unless something below depends on that.
-        applied, layer = _shown(mask, 0, past + 1), plan.groups[0].layer
-        if real is None and layer.layout.is_keys_and_values and layer.implementation != "eager":
+        applied = _shown(mask, 0, past + 1)
+        if real is None and not plan.layout[0].needs_pages and plan.implementation != "eager":
             return Padding(None, applied)
     mask = host_copies.of(mask)
     shown = _shown(mask, 0, past + tokens)
@@ -129,13 +133,18 @@ def padding(
         real is None or torch.equal(shown[:, :known], real)
     )
     # Models that keep more than keys and values number their tokens by summing the mask.
-    if not plan.layout[0].is_keys_and_values and not (
+    if plan.layout[0].needs_pages and not (
         is_as_stored and torch.equal(mask[:, : past + tokens], shown.to(mask.dtype))
     ):
         return Refusal(Reason.MASK, "the mask hides a cached token, or is not of 0 and 1")
     if new is not None and _has_a_blind_token(plan, shown, past):
         return Refusal(Reason.MASK, "with eager attention, a padding token sees no token")
     return Padding(new, shown if applied is None and not is_as_stored else applied)
+
+
+def of_tokens(mask: Tensor | None, count: int) -> Tensor | None:
+    """What a decoder gives its recurrent layers, of its own mask."""
+    return None if mask is None or count == 1 else mask[:, -count:]
 
 
 def over_pages(

@@ -13,7 +13,7 @@ from ..._runtime import masks as rows
 from ..._runtime import unpaged as indices
 from ..._runtime.shared import Shared, upload
 from .. import compat
-from ..cache import rings
+from ..cache import recurrent, rings
 from ..cache.layout import LayerLayout
 from ..cache.reservation import Reservation
 from ..families.layer import Layer, Paging
@@ -60,15 +60,25 @@ def _whole(mask: rows.Rows | None) -> Tensor | rows.Rows | None:
     return mask.whole()
 
 
+def _recurrent(tokens: Tokens, sources: Tensor, targets: Tensor, mask: Tensor | None) -> Paging:
+    """mask: [batch, count]"""
+    device, starts = sources.device, None
+    if tokens.count > 1:
+        starts = indices.query_starts(tokens.batch, tokens.count, device)
+    factors = None if mask is None else mask.to(device, torch.float32).flatten()
+    return Paging(query_starts=starts, states_from=sources, states_to=targets, token_mask=factors)
+
+
 def paged(
     groups: Sequence[Group],
     tokens: Tokens,
     reservation: Reservation,
+    given: Tensor | None,
     shown: Tensor | None,
     rope: Any,
     is_replayed: bool,
 ) -> Step:
-    """On a PagedCache. `shown` is a mask of columns that may hide more than the padding."""
+    """On a PagedCache. `given` is the decoder's mask. `shown` may hide more than the padding."""
     placed, size = reservation.placement, reservation.sequences.pool.page_size
     table, context = placed.block_table, reservation.sequences.columns + tokens.count
     if is_replayed:  # only values may differ between replays, so sizes go up in powers of two
@@ -81,10 +91,14 @@ def paged(
     pagings = []
     for layer, window, _ in groups:
         device, slots, own_table, lengths = layer.layout.device, placed.slots, table, placed.lengths
+        if placed.states_from is not None and placed.states_to is not None and layer.layout.states:
+            states = upload(placed.states_from, device), upload(placed.states_to, device)
+            pagings.append(_recurrent(tokens, *states, masks.of_tokens(given, tokens.count)))
+            continue
         if layer.layout.window:
             ring = rings.capacity(layer.layout.specs[0].history, tokens.count)
             slots, own_table = rings.slots_and_table(placed, ring, table.shape[1] * size)
-        elif not layer.layout.is_keys_and_values:  # an indexer chooses nothing for padding
+        elif layer.layout.needs_pages:  # an indexer chooses nothing for padding
             lengths = lengths.where(slots >= 0, 0)
         slots, own_table, lengths = (upload(x, device) for x in (slots, own_table, lengths))
         mask = _whole(masks.over_pages(placed, shown, window, context, device))
@@ -109,7 +123,22 @@ class _UnpagedWriter:
         self._cache, self._tokens = cache, tokens
         self._before: dict[int, dict[str, Any] | None] = {}
 
+    def _states(self, index: int, layout: LayerLayout) -> list[Tensor]:
+        if self._cache is None:
+            return recurrent.zeros(layout, self._tokens.batch)
+        layer = self._cache.layers[index]
+        if not layer.is_conv_states_initialized[0]:
+            layer.lazy_initialization(*recurrent.zeros(layout, self._tokens.batch))
+        held = recurrent.tensors(layer)
+        if held[0].shape[0] != self._tokens.batch:
+            raise ValueError(
+                f"the cache holds {len(held[0])} sequences, and the batch has {self._tokens.batch}"
+            )
+        return held
+
     def open(self, index: int, layout: LayerLayout) -> list[Tensor]:
+        if layout.states:
+            return self._states(index, layout)
         zero = torch.zeros((), dtype=layout.dtype, device=layout.device)
         batch, count = self._tokens.batch, self._tokens.count
         blanks = [zero.expand(batch, each.heads or 1, count, each.width) for each in layout.specs]
@@ -126,6 +155,8 @@ class _UnpagedWriter:
 
     def close(self, index: int) -> None:
         self._before.pop(index, None)
+        if type(layer := compat.cache_layer(self._cache, index)) is recurrent.LAYER:
+            recurrent.count(layer, self._tokens.count)
 
     def abandon(self) -> None:
         for index, before in self._before.items():
@@ -164,9 +195,18 @@ def unpaged(
     `layers` are all the model's, in a step that runs more than one.
     """
     batch, count, pagings = tokens.batch, tokens.count, []
-    is_counted = compat.COUNTS_STATIC and type(compat.cache_layer(cache, 0)) is StaticLayer
+    static = [x for x in getattr(cache, "layers", ()) if type(x) is StaticLayer][:1]
+    is_counted = compat.COUNTS_STATIC and bool(static)
     for i, (layer, window, _) in enumerate(groups):
         device, held = layer.layout.device, compat.cache_layer(cache, layer.index)
+        if layer.layout.states:
+            slots = indices.block_table(batch, device)
+            is_new = held is None or not held.has_previous_state[0]
+            sources = torch.full_like(slots[:, 0], -1) if is_new else slots[:, 0]
+            is_decoders = isinstance(mask, masks.Columns)
+            factors = masks.of_tokens(mask[0], count) if is_decoders else mask[i]
+            pagings.append(_recurrent(tokens, sources, slots, factors))
+            continue
         size, first = (count, 0) if held is None else compat.mask_sizes(held, count)
         places = _places(held, tokens, size, device)
         if isinstance(mask, masks.Columns):
@@ -188,7 +228,7 @@ def unpaged(
         pagings.append(Paging(cos, sin, slots, table, lengths, starts, whole, window))
     apart = None
     if is_counted and layers:  # a device's counts cannot be compared without waiting
-        size, device = cache.layers[0].max_cache_len, layers[0].layout.device
+        size, device = static[0].max_cache_len, layers[0].layout.device
         firsts = indices.slots_from(0, count, batch, size, device)
         apart = [
             firsts.to(x.layout.device) + _count(cache.layers[x.index], x.layout.device)

@@ -118,7 +118,7 @@ class LayerForward(Override):
         names = compat.parameters(type(self.module()))[: len(args)]
         named = {**kwargs, **{name: args[i] for i, name in enumerate(names)}}
         hidden, cache = named.pop("hidden_states", None), compat.given_cache(named)
-        if isinstance(cache, PagedCache):
+        if isinstance(cache, PagedCache) and not hasattr(self.module(), "linear_attn"):
             index = getattr(getattr(self.module(), "self_attn", None), "layer_idx", 0)
             masks.check_padding_stays_hidden(
                 named.get("attention_mask"), cache, hidden.shape[1], index
@@ -141,23 +141,22 @@ class LayerForward(Override):
         if layer is None:
             return refusal
         is_batching = compat.is_batching_cache(cache)
+        if hidden.shape[2:] != layer.shape or not hidden.numel():
+            return Refusal(Reason.PATTERN, "a layer's input is not as its decoder's")
+        config = None if layer.layout.states else self.module().self_attn.config
         if refusal := (
-            refusals.of_arguments(self.module().self_attn.config, kwargs, words)
+            refusals.of_arguments(config, kwargs, words)
             or refusals.of_cache(cache, layer)
-            or (None if is_batching else refusals.of_mask(mask))
+            or (None if is_batching else refusals.of_mask(mask, layer, *hidden.shape[:2]))
         ):
             return refusal
         tables: Any = kwargs.get("position_embeddings")
-        if (
-            hidden.shape[2:] != layer.shape
-            or not hidden.numel()
-            or type(tables) not in (tuple, list)
-            or [(x.dim(), x.shape[-1], x.dtype) for x in tables]
+        if type(tables) not in (tuple, list) or (
+            layer.rope_dim
+            and [(x.dim(), x.shape[-1], x.dtype) for x in tables]
             != [(3, layer.rope_dim, hidden.dtype)] * 2
         ):
-            return Refusal(
-                Reason.PATTERN, "a layer's input or RoPE tables are not as its decoder's"
-            )
+            return Refusal(Reason.PATTERN, "a layer's RoPE tables are not as its decoder's")
         groups, tokens = [plan.Group(layer)], metadata.Tokens.of(hidden, kwargs)
         if is_batching:
             planned = metadata.batching(groups, tokens, cache, kwargs)
@@ -211,7 +210,7 @@ class HeadForward(Override):
         args += [None, weight.format.name, weight.order] if weight.format.is_named else []
         logits = self.settings.launch(torch.ops.pypto.lm_head.default, "lm_head", args)
         logits = logits.to(input.dtype)
-        logits = logits if split is None else split.gather(logits)
+        logits = logits if split is None else parallel.gather(split.group, logits.shape[1:], logits)
         return logits.view(*input.shape[:-1], logits.shape[1])
 
 

@@ -13,10 +13,11 @@ from torch.utils._pytree import tree_flatten
 from transformers import DynamicCache, StaticCache
 from transformers.cache_utils import StaticLayer
 
+from ..._ops.families.gated_delta import MOST_KEPT
 from ..._runtime.errors import Reason, Refusal
 from ..._runtime.replay import Replayer
 from .. import compat
-from ..cache import PagedCache
+from ..cache import PagedCache, recurrent
 from ..cache.reservation import Reservation
 from ..families.implementations import FLASH
 from . import host_copies, masks, metadata, refusals, step
@@ -44,9 +45,17 @@ class DecoderCall:
         return self.mask is None or (isinstance(self.mask, Tensor) and self.mask.dim() == 2)
 
     @property
+    def positions(self) -> Tensor | None:
+        """Those that tell packed sequences apart. With multimodal RoPE, the first of four."""
+        given = self.kwargs.get("position_ids")
+        if given is None or given.dim() != 3:
+            return given
+        return given[0] if given.shape[0] == 4 else None
+
+    @property
     def is_packed(self) -> bool:
         is_bare = self.is_cacheless and self.mask is None
-        return is_bare and masks.is_packed(self.kwargs.get("position_ids"))
+        return is_bare and masks.is_packed(self.positions)
 
 
 class ForwardPass:
@@ -65,7 +74,7 @@ class ForwardPass:
         call, groups = self.call, self.plan.groups
         if compat.is_batching_cache(call.cache):
             return metadata.batching(groups, tokens, call.cache, call.kwargs)
-        packed = call.kwargs["position_ids"] if call.is_packed else None
+        packed = call.positions if call.is_packed else None
         mask = (
             masks.Columns(call.mask, packed) if call.has_columns else _given_masks(self.plan, call)
         )
@@ -121,8 +130,9 @@ class _PagedPass(ForwardPass):
 
     def make(self, tokens: Tokens) -> step.Step:
         is_replayed = self.replayer is not None
+        groups, mask = self.plan.groups, self.call.mask
         return metadata.paged(
-            self.plan.groups, tokens, self.reservation, self.shown, self.rope, is_replayed
+            groups, tokens, self.reservation, mask, self.shown, self.rope, is_replayed
         )
 
     def finish(self) -> None:
@@ -145,11 +155,17 @@ class _PagedPass(ForwardPass):
 
 def _of_call(plan: Plan, call: DecoderCall) -> Refusal | None:
     positions, mask = call.kwargs.get("position_ids"), call.mask
-    if positions is not None and (positions.dim() != 2 or positions.shape[1] != call.count):
+    axes = (2, 3) if plan.takes_mrope else (2,)
+    if positions is not None and (positions.dim() not in axes or positions.shape[-1] != call.count):
         return Refusal(Reason.PATTERN, "position_ids is not [batch, tokens]")
     if not call.has_columns or mask is None:
         return None
-    if mask.shape[0] != call.batch or (call.is_cacheless and mask.shape[1] != call.count):
+    is_short = plan.has_states and mask.shape[1] < call.count
+    if (
+        mask.shape[0] != call.batch
+        or is_short
+        or (call.is_cacheless and mask.shape[1] != call.count)
+    ):
         return Refusal(Reason.MASK, "attention_mask does not have the input's shape")
     return None
 
@@ -160,19 +176,22 @@ def _of_pages(plan: Plan, call: DecoderCall) -> Refusal | None:
         return Refusal(Reason.CACHE, f"a {type(cache).__name__} has its own update")
     if not call.has_columns:
         return Refusal(Reason.MASK, "pages follow only an attention_mask of two dimensions")
+    if plan.has_states and min((cache.undoable or 0) + 1, call.count) > MOST_KEPT:
+        detail = f"a step can be taken back by {MOST_KEPT - 1} tokens at most: draft fewer"
+        return Refusal(Reason.CACHE, detail)
     if torch.compiler.is_compiling():
         if plan.shows_arguments:
             return Refusal(Reason.MODULE, "a graph cannot tell if a hook changes its arguments")
-        can_return = layer.layout.is_keys_and_values and not plan.is_hooked
+        can_return = not (layer.layout.needs_pages or plan.has_states or plan.is_hooked)
         return None if cache.is_paged or can_return else _LEFT_PAGES
-    columns, positions = compat.cache_position(call.kwargs), call.kwargs.get("position_ids")
+    columns, positions = compat.cache_position(call.kwargs), call.positions
     past = cache.get_seq_length()
     if columns is not None and host_copies.of(columns).tolist() != [
         *range(past, past + call.count)
     ]:
         return Refusal(Reason.CACHE, "cache_position is not the end of the cache")
     # Flash attention finds packed sequences even where there is a cache.
-    is_flash = layer.implementation in FLASH and masks.is_packed(positions)
+    is_flash = plan.implementation in FLASH and masks.is_packed(positions)
     if (is_flash and (call.mask is None or call.mask.all())) or (
         layer.layout.window and call.is_packed
     ):
@@ -189,7 +208,7 @@ def cache_refusals(plan: Plan, cache: Any) -> list[Refusal]:
 def _given_masks(plan: Plan, call: DecoderCall) -> list[Any]:
     """What the decoder hands on to each group, of masks that it was given ready."""
     if not isinstance(call.mask, dict):
-        return [call.mask for _ in plan.groups]
+        return [None if group.layer.layout.states else call.mask for group in plan.groups]
     return [call.mask.get(group.mask_key, call.mask) for group in plan.groups]
 
 
@@ -214,15 +233,21 @@ def _is_regular(plan: Plan, call: DecoderCall) -> bool:
     firsts = [held[plan.groups[member.group].layer.index] for member in plan.members]
     if any(type(own) is not type(first) for own, first in zip(held, firsts, strict=True)):
         return False
+    states = [each for each in held if type(each) is recurrent.LAYER]
+    if any(each.has_previous_state[0] != states[0].has_previous_state[0] for each in states):
+        return False
+    counted, held = held, [each for each in held if type(each) is not recurrent.LAYER]
     if not any(type(each) is StaticLayer for each in held):
         lengths = [0 if each is None else each.get_seq_length() for each in held]
+        if states and states[0].get_seq_length().is_cpu and not torch.compiler.is_compiling():
+            lengths.append(int(states[0].get_seq_length()))  # which the masks are made by
         return all(length == lengths[0] for length in lengths)
     if not all(type(x) is StaticLayer and x.max_cache_len == held[0].max_cache_len for x in held):
         return False
     if not compat.COUNTS_STATIC or call.count == 1 or torch.compiler.is_compiling():
         return True
     # A prefill may run in blocks, which is right only if no token sees a later one's slot.
-    return len({int(each.get_seq_length()) for each in held}) == 1
+    return len({int(each.get_seq_length()) for each in counted}) == 1
 
 
 def _of_transformers_cache(plan: Plan, call: DecoderCall) -> Refusal | None:
@@ -232,8 +257,9 @@ def _of_transformers_cache(plan: Plan, call: DecoderCall) -> Refusal | None:
         return Refusal(Reason.MODULE, "a hook might change the cache")
     if compat.is_batching_cache(call.cache):
         return None
-    for mask in () if call.has_columns else _given_masks(plan, call):
-        if (found := refusals.of_mask(mask)) is not None:
+    given = () if call.has_columns else _given_masks(plan, call)
+    for group, mask in zip(plan.groups, given, strict=False):
+        if (found := refusals.of_mask(mask, group.layer, call.batch, call.count)) is not None:
             return found
     if call.cache is not None and not _is_regular(plan, call):
         return Refusal(Reason.CACHE, "the cache's layers are not alike")

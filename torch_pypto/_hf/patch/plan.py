@@ -67,6 +67,16 @@ class Plan:
     layout: Layout
     is_hooked: bool
     shows_arguments: bool
+    takes_mrope: bool  # position_ids may have a leading axis
+
+    @property
+    def implementation(self) -> str:
+        """Of attention, which a recurrent layer lacks."""
+        return max([group.layer.implementation for group in self.groups])
+
+    @property
+    def has_states(self) -> bool:
+        return any(group.layer.layout.states for group in self.groups)
 
 
 def attempt(read: Callable[[], T]) -> tuple[T | None, Refusal | None]:
@@ -123,6 +133,10 @@ def _mask_kind(r: Reading, decoder: Any, module: Any, index: int) -> tuple[int, 
     elif r.reads(decoder, "hc_head"):
         is_sliding = True
         r.ignore(decoder, "hc_head", "config.hc_mult", "config.layer_types")
+    elif "block_type" in vars(module):
+        r.ignore(decoder, "config.layer_types")
+        if (key := decoder.config.layer_types[index]) != module.block_type:
+            raise DeclinedError(Reason.MASK, f"a {module.block_type} layer gets the mask of {key}")
     window = r.value(decoder, "config.sliding_window") if is_sliding else None
     if window is not None and not (isinstance(window, int) and window > 0):
         raise DeclinedError(Reason.MASK, f"sliding_window is {window}")
@@ -136,14 +150,14 @@ def _shows_arguments(module: Any) -> bool:
 def _group(r: Reading, decoder: Any, module: Any, layer: Layer, index: int) -> Group:
     window, key = _mask_kind(r, decoder, module, index)
     # A layer that can be a step of its own takes whatever a hook makes of its arguments.
-    is_alone = layer.layout.is_keys_and_values and _shows_arguments(module)
+    is_alone = not layer.layout.needs_pages and _shows_arguments(module)
     if is_alone or (index == 0 and module._forward_pre_hooks_with_kwargs):
         raise DeclinedError(Reason.MODULE, "a decoder layer has a hook that takes its arguments")
     if module._compiled_call_impl is not None:
         raise DeclinedError(Reason.MODULE, "a decoder layer is compiled on its own")
     if layer.index != index:
         raise DeclinedError(Reason.CACHE, f"layer {index} has the layer_idx {layer.index}")
-    if layer.implementation != r.value(decoder, "config._attn_implementation"):
+    if layer.implementation not in ("", r.value(decoder, "config._attn_implementation")):
         raise DeclinedError(
             Reason.MASK, "a layer's attention is not the one that masks are made for"
         )
@@ -216,8 +230,15 @@ def read(decoder: Any, displaced: Any, dtype: torch.dtype, layer_forward: Any) -
     members, groups, places = list[Member](), list[Group](), dict[object, int]()
     for group, r, module in zip(found or (), readings, modules, strict=False):
         layer = group.layer
-        history = layer.layout.specs[0].history
-        key = *group[1:], layer.layout.device, layer.rope, layer.halves_of_rope, layer.rate, history
+        history = [spec.history for spec in layer.layout.specs[:1]]
+        key = (
+            *group[1:],
+            layer.layout.device,
+            layer.rope,
+            layer.halves_of_rope,
+            layer.rate,
+            *history,
+        )
         if key not in places:
             places[key] = len(groups)
             groups.append(group)
@@ -225,5 +246,5 @@ def read(decoder: Any, displaced: Any, dtype: torch.dtype, layer_forward: Any) -
     codes = whole.codes.union(*(r.codes for r in readings))
     watch = watching((r.watch for r in (whole, *readings)), codes)
     layout = tuple(member.layer.layout for member in members)
-    hooks = is_hooked, any(map(_shows_arguments, modules))
-    return Plan(watch, _words(codes), refusals, obstacle, members, groups, layout, *hooks)
+    flags = is_hooked, any(map(_shows_arguments, modules)), hasattr(whole.rope, "mrope_section")
+    return Plan(watch, _words(codes), refusals, obstacle, members, groups, layout, *flags)

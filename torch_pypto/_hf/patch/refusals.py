@@ -13,7 +13,7 @@ from transformers.cache_utils import DynamicSlidingWindowLayer
 from ..._ops.checks import MODEL_DTYPES
 from ..._runtime.errors import Reason, Refusal
 from .. import compat
-from ..cache import PagedCache
+from ..cache import PagedCache, recurrent
 from ..families.implementations import MASKED, UNPAGED_LAYERS
 from ..families.layer import Layer
 
@@ -64,7 +64,7 @@ def of_input(x: Tensor) -> Refusal | None:
 
 def of_arguments(config: Any, kwargs: Mapping[str, Any], words: frozenset[str]) -> Refusal | None:
     """`words` has the keyword arguments that the skipped code might read."""
-    if kwargs.get("output_attentions", config.output_attentions):
+    if kwargs.get("output_attentions", getattr(config, "output_attentions", None)):
         return Refusal(Reason.ESCAPE, "output_attentions needs weights that the ops never form")
     if kwargs.get("output_router_logits", getattr(config, "output_router_logits", None)):
         return Refusal(Reason.ESCAPE, "output_router_logits needs what the ops do not return")
@@ -79,12 +79,42 @@ def of_arguments(config: Any, kwargs: Mapping[str, Any], words: frozenset[str]) 
     return None
 
 
-def of_mask(mask: Any) -> Refusal | None:
-    """Of one that attention is given."""
+def of_mask(mask: Any, layer: Layer, batch: int, count: int) -> Refusal | None:
+    """Of one that the layer is given."""
+    if layer.layout.states:
+        if mask is None or (type(mask) is Tensor and mask.shape == (batch, count)):
+            return None
+        return Refusal(Reason.MASK, "a recurrent layer's mask is not [batch, tokens]")
     if mask is not None and (type(mask) is not Tensor or mask.dim() != 4):
         return Refusal(Reason.MASK, "a layer's attention mask is not a tensor of four dimensions")
     if mask is not None and mask.shape[1] != 1:
         return Refusal(Reason.MASK, "the attention mask differs between heads")
+    return None
+
+
+def _of_states(cache: Any, layer: Layer) -> Refusal | None:
+    if cache is None:
+        return None
+    for name in recurrent.METHODS:
+        own = getattr(Cache, name), getattr(PagedCache, name)
+        if getattr(type(cache), name, None) not in own or name in vars(cache):
+            return Refusal(Reason.CACHE, f"a {type(cache).__name__} keeps states in its own way")
+    if isinstance(cache, PagedCache):
+        if cache.is_paged and cache.undoable is None:
+            return None
+        cache = cache.unpaged()
+    held = compat.cache_layer(cache, layer.index)
+    if (
+        type(held) is not recurrent.LAYER
+        or cache.offloading
+        or any(map(callable, vars(held).values()))
+    ):
+        return Refusal(Reason.CACHE, "the cache has no plain layer for a recurrent state")
+    if held.record_past:
+        return Refusal(Reason.CACHE, "past states are recorded only on a PagedCache's own slots")
+    is_new = not held.is_conv_states_initialized[0] and not held.is_recurrent_states_initialized[0]
+    if not is_new and not recurrent.fits(held, layer.layout):
+        return Refusal(Reason.CACHE, "the cache's recurrent state has another shape or dtype")
     return None
 
 
@@ -94,8 +124,10 @@ def of_cache(cache: Any, layer: Layer) -> Refusal | None:
     `update` is given zeros, and an op then writes to what it returns. So it must return the very
     memory that it keeps, and do nothing else with it.
     """
-    if not layer.layout.is_keys_and_values:
+    if layer.layout.needs_pages:
         return ONLY_PAGED
+    if layer.layout.states:
+        return _of_states(cache, layer)
     if compat.is_batching_cache(cache):
         if layer.layout.specs[0].heads and compat.batching_allocator(cache, layer.index):
             return None
