@@ -19,7 +19,7 @@ _PACKED = {"in_qkv": "in_proj_qkvz", "in_b": "in_proj_ba"}
 
 
 def _kernel(r: Reading, mixer: Any) -> Tensor:
-    """[channels, 1, taps]. The module is not called, so its strides and padding count for nothing."""
+    """[channels, 1, taps]. The module is not called, so its stride and padding do not count."""
     conv = r.child(mixer, "conv1d", nn.Conv1d)
     weight = r.required(conv, "weight")
     if r.tensor(conv, "bias") is not None or weight.shape[1:] != (1, *r.get(conv, "kernel_size")):
