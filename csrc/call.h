@@ -123,6 +123,7 @@ struct IndexerArguments {
   Unchecked positions;
   Index top_k = 0;
   float eps = 0;
+  bool deinterleave = false;
 };
 
 struct CompressorArguments {
@@ -151,6 +152,7 @@ struct MoeArguments {
   Index top = 0;
   Index groups = 1;
   Index top_groups = 1;
+  Index ranked_by = 2;
   Scoring scoring = Scoring::kSoftmax;
   bool normalize = false;
   float scale = 1;

@@ -199,6 +199,7 @@ class Operands(_Keywords, Generic[T]):
     index_cache: T | None = _tensor("pages page_size index_dim", alias="c")
     top_k: int = 0
     index_eps: float = 1e-6
+    index_deinterleave: bool = False
     # For an index cache whose positions are not the latent cache's.
     index_slots: T | None = _indices("tokens")
     index_lengths: T | None = _indices("tokens")
@@ -218,6 +219,7 @@ class Operands(_Keywords, Generic[T]):
     routed_scale: float = 1.0
     groups: int = 1
     top_groups: int = 1
+    ranked_by: int = 2  # a group counts for the sum of its best so many scores
     first_expert: int = 0
     swiglu_limit: float | None = None
 

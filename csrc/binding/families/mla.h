@@ -33,6 +33,7 @@ inline void read_caches(Arguments& args, Call& call) {
 inline void input(Arguments& args, Call& call) {
   gqa::read_hidden(args, call);
   args.read(call.attn_norm, "attn_norm");
+  args.read(call.rope_interleaved, "interleaved");
   read_query_input(args, call);
 }
 
@@ -51,6 +52,7 @@ inline void indexer(Arguments& args, Call& call) {
   args.read(call.indexer.k, "index_k");
   args.read(call.indexer.norm, "index_norm");
   args.read(call.indexer.eps, "index_eps");
+  args.read(call.indexer.deinterleave, "index_deinterleave");
   args.read(call.indexer.cache, "index_cache");
   args.read(call.indexer.mask, "index_mask");
   args.read(call.indexer.positions, "index_positions");
@@ -60,11 +62,11 @@ inline void attention(Arguments& args, Call& call) {
   call.stages.attention = true;
   if (!call.stages.qkv) {
     args.read(call.query, "query");
-    args.read(call.latent.selected, "selected");
     read_caches(args, call);
     call.heads = args.tensor("query").shape[1];
     call.head_dim = call.query.cols / call.heads;
   }
+  args.read(call.latent.selected, "selected");
   args.read_float(call.latent.kv_up, "kv_up");
   args.read(call.latent.kv_up.adapter, "kv_up");
   args.read(call.mask, "mask");

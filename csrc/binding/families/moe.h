@@ -28,6 +28,7 @@ inline void experts(Arguments& args, Call& call) {
   args.read(call.moe.top, "top_experts");
   args.read(call.moe.groups, "groups");
   args.read(call.moe.top_groups, "top_groups");
+  args.read(call.moe.ranked_by, "ranked_by");
   args.read(call.moe.normalize, "normalize");
   args.read(call.moe.scale, "routed_scale");
   call.moe.held = args.tensor("experts_in_weight").shape[0];

@@ -1,4 +1,4 @@
-// The attention of DeepSeek V3 and V3.2, or some of its stages.
+// The attention of DeepSeek V2 to V3.2, or some of its stages.
 #pragma once
 
 #include "attention/indexer.h"
@@ -46,14 +46,14 @@ class MlaLayer {
     return rms_norm(stage_row(staging_, team, call_.hidden, token), call_.attn_norm, call_.eps);
   }
 
-  void rotate(const Team& team, float* x, Index token) const {
+  void rotate(const Team& team, float* x, Index token, bool deinterleave) const {
     const Angles angles(call_.cos, call_.sin, token);
-    if (latent_.deinterleave) {
+    if (deinterleave) {
       const float* pairs = load_row(own_row(staging_, team), floats(x), angles.width);
       const Index half = angles.width / 2;
       for (Index j = 0; j < half; ++j) x[j] = pairs[2 * j], x[half + j] = pairs[2 * j + 1];
     }
-    rotate_halves(x, angles);
+    call_.rope_interleaved ? rotate_neighbours(x, angles) : rotate_halves(x, angles);
   }
 
   void write_caches(Team& team, Range tokens) const {
@@ -66,12 +66,12 @@ class MlaLayer {
         float *kv = kv_.result(i), *key = kv + latent_.cache.width;
         write_cache(latent_.cache, call_.paging, token,
                     rms_norm(kv, latent_.kv_norm, call_.qk_eps));
-        rotate(team, key, token);
+        rotate(team, key, token, latent_.deinterleave);
         write_cache(latent_.rope_cache, call_.paging, token, key);
       }
       if (stages_.indexer) {
         float* key = layer_norm(index_key_.result(i), indexer.norm, indexer.eps);
-        rotate_halves(key, {call_.cos, call_.sin, token});
+        rotate(team, key, token, indexer.deinterleave);
         write_cache(indexer.cache, indexer.paging, token, key);
       }
     });
@@ -83,7 +83,7 @@ class MlaLayer {
     queries_.run(team, tokens.size());
     if (!stages_.qkv) return;
     for_heads(team, tokens.size(), queries_.heads(), width, [&](Index i, float* x, Index head) {
-      rotate(team, x + width - call_.cos.cols, tokens.first + i);
+      rotate(team, x + width - call_.cos.cols, tokens.first + i, latent_.deinterleave);
       if (!stages_.attention)
         return store_row(elements(call_.out, tokens.first + i) + head * width, x, width);
       round_row(x, width, call_.dtype);
@@ -100,7 +100,7 @@ class MlaLayer {
   void select(Team& team, Range tokens) const {
     for_heads(team, tokens.size(), queries_.index_heads(), call_.indexer.cache.width,
               [&](Index i, float* x, Index) {
-                rotate_halves(x, {call_.cos, call_.sin, tokens.first + i});
+                rotate(team, x, tokens.first + i, call_.indexer.deinterleave);
               });
     indexer_.run(team, tokens, queries_.index_heads(), queries_.index_weights());
     if (stages_.attention) return;

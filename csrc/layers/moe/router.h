@@ -48,7 +48,7 @@ class Router {
     }
   }
 
-  // A group is ranked by the sum of its best two.
+  // A group is ranked by its best score, or the sum of its best two.
   void keep_best_groups(const Team& team, float* choice) const {
     const Index size = experts_ / moe_.groups;
     float* scores = own_row(group_scores_, team);
@@ -58,7 +58,7 @@ class Router {
         second = larger(smaller(first, choice[e]), second);
         first = larger(first, choice[e]);
       }
-      scores[group] = first + second;
+      scores[group] = moe_.ranked_by == 1 ? first : first + second;
     }
     std::int32_t* best = row<std::int32_t>(best_groups_, team.rank());
     const Index kept = select_largest(scores, moe_.groups, moe_.top_groups, best);

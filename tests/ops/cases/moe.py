@@ -8,6 +8,7 @@ MIXTURES = {
     "grouped": sample(),
     "fp32": sample(dtype=torch.float32),
     "softmax": sample({"inner": 0}, scoring="softmax", groups=(1, 1), wide=False),
+    "best_of_group": sample(scoring="softmax", ranked_by=1, contexts=(1,) * 12),
     "many_fp16": sample(dtype=torch.float16, contexts=(1,) * 19, biases=True),
     "hashed": sample(scoring="sqrt_softplus", groups=(1, 1), hashed=True, swiglu_limit=0.8),
     "some_held": sample(held=range(4, 12), residual=False),

@@ -1,4 +1,4 @@
-"""Multi-head latent attention and the lightning indexer: DeepSeek V3 and V3.2.
+"""Multi-head latent attention and the lightning indexer: DeepSeek V2 to V3.2, and GLM.
 
 A query head is `head_dim` wide, and ends in `rope_dim` rotated elements. `kv_up_weight` holds, for
 each head, the rows that give the rest of its key and then those that give its value.
@@ -26,18 +26,21 @@ def _inputs(call: Operands) -> tuple[Tensor, Tensor]:
     return normed, rms_norm(project(call, call.q_down, normed), call.q_down_norm, call.head_eps())
 
 
-def _rotated(call: Operands, x: Tensor) -> Tensor:
-    return rotate(torch.cat([x[..., 0::2], x[..., 1::2]], -1) if call.deinterleave else x, call)
+def _rotated(call: Operands, x: Tensor, deinterleave: bool) -> Tensor:
+    """x: [tokens, heads, width], of which the start turns."""
+    pairs, plain = x.tensor_split([call.cos.shape[1]], 2)
+    halves = [pairs[..., 0::2], pairs[..., 1::2]] if deinterleave else [pairs]
+    return rotate(torch.cat([*halves, plain], 2), call)
 
 
 def _prolog(call: Operands, normed: Tensor, low: Tensor) -> Tensor:
     rope_dim = call.cos.shape[1]
     latent, key = project(call, call.kv_down, normed).tensor_split([-rope_dim], 1)
     write_cache(call.latent_cache, call.slots, rms_norm(latent, call.kv_norm, call.head_eps()))
-    write_cache(call.rope_cache, call.slots, _rotated(call, key[:, None])[:, 0])
+    write_cache(call.rope_cache, call.slots, _rotated(call, key[:, None], call.deinterleave)[:, 0])
     query = project(call, call.q_up, low).unflatten(1, (call.heads, -1))
     plain, turning = query.tensor_split([-rope_dim], 2)
-    return torch.cat([plain, _rotated(call, turning)], 2).to(call.dtype())
+    return torch.cat([plain, _rotated(call, turning, call.deinterleave)], 2).to(call.dtype())
 
 
 def _indexer(call: Operands, normed: Tensor, low: Tensor) -> Tensor:
@@ -46,12 +49,14 @@ def _indexer(call: Operands, normed: Tensor, low: Tensor) -> Tensor:
     gain, bias = call.index_norm.float(), call.index_norm_bias.float()
     key = F.layer_norm(project(call, call.index_k, normed), gain.shape, gain, bias, call.index_eps)
     slots = call.slots if call.index_slots is None else call.index_slots
-    write_cache(call.index_cache, slots, rotate(key[:, None], call)[:, 0])
-    query = rotate(project(call, call.index_q, low).unflatten(1, (-1, len(gain))), call)
+    write_cache(
+        call.index_cache, slots, _rotated(call, key[:, None], call.index_deinterleave)[:, 0]
+    )
+    query = project(call, call.index_q, low).unflatten(1, (-1, len(gain)))
     sequences = paged_rows.sequence_of_tokens(call)
     selected = paged_rows.select(
         call,
-        query,
+        _rotated(call, query, call.index_deinterleave),
         project(call, call.index_head, normed),
         call.index_cache,
         call.block_table[sequences],
@@ -95,7 +100,8 @@ def _attention(call: Operands, query: Tensor, selected: Tensor | None) -> Tensor
 def _front(call: Operands) -> Tensor:
     inputs = _inputs(call)
     query = _prolog(call, *inputs)
-    return _attention(call, query, None if call.index_cache is None else _indexer(call, *inputs))
+    selected = call.selected if call.index_cache is None else _indexer(call, *inputs)
+    return _attention(call, query, selected)
 
 
 def relate_query_input(call: Operands, sizes: dict[str, int]) -> None:
@@ -106,6 +112,10 @@ def relate_query_input(call: Operands, sizes: dict[str, int]) -> None:
         f"{reader} has {sizes['q_input']} columns, and {source} is {sizes[source]}",
     )
     require(sizes["rope_dim"] % 2 == 0, f"cos has {sizes['rope_dim']} columns, an odd number")
+    require(
+        not (call.interleaved and (call.deinterleave or call.index_deinterleave)),
+        "interleaved leaves RoPE's pairs where they are, and deinterleaving moves them: set one",
+    )
 
 
 def relate_index_heads(call: Operands, sizes: dict[str, int]) -> None:
@@ -137,6 +147,7 @@ def _relate_prolog(call: Operands, sizes: dict[str, int]) -> None:
 
 def _relate_indexer(call: Operands, sizes: dict[str, int]) -> None:
     if given_together(call, _INDEXER):
+        require(call.selected is None, "selected is given, and so index_cache must not be")
         relate_index_heads(call, sizes)
     for name in _INDEX_PAGING.split():
         require(
@@ -181,7 +192,7 @@ MLA_PROLOG = Contract(
     Spec("tokens heads head_dim"),
     lambda call: _prolog(call, *_inputs(call)),
     (relate_query_input, _relate_prolog),
-    later=ADAPTERS,
+    later=f"{ADAPTERS} interleaved",
 )
 LIGHTNING_INDEXER = Contract(
     "lightning_indexer",
@@ -191,7 +202,7 @@ LIGHTNING_INDEXER = Contract(
     Spec("tokens top_k", Kind.INDEX),
     lambda call: _indexer(call, *_inputs(call)),
     (relate_query_input, _relate_indexer),
-    later=ADAPTERS,
+    later=f"{ADAPTERS} interleaved index_deinterleave",
 )
 LATENT_ATTENTION = Contract(
     "latent_attention",
@@ -210,7 +221,7 @@ MLA_FRONT = Contract(
     _front,
     _FRONT_RELATIONS,
     starts_layer=True,
-    later=ADAPTERS,
+    later=f"{ADAPTERS} interleaved selected",
 )
 MLA_BLOCK = Contract(
     "mla_block",
@@ -220,7 +231,7 @@ MLA_BLOCK = Contract(
     lambda call: with_residual(call, project(call, call.o, _front(call))),
     _FRONT_RELATIONS,
     starts_layer=True,
-    later=ADAPTERS,
+    later=f"{ADAPTERS} interleaved selected",
 )
 
 CONTRACTS = (MLA_PROLOG, LIGHTNING_INDEXER, LATENT_ATTENTION, MLA_FRONT, MLA_BLOCK)

@@ -27,7 +27,7 @@ def _choose(call: Operands, scores: Tensor) -> Tensor:
     choice = scores if call.choice_bias is None else scores + call.choice_bias
     if call.top_groups < call.groups:
         grouped = choice.unflatten(1, (call.groups, -1))
-        best = top(grouped.topk(2).values.sum(2), call.top_groups)
+        best = top(grouped.topk(call.ranked_by).values.sum(2), call.top_groups)
         kept = (best[..., None] == torch.arange(call.groups, device=best.device)).any(1)
         choice = grouped.masked_fill(~kept[..., None], -torch.inf).flatten(1)
     return top(choice, call.top_experts)
@@ -94,8 +94,9 @@ def relate(call: Operands, sizes: dict[str, int]) -> None:
         f"top_groups={call.top_groups} of groups={call.groups} do not fit {experts} experts",
     )
     each = experts // call.groups
+    require(call.ranked_by in (1, 2), f"ranked_by must be 1 or 2 and is {call.ranked_by}")
     require(
-        call.top_groups == call.groups or each >= 2,
+        call.top_groups == call.groups or each >= call.ranked_by,
         f"groups is {call.groups}, and a group is ranked by its best two of {each} experts",
     )
     require(
@@ -114,7 +115,7 @@ OPTIONS = (
     "gate_weight up_weight down_weight eps executor experts_in_weight_scale "
     "experts_out_weight_scale gate_weight_scale up_weight_scale down_weight_scale"
 )
-_LATER = "zero_centered shared_gate_weight"
+_LATER = f"zero_centered shared_gate_weight {ADAPTERS} ranked_by"
 
 OUTPUT_MOE = Contract(
     "output_moe",
@@ -124,7 +125,7 @@ OUTPUT_MOE = Contract(
     _output_moe,
     (relate,),
     ends_layer=True,
-    later=f"{_LATER} {ADAPTERS}",
+    later=_LATER,
 )
 MOE_BLOCK = Contract(
     "moe_block",
@@ -134,7 +135,7 @@ MOE_BLOCK = Contract(
     lambda call: with_residual(call, _normed_mixture(call, call.hidden)),
     (relate,),
     ends_layer=True,
-    later=f"{_LATER} {ADAPTERS}",
+    later=_LATER,
 )
 
 CONTRACTS = (OUTPUT_MOE, MOE_BLOCK)

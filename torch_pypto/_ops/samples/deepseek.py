@@ -8,7 +8,7 @@ from torch import Tensor
 from ..contract import Contract
 from ..families import FAMILY_OF, mla
 from ..families.deepseek_v4 import attention
-from ..operands import PROJECTION_OF, Operands
+from ..operands import PROJECTION_OF, SPECS, Operands
 from ..weights import FLOAT, INT8
 from .making import Coding, Maker, Pages, rope_tables
 
@@ -56,11 +56,15 @@ class DeepseekSample:
     biases: bool = False
     masked: bool = False
     deinterleave: bool = True
+    interleaved: bool = False
+    index_deinterleave: bool = False
+    reuses: bool = False  # an op that might have an indexer is given `selected`
     index_shift: int = 0  # latent positions, such as padding, that the index cache leaves out
     int8: bool = False
     coding: Coding | None = None  # in place of int8 or float
     scoring: str = "sigmoid"
     groups: tuple[int, int] = (2, 4)  # the best so many of so many
+    ranked_by: int = 2
     hashed: bool = False
     held: range | None = None
     swiglu_limit: float | None = None
@@ -77,7 +81,7 @@ class DeepseekSample:
         ring = max(w.window, 2 * w.rate) + max(map(len, maker.by_sequence)) if is_v4 else 0
         mask = maker.mask() if self.masked else None
         pages = Pages(maker, self.contexts, self.page_size, ring)
-        given |= maker.step(pages, w.rope_dim, is_v4) | Operands(
+        given |= maker.step(pages, w.rope_dim, is_v4 or self.interleaved) | Operands(
             mask=mask,
             latent_cache=pages.cache(w.kv_rank),
             rope_cache=pages.cache(w.rope_dim),
@@ -86,6 +90,7 @@ class DeepseekSample:
             top_k=w.top_k,
             window=w.window,
             deinterleave=self.deinterleave,
+            index_deinterleave=self.index_deinterleave,
             residual=self.residual,
             zero_centered=self.zero_centered,
         )
@@ -116,6 +121,7 @@ class DeepseekSample:
             routed_scale=1.5,
             top_groups=self.groups[0],
             groups=self.groups[1],
+            ranked_by=self.ranked_by,
             first_expert=self.held.start if self.held else 0,
             swiglu_limit=self.swiglu_limit,
         )
@@ -173,6 +179,8 @@ class DeepseekSample:
     def _absent(self, contract: Contract, is_v4: bool) -> list[str]:
         w = self.widths
         starts = {
+            ("selected",): "index_cache" in contract.names and not self.reuses,
+            ("index_q", "index_k", "index_norm", "index_head", "index_cache"): self.reuses,
             ("q_down",): not w.q_rank,
             ("index_", "selected"): not w.top_k or (is_v4 and not w.rate),
             ("gate_", "up_", "down_"): not w.inner,
@@ -181,4 +189,4 @@ class DeepseekSample:
             ("choice_bias",): self.scoring == "softmax",
         }
         gone = tuple(start for names, is_gone in starts.items() if is_gone for start in names)
-        return [name for name in contract.names if name.startswith(gone)]
+        return [name for name in contract.names if name in SPECS and name.startswith(gone)]

@@ -39,11 +39,15 @@ def _select(t: Tensors, spec: MlaSpec, index: Index) -> Selection:
     return selection
 
 
+def _given(t: Tensors) -> Selection | None:
+    return None if t.selected_rows is None else Selection(t.selected_rows, t.selected_bias)
+
+
 def _front(t: Tensors, spec: MlaSpec, out: Tensor) -> None:
     index = _index(t, spec) if spec.top_k else None
     prolog(t, spec, t.query, index)
     if index is None:
-        attend(t, spec, out, None)
+        attend(t, spec, out, _given(t))
     else:
         attend(t, spec, out, _select(t, spec, index), index.lengths)
 
@@ -64,8 +68,7 @@ def lightning_indexer(t: Tensors, spec: MlaSpec) -> None:
 
 
 def latent_attention(t: Tensors, spec: MlaSpec) -> None:
-    selection = None if t.selected_rows is None else Selection(t.selected_rows, t.selected_bias)
-    attend(t, spec, t.out, selection)
+    attend(t, spec, t.out, _given(t))
 
 
 def mla_front(t: Tensors, spec: MlaSpec) -> None:

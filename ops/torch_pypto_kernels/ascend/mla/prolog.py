@@ -73,10 +73,9 @@ def _project(x: Tensor | Input, weights: dict[str, Weight]) -> dict[str, Tensor]
     return dict(zip(weights, project(x, *every, columns=columns), strict=True))
 
 
-def _rope(t: Tensors, rows: Rows, order: Tensor | None, x: Tensor) -> Tensor:
-    return rotate(
-        x if order is None else _reordered(x, order), rows.of(t.cos), rows.of(t.sin), False
-    )
+def _rope(t: Tensors, spec: MlaSpec, rows: Rows, order: Tensor | None, x: Tensor) -> Tensor:
+    x = x if order is None else _reordered(x, order)
+    return rotate(x, rows.of(t.cos), rows.of(t.sin), spec.interleaved)
 
 
 def _write_latent(t: Tensors, spec: MlaSpec, rows: Rows, kv: Tensor, order: Tensor | None) -> None:
@@ -84,15 +83,15 @@ def _write_latent(t: Tensors, spec: MlaSpec, rows: Rows, kv: Tensor, order: Tens
     latent = pypto.view(kv, [rows.size, rank], [0, 0])
     cache.write(t.latent_cache, rows.of(t.slots), normed_input(latent, t.kv_norm, spec.qk_eps))
     key = split_heads(pypto.view(kv, [rows.size, rope_dim], [0, rank]), rope_dim, None, 0.0)
-    cache.write(t.rope_cache, rows.of(t.slots), _rope(t, rows, order, key))
+    cache.write(t.rope_cache, rows.of(t.slots), _rope(t, spec, rows, order, key))
 
 
-def _write_index(t: Tensors, spec: MlaSpec, rows: Rows, key: Tensor) -> None:
+def _write_index(t: Tensors, spec: MlaSpec, rows: Rows, key: Tensor, order: Tensor | None) -> None:
     width = key.shape[1]
     tiles.for_whole_rows(width)
     gain = pypto.view(t.index_norm, [1, width], [after_earlier_work(t), 0])
     key = split_heads(_layer_norm(key, gain, t.index_norm_bias, spec.index_eps), width, None, 0.0)
-    key = _on_part(key, 0, t.cos.shape[2], partial(_rope, t, rows, None))
+    key = _on_part(key, 0, t.cos.shape[2], partial(_rope, t, spec, rows, order))
     cache.write(t.index_cache, rows.of(t.slots if t.index_slots is None else t.index_slots), key)
 
 
@@ -132,6 +131,7 @@ def prolog(t: Tensors, spec: MlaSpec, query: Tensor | None, index: Index | None)
         for _ in step("down", "prolog"):
             y = _project(x, down)
             order = _evens_first(rope_dim) if spec.deinterleave and query is not None else None
+            index_order = _evens_first(rope_dim) if spec.index_deinterleave else None
             if narrow:
                 y["index_head"] = project_narrow(x, t.index_head)
             if index is not None:
@@ -147,13 +147,13 @@ def prolog(t: Tensors, spec: MlaSpec, query: Tensor | None, index: Index | None)
             if query is not None:
                 _write_latent(t, spec, rows, y["kv_down"], order)
             if index is not None:
-                _write_index(t, spec, rows, y["index_k"])
+                _write_index(t, spec, rows, y["index_k"], index_order)
         for _ in step("rotate", "prolog", barrier="q_down" in down):
             tiles.join_vector_tasks(rows.size // 8)
             if query is not None:
                 turning = range(spec.head_dim - rope_dim, spec.head_dim)
-                rope = partial(_rope, t, rows, order)
+                rope = partial(_rope, t, spec, rows, order)
                 _store_rotated(rows, y["q_up"], turning, rope, query)
             if index is not None:
-                rope = partial(_rope, t, rows, None)
+                rope = partial(_rope, t, spec, rows, index_order)
                 _store_rotated(rows, y["index_q"], range(rope_dim), rope, index.query)

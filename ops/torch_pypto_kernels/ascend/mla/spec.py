@@ -18,6 +18,8 @@ class MlaSpec(AttentionSpec):
     qk_eps: float
     index_eps: float
     deinterleave: bool
+    interleaved: bool
+    index_deinterleave: bool
 
     @property
     def keeps_projections(self) -> bool:

@@ -54,7 +54,10 @@ def _within_best_groups(routing: Routing, choice: Tensor) -> Tensor:
     shape = [rows, routing.groups, experts // routing.groups]
     grouped = pypto.reshape(choice, shape)
     pypto.set_vec_tile_shapes(1, routing.groups, shape[2] + -shape[2] % 8)
-    worth = pypto.sum(pypto.topk(grouped, 2, -1)[0], dim=-1, keepdim=True)
+    if routing.ranked_by == 1:
+        worth = pypto.amax(grouped, dim=-1, keepdim=True)
+    else:
+        worth = pypto.sum(pypto.topk(grouped, 2, -1)[0], dim=-1, keepdim=True)
     worth = pypto.reshape(pypto.expand_clone(worth, shape), choice.shape)
     _tile_for_routing(rows, experts)
     kept = _marks(pypto.topk(worth, routing.top_groups * shape[2], -1)[1], choice.shape, _KEPT)

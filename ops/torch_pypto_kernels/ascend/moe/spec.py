@@ -15,6 +15,7 @@ class Routing(NamedTuple):
     routed_scale: float
     groups: int
     top_groups: int
+    ranked_by: int
     first_expert: int
     swiglu_limit: float | None
 

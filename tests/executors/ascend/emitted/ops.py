@@ -92,6 +92,16 @@ TILES = {
     **{name: (deepseek_v4.HYPER_ATTENTION, each) for name, each in test_hyper.LONG.items()},
     **WIDE_ROWS,
     **ROUTING,
+    "groups ranked by their best": (moe.MOE_BLOCK, MIXTURES["best_of_group"]),
+    **{
+        f"{name}, {tokens} tokens": (contract, sample(NARROW, **prompt(tokens), **values))
+        for name, contract, values in (
+            ("neighbours", mla.MLA_FRONT, {"interleaved": True, "deinterleave": False}),
+            ("a deinterleaving indexer", mla.LIGHTNING_INDEXER, {"index_deinterleave": True}),
+            ("an earlier choice", mla.MLA_FRONT, {"reuses": True}),
+        )
+        for tokens in (1, 130)
+    },
     **{
         f"a choice of {n}": (mla.MLA_FRONT, sample(NARROW | {"top_k": n}, contexts=(n, 9)))
         for n in (1024, 1040)

@@ -135,4 +135,6 @@ def spec(contract: Contract, call: Operands, sizes: Sizes, common: KernelSpec) -
         qk_eps=call.head_eps(),
         index_eps=call.index_eps,
         deinterleave=call.deinterleave,
+        interleaved=call.interleaved,
+        index_deinterleave=call.index_deinterleave,
     )
