@@ -7,20 +7,21 @@ from contextlib import contextmanager
 import torch
 import transformers
 
-from tests.helpers import deepseek, models
+from tests.helpers import deepseek, gated_delta, models
 from torch_pypto import FusionWarning, PagedCache, patch
 from torch_pypto._ops.families import CONTRACTS
 from torch_pypto._runtime import events
 
-FAMILIES = ["qwen3", "qwen2", "llama", *deepseek.SHAPES]
+FAMILIES = ["qwen3", "qwen2", "llama", *deepseek.SHAPES, "qwen3_5_text", "qwen3_next"]
 # Those whose layers fuse only on a PagedCache.
 COUNTING = ("deepseek_v32", "deepseek_v4")
+NEED_CONFIG = (*COUNTING, *gated_delta.SHAPES)  # to make a DynamicCache
 WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 
 
 def tiny(family, attention=None, **config):
     """No embedding is zero, which would make an indexer's scores tie."""
-    make = deepseek.tiny if family in deepseek.SHAPES else models.tiny
+    make = next((x.tiny for x in (deepseek, gated_delta) if family in x.SHAPES), models.tiny)
     return make(family, attention=attention, pad_token_id=None, **config)
 
 
@@ -31,7 +32,7 @@ def twins(family="qwen3", attention=None, **config):
 
 def caches(plain):
     """With no config, a DynamicCache keeps what lies outside a window, as a PagedCache does."""
-    config = plain.config if plain.config.model_type in COUNTING else None
+    config = plain.config if plain.config.model_type in NEED_CONFIG else None
     return PagedCache(page_size=8), transformers.DynamicCache(config=config)
 
 

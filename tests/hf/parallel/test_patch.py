@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import torch_pypto
-from tests.helpers import deepseek, models
+from tests.helpers import deepseek, gated_delta, models
 from tests.helpers.checkpoints import WRITERS, write
 from tests.helpers.models import forced_logits, prompts, rms
 from tests.hf.parallel import sharded
@@ -77,6 +77,18 @@ def test_latent_attention_by_heads_and_mixtures_by_experts(family, plan, layers,
     if plan:  # the low-rank projections and the indexer are whole on every rank
         share = 0.51 if family == "qwen3_moe" else 0.8
         assert all(each.layer_bytes < share * sharded.layer_bytes(plain) for each in outcomes)
+
+
+@pytest.mark.parametrize(
+    ("family", "plan", "block"),
+    [("qwen3_5_text", {}, "mlp_block"), ("qwen3_next", BY_EXPERTS, "moe_block")],
+)
+def test_the_delta_rule_between_two_gathers(family, plan, block, ranks, tmp_path):
+    plain, recurrent = gated_delta.tiny(family), ["delta_inputs", "delta_output", block]
+    outcomes = ranks(sharded.patched, saved(plain, tmp_path), plan, "cpu", IDS, MASK, 5)
+    assert_fused(outcomes, [*recurrent, "attention_block", block, *recurrent])
+    deepseek.assert_right(outcomes[0].logits, plain, run)
+    assert all(each.layer_bytes < 0.52 * sharded.layer_bytes(plain) for each in outcomes)
 
 
 @pytest.mark.parametrize(

@@ -90,7 +90,7 @@ def _others(value):
     return [value * -2 + 0.5] if isinstance(value, float) else [2]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["qwen3", "deepseek_v32", "deepseek_v4", "qwen3_next"])
 def test_any_attribute_or_setting(family):
     steps, seen, ran = Steps(family, **WINDOW if family == "qwen3" else {}), set(), 0
     plain = steps.models[1]

@@ -19,10 +19,12 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from tests.helpers.gated_delta import FULL, LINEAR
 from tests.helpers.models import VOCAB, assert_close_in_fp32
 from tests.helpers.twins import (
     COUNTING,
     FAMILIES,
+    NEED_CONFIG,
     WINDOW,
     caches,
     fused_layers,
@@ -32,6 +34,7 @@ from tests.helpers.twins import (
 )
 from torch_pypto import PagedCache
 from torch_pypto._runtime import masks
+from torch_pypto._runtime.errors import Reason
 
 SEEDED = settings(
     derandomize=True, database=None, deadline=None, suppress_health_check=list(HealthCheck)
@@ -45,6 +48,8 @@ CONFIGS = {
     "deepseek_v3": [{}, {"q_lora_rank": None, "rope_interleave": False}, {"n_group": 4}],
     "deepseek_v32": [{"index_topk": 4}, {"index_topk": 64}],
     "deepseek_v4": [{}, {"sliding_window": 3, "index_topk": 2}],
+    "qwen3_5_text": [{}, {"layer_types": [FULL, LINEAR, LINEAR], "linear_conv_kernel_dim": 2}],
+    "qwen3_next": [{}, {"mlp_only_layers": [0, 1], "norm_topk_prob": False}],
 }
 
 
@@ -97,7 +102,8 @@ def compare(data, entries):
     (model, plain), entry = pair(*drawn), data.draw(st.sampled_from(entries))
     columns = data.draw(st.integers(2, 20))
     ids, mask = data.draw(batches(data.draw(st.integers(1, 3)), columns))
-    kinds = ["paged", "dynamic", None] + ["static", "bare"] * (family not in COUNTING)
+    kinds = ["paged", "dynamic", None] + ["static"] * (family not in COUNTING)
+    kinds += ["bare"] * (family not in NEED_CONFIG)
     kind = data.draw(st.sampled_from(kinds[entry == "backend" :]))
     stops = sorted({columns, *data.draw(st.sets(st.integers(1, columns), max_size=3 * bool(kind)))})
     options = {"output_hidden_states": entry == "hidden states"}
@@ -110,7 +116,7 @@ def compare(data, entries):
         torch.compiler.reset()
         model, stops = torch.compile(plain, backend="pypto"), [columns]
     # A PagedCache keeps all that a DynamicCache with no config does.
-    reference = {"paged": "dynamic" if family in COUNTING else "bare"}.get(kind, kind)
+    reference = {"paged": "dynamic" if family in NEED_CONFIG else "bare"}.get(kind, kind)
 
     def run(model, kind):
         if entry == "generate":
@@ -133,6 +139,8 @@ def compare(data, entries):
     assert_close_in_fp32(actual, expected)
     if entry == "backend":
         assert record.launches
+    elif family in NEED_CONFIG and attention == "eager" and record.refusals:
+        assert {each.reason for each in record.refusals} <= {Reason.MASK, Reason.CACHE}
     elif family in COUNTING or (kind == "static" and "sliding_window" in CONFIGS[family][config]):
         assert fused_layers(record) or record.refusals
     else:
@@ -156,7 +164,7 @@ def test_the_backend_gives_eagers_logits(data):
 class Caches(RuleBasedStateMachine):
     """PagedCaches under a patched model, each beside a DynamicCache under the plain one."""
 
-    @initialize(drawn=models(["qwen3", "deepseek_v3", *COUNTING]))
+    @initialize(drawn=models(["qwen3", "deepseek_v3", *COUNTING, "qwen3_5_text"]))
     def begin(self, drawn):
         self.family, self.attention, _ = drawn
         self.models = pair(*drawn)
@@ -215,7 +223,10 @@ class Caches(RuleBasedStateMachine):
     def crop(self, data):
         held = self.one(data)
         most = min(int((held[2].cumsum(1) > 0).sum(1).min()) - 1, 10)
-        if most > 0 and self.family != "deepseek_v4":  # whose DynamicCache cannot
+        if most > 0 and self.family not in (
+            "deepseek_v4",
+            "qwen3_5_text",
+        ):  # whose DynamicCache cannot
             count = data.draw(st.integers(1, most))
             held[0].crop(-count), held[1].crop(-count)
             held[2] = held[2][:, :-count]
@@ -234,6 +245,10 @@ class Caches(RuleBasedStateMachine):
     @rule(data=st.data(), index=st.integers(0, 1))
     def read(self, data, index):
         *pair, mask = self.one(data)
+        if pair[1].is_linear[index]:
+            for name in ("conv_states", "recurrent_states"):
+                assert_close_in_fp32(*(getattr(each.layers[index], name)[0] for each in pair))
+            return
         for name in ("keys", "values"):
             found = [getattr(cache.layers[index], name).transpose(1, 2) for cache in pair]
             shown = mask[:, -found[1].shape[1] :].bool()
@@ -243,8 +258,11 @@ class Caches(RuleBasedStateMachine):
     @has_tokens
     @rule(data=st.data(), index=st.integers(0, 1), in_place=st.booleans())
     def edit(self, data, index, in_place):
-        for layer in (cache.layers[index] for cache in self.one(data)[:2]):
-            if in_place:
+        for cache in self.one(data)[:2]:
+            layer = cache.layers[index]
+            if cache.is_linear[index]:
+                layer.recurrent_states[0].mul_(0.5)
+            elif in_place:
                 layer.keys.data[:, :, -2:] *= 0.5
             else:
                 layer.values = layer.values * 0.9
