@@ -162,9 +162,10 @@ def test_multimodal_positions(ran):
     assert fused_layers(ran) == 3
 
 
-def test_packed_sequences_are_left_to_transformers():
+@pytest.mark.parametrize("name", ["seq_idx", "cu_seq_lens_q"])
+def test_packed_sequences_are_left_to_transformers(name):
     with watched(), pytest.raises(ValueError, match="packed sequences"):
-        twins(DENSE)[0](IDS, seq_idx=torch.zeros_like(IDS))
+        twins(DENSE)[0](IDS, **{name: torch.zeros_like(IDS)})
 
 
 def test_the_plain_model_cannot_begin_a_paged_cache():

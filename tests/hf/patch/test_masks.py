@@ -6,6 +6,7 @@ import pytest
 import torch
 import transformers
 
+from tests.helpers import gated_delta
 from tests.helpers.models import assert_close_in_fp32, prompts
 from tests.helpers.twins import (
     COUNTING,
@@ -38,17 +39,22 @@ def test_generate_on_a_right_padded_batch(family, attention):
     assert fused_layers(record) == (0 if is_refused else 3 * len(models[0].model.layers))
 
 
-@pytest.mark.parametrize("by", ["positions", "starts"])
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    ("family", "by"),
+    [(family, "positions") for family in FAMILIES]
+    + [(family, "starts") for family in FAMILIES if family not in gated_delta.SHAPES],
+)
 def test_packed_sequences(family, by):
     starts, packed = torch.tensor([0, 5, 14]), {"use_cache": False}
     packed["position_ids"] = torch.cat([torch.arange(5), torch.arange(9)])[None]
     if by == "starts":
         packed |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "max_length_q": 9}
+    models = twins(family)
     with watched() as record:
-        assert_close_in_fp32(*(model(IDS[:1], **packed).logits for model in twins(family)))
+        assert_close_in_fp32(*(model(IDS[:1], **packed).logits for model in models))
     is_refused = family == "deepseek_v4" or (family, by) == ("deepseek_v32", "starts")
-    assert (fused_layers(record), bool(record.refusals)) == (0 if is_refused else 2, is_refused)
+    layers = 0 if is_refused else len(models[0].model.layers)
+    assert (fused_layers(record), bool(record.refusals)) == (layers, is_refused)
 
 
 @pytest.mark.parametrize("family", ["qwen3", "deepseek_v3", *COUNTING])

@@ -11,10 +11,11 @@ from transformers import cache_utils
 from .layout import LayerLayout, StateSpec
 
 LAYER: Any = getattr(cache_utils, "LinearAttentionLayer", None)
+UPDATES = "update_conv_state", "update_recurrent_state", "increase_count"
 # What a model's recurrent layer calls on its cache.
 METHODS = (
-    *("get_conv_state", "update_conv_state", "get_recurrent_state", "update_recurrent_state"),
-    *("increase_count", "has_previous_state", "is_recording_past", "get_recurrent_states_to_keep"),
+    *UPDATES,
+    *("get_conv_state", "get_recurrent_state", "is_recording_past", "get_recurrent_states_to_keep"),
 )
 
 

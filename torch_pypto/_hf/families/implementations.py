@@ -62,12 +62,11 @@ def recurrent(watch: Watch) -> list[Code]:
     watch.contents(activations.ACT2FN)
     if activations.ACT2FN.get("silu") is not activations.SiLUActivation:
         raise DeclinedError(Reason.MODULE, 'ACT2FN["silu"] was replaced')
-    updates = "update_conv_state", "update_recurrent_state", "increase_count"
     caches = cache_utils.DynamicCache, cache_utils.StaticCache
     return [
         _PACKED_SEQUENCES,
         provenance.of_class(activations.SiLUActivation, "forward"),
-        provenance.of_class(recurrent_cache.LAYER, *updates),
+        provenance.of_class(recurrent_cache.LAYER, *recurrent_cache.UPDATES),
         *(provenance.of_class(kind, *recurrent_cache.METHODS) for kind in caches),
     ]
 

@@ -114,6 +114,8 @@ class DecoderForward(Override):
         if isinstance(run, Refusal):
             # The layers of the other families can do without a planned step.
             more = [run] if self.counts_key else passes.cache_refusals(found, own)
+            if more and isinstance(own, PagedCache):
+                more = [run]  # on its pages, they would not arise
             return self._by_layer([*found.refusals, *more], tokens, kwargs)
         if cache is None and use_cache:
             kwargs.pop(compat.OLD_CACHE, None)

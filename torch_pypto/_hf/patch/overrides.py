@@ -163,6 +163,8 @@ class LayerForward(Override):
         else:
             if isinstance(cache, PagedCache):
                 cache = cache.unpaged_for(layer.index, tokens.batch, tokens.count)
+                if layer.layout.states and (refusal := refusals.of_cache(cache, layer)):
+                    return refusal
             planned = metadata.unpaged(groups, tokens, cache, [mask])
         return step.run(self.settings, planned, [plan.Member(layer, 0, watch, self)], hidden)
 

@@ -174,6 +174,8 @@ def _of_pages(plan: Plan, call: DecoderCall) -> Refusal | None:
     cache, layer = call.cache, plan.members[0].layer
     if type(cache).update is not PagedCache.update or "update" in vars(cache):
         return Refusal(Reason.CACHE, f"a {type(cache).__name__} has its own update")
+    if plan.has_states and (refusal := refusals.of_state_methods(cache)):
+        return refusal
     if not call.has_columns:
         return Refusal(Reason.MASK, "pages follow only an attention_mask of two dimensions")
     if plan.has_states and min((cache.undoable or 0) + 1, call.count) > MOST_KEPT:

@@ -28,6 +28,9 @@ _UNDERSTOOD = {
 }
 CHANGED = Refusal(Reason.MODULE, "the model, its arguments or its cache changed within a step")
 ONLY_PAGED = Refusal(Reason.CACHE, "this model's layers fuse only on a PagedCache")
+_RECORDING = Refusal(
+    Reason.CACHE, "a recurrent layer records its past only on a PagedCache, when all layers fuse"
+)
 
 
 def _has_mode() -> bool:
@@ -92,26 +95,27 @@ def of_mask(mask: Any, layer: Layer, batch: int, count: int) -> Refusal | None:
     return None
 
 
+def of_state_methods(cache: Any) -> Refusal | None:
+    for name in recurrent.METHODS:
+        known = getattr(Cache, name), getattr(PagedCache, name)
+        if getattr(type(cache), name, None) not in known or name in vars(cache):
+            return Refusal(Reason.CACHE, f"a {type(cache).__name__} keeps states in its own way")
+    return None
+
+
 def _of_states(cache: Any, layer: Layer) -> Refusal | None:
     if cache is None:
         return None
-    for name in recurrent.METHODS:
-        own = getattr(Cache, name), getattr(PagedCache, name)
-        if getattr(type(cache), name, None) not in own or name in vars(cache):
-            return Refusal(Reason.CACHE, f"a {type(cache).__name__} keeps states in its own way")
+    if refusal := of_state_methods(cache):
+        return refusal
     if isinstance(cache, PagedCache):
-        if cache.is_paged and cache.undoable is None:
-            return None
-        cache = cache.unpaged()
+        return None if cache.undoable is None else _RECORDING
     held = compat.cache_layer(cache, layer.index)
-    if (
-        type(held) is not recurrent.LAYER
-        or cache.offloading
-        or any(map(callable, vars(held).values()))
-    ):
+    is_plain = type(held) is recurrent.LAYER and not any(x in vars(held) for x in recurrent.UPDATES)
+    if not is_plain or cache.offloading:
         return Refusal(Reason.CACHE, "the cache has no plain layer for a recurrent state")
     if held.record_past:
-        return Refusal(Reason.CACHE, "past states are recorded only on a PagedCache's own slots")
+        return _RECORDING
     is_new = not held.is_conv_states_initialized[0] and not held.is_recurrent_states_initialized[0]
     if not is_new and not recurrent.fits(held, layer.layout):
         return Refusal(Reason.CACHE, "the cache's recurrent state has another shape or dtype")
