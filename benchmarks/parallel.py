@@ -13,7 +13,7 @@ from safetensors.torch import save_model
 from transformers.distributed import DistributedConfig
 
 import torch_pypto
-from torch_pypto._tools.cli import ranks
+from torch_pypto._tools import ranks
 
 from .host import pytorch
 from .host.__main__ import show

@@ -9,18 +9,23 @@ from contextlib import contextmanager
 _CLOCK = """
 import select, signal, sys, time
 signal.signal(signal.SIGINT, signal.SIG_IGN)
-start, done = time.monotonic(), False
-while not done:
-    print(f"\\r{sys.argv[1]}: {time.monotonic() - start:.0f} s", end="", flush=True)
-    done = select.select([sys.stdin], [], [], 1)[0]
-print()
+start, is_terminal = time.monotonic(), sys.stdout.isatty()
+def show():
+    text = f"{sys.argv[1]}: {time.monotonic() - start:.0f} s"
+    print(f"\\r{text}" if is_terminal else f"{text}\\n", end="", flush=True)
+if is_terminal:
+    show()
+while not select.select([sys.stdin], [], [], 1 if is_terminal else 10)[0]:
+    show()
+if is_terminal:
+    print()
 """
 
 
 @contextmanager
-def elapsed(doing: str) -> Iterator[None]:
-    """For work that reports no progress of its own."""
-    if sys.stderr is None or not sys.stderr.isatty():
+def elapsed(doing: str, logs: bool = False) -> Iterator[None]:
+    """For work that reports no progress of its own. With `logs`, a pipe gets a line every 10 s."""
+    if sys.stderr is None or not (logs or sys.stderr.isatty()):
         yield
         return
     command = [sys.executable, "-I", "-S", "-c", _CLOCK, doing]

@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._ops.families import CONTRACTS
 from .._runtime import events
 from .._runtime.errors import FusionError, FusionWarning, Refusal
 
@@ -43,6 +44,27 @@ class Report:
             lines.append(f"  {refusal.reason.value}: {refusal.detail}")
             lines += [f"    at {refusal.source}"] if refusal.source else []
         return "\n".join(lines)
+
+
+class FusedLayers(NamedTuple):
+    """How many of a model's layers ran fused in one step, and where."""
+
+    layers: int
+    layers_fused: int
+    executors: list[str]
+
+    @classmethod
+    def of(cls, step: Report, model: Any) -> "FusedLayers":
+        starts, ends = Counter[str](), Counter[str]()
+        for op, executor, calls in step.fused:
+            starts[executor] += calls * CONTRACTS[op].starts_layer
+            ends[executor] += calls * CONTRACTS[op].ends_layer
+        fused = +min(starts, ends, key=Counter.total)
+        return cls(model.config.get_text_config().num_hidden_layers, fused.total(), list(fused))
+
+    def __str__(self) -> str:
+        where = f" on {' and '.join(self.executors)}" if self.executors else ""
+        return f"{self.layers_fused} of {self.layers} layers fused{where}"
 
 
 def table(rows: Sequence[Sequence[object]]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import argparse
 import json
+from contextlib import nullcontext
 
 import torch
 
@@ -25,8 +26,6 @@ def run(options: argparse.Namespace) -> int:
     ids = loading.random_prompt(model, options.batch, 5)
     with torch.no_grad():
         cache = model(ids[:, :-1], use_cache=True)[compat.CACHE]
-    if not options.patch:
-        loading.note("Tracing the decode step.")
 
     def step() -> None:
         forward = (
@@ -36,7 +35,8 @@ def run(options: argparse.Namespace) -> int:
         )
         forward(ids[:, -1:], **{compat.CACHE: cache})
 
-    report = observe(step)
+    with nullcontext() if options.patch else loading.working("Tracing the decode step"):
+        report = observe(step)
     if options.json:
         refusals = [vars(refusal) | {"reason": refusal.reason.value} for refusal in report.refusals]
         print(json.dumps({"fused": [row._asdict() for row in report.fused], "refusals": refusals}))

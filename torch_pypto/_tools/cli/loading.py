@@ -2,6 +2,8 @@
 
 import argparse
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -10,9 +12,11 @@ import torch
 
 from ..._executors.ascend.pypto import calculator, package
 from ..._runtime.choice import NAMES
-from . import ranks
+from ..._runtime.progress import elapsed
+from .. import ranks
 
 DEFAULT_PROMPT = "Explain in two sentences why the sky is blue."
+_POSITIONS = 2**20  # of a model that names no limit
 
 
 def positive(text: str) -> int:
@@ -41,9 +45,22 @@ def add_model_arguments(parser: argparse.ArgumentParser, required: bool = True) 
     )
 
 
+def add_strict_argument(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--strict", action="store_true", help="fail if anything does not fuse")
+
+
 def note(text: str) -> None:
     if ranks.is_first():
         print(text, file=sys.stderr, flush=True)
+
+
+@contextmanager
+def working(doing: str) -> Iterator[None]:
+    """Counts the seconds on a terminal, and in a log now and then."""
+    if not sys.stderr.isatty():
+        note(f"{doing}.")
+    with elapsed(doing, logs=True) if ranks.is_first() else nullcontext():
+        yield
 
 
 def has_npu() -> bool:
@@ -93,6 +110,25 @@ def load_model(options: argparse.Namespace) -> Any:
         transformers.AutoConfig.from_pretrained(options.model, **trust)
     )
     return load(options.model, dtype=options.dtype, distributed_config=split, **trust)
+
+
+def load_tokenizer(options: argparse.Namespace) -> Any:
+    return import_transformers(options.model).AutoTokenizer.from_pretrained(
+        options.model, trust_remote_code=options.trust_remote_code
+    )
+
+
+def end_with_the_turn(model: Any, tokenizer: Any) -> None:
+    """A checkpoint with no generation_config.json may name only the token that ends a document."""
+    ends, turn = model.generation_config.eos_token_id, tokenizer.eos_token_id
+    if ends is not None and turn is not None and tokenizer.chat_template is not None:
+        ends = [ends] if isinstance(ends, int) else ends
+        model.generation_config.eos_token_id = list(dict.fromkeys([*ends, turn]))
+
+
+def positions(model: Any) -> int:
+    """The most tokens that a sequence may have."""
+    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or _POSITIONS
 
 
 def random_prompt(model: Any, batch: int, tokens: int) -> torch.Tensor:

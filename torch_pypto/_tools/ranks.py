@@ -13,6 +13,9 @@ T = TypeVar("T")
 
 # Ranks may finish loading or compiling far apart. One that dies is noticed at once.
 _TIMEOUT = timedelta(minutes=30)
+# The others may wait for days until the first has a message or a request.
+_IDLE_TIMEOUT = timedelta(days=3650)
+_idle_group: list[Any] = []
 
 
 def count() -> int:
@@ -33,6 +36,8 @@ def joined() -> Iterator[None]:
             backend = dist.get_default_backend_for_device(accelerator or "cpu")
             dist.init_process_group(backend, timeout=_TIMEOUT)
             stack.callback(dist.destroy_process_group)
+            _idle_group[:] = [dist.new_group(timeout=_IDLE_TIMEOUT, backend="gloo")]
+            stack.callback(_idle_group.clear)
             torch.manual_seed(from_first(torch.seed))
             if not is_first():
                 stack.enter_context(redirect_stdout(stack.enter_context(open(os.devnull, "w"))))
@@ -43,7 +48,7 @@ def from_first(make: Callable[[], T]) -> T:
     """What `make` returns on the first rank, on all of them."""
     held: list[Any] = [make() if is_first() else None]
     if count() > 1:
-        dist.broadcast_object_list(held)
+        dist.broadcast_object_list(held, src=0, group=_idle_group[0], device=torch.device("cpu"))
     return held[0]
 
 

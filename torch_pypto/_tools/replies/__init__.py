@@ -1,0 +1,1 @@
+"""What `generate`, `chat` and `serve` share in making a reply."""
