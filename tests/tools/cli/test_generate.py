@@ -4,9 +4,12 @@ import shutil
 import sys
 
 import pytest
+import tokenizers
 import torch
+import transformers
 
-from tests.helpers.models import tiny, tokenizer
+from tests.helpers.chats import continued
+from tests.helpers.models import VOCAB, tiny, tokenizer
 
 
 def eager(words):
@@ -35,6 +38,38 @@ def test_streams_the_reply_and_closes_with_figures(options, generate, tmp_path):
 def test_the_chat_template(options, words, generate):
     result = generate("w7 w8", "--json", *options).json
     assert (result["text"], result["new_tokens"], result["layers_fused"]) == (eager(words), 6, 2)
+
+
+def test_sampling_is_repeatable_and_ends_at_a_stop(generate):
+    plain = tiny("llama", torch.bfloat16).float()
+    torch.manual_seed(5)
+    words = continued(plain, "w3 w7 w4", 6, do_sample=True, top_k=30, top_p=0.9).split()
+    result = generate(
+        "w7", "--json", "--top-k=30", "--top-p=0.9", "--seed=5", "--stop", f" {words[3]}"
+    ).json
+    assert (result["text"], result["new_tokens"]) == (" ".join(words[:3]), 4)
+
+
+def test_an_ascii_terminal_gets_the_whole_reply(cli, tmp_path, monkeypatch):
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel({f"é{n}": n for n in range(VOCAB)}, "é1")
+    )
+    transformers.PreTrainedTokenizerFast(tokenizer_object=backend).save_pretrained(tmp_path)
+    tiny("llama").save_pretrained(tmp_path)
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii"))
+    assert (
+        cli(
+            "generate",
+            tmp_path,
+            "é7".encode().decode("ascii", "surrogateescape"),
+            "--max-new-tokens=3",
+        ).status
+        == 0
+    )
+    assert (
+        terminal.buffer.getvalue().decode()
+        == continued(tiny("llama"), "w7", 3).replace("w", "\\xe9") + "\n"
+    )
 
 
 def test_a_prompt_as_windows_saves_it(generate, monkeypatch):

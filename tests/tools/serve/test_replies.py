@@ -49,6 +49,7 @@ def test_eight_at_once_get_the_plain_models_replies(server, ran):
     assert is_shared == server.engine.served.is_batched
 
 
+@pytest.mark.filterwarnings("ignore:deprecated")
 def test_completions_and_the_list_of_models(server):
     create, expected = server.api.completions.create, continued(PLAIN, "w7 w8", 16)
     assert create(model="tiny", prompt="w7 w8").choices[0].text == expected
@@ -138,9 +139,11 @@ def test_each_family_is_served_fused(family, why_single, serve):
     assert engine.fused.layers_fused == plain.config.num_hidden_layers
     for turn in range(2):
         text = ask(server, messages, stream=bool(turn), max_tokens=6)[0]
-        assert text.split() == replied(plain, messages, 6, THINKING).split()
+        assert text == replied(plain, messages, 6, THINKING)
         messages += [{"role": "assistant", "content": text}, *user("w10")]
-    assert why_single is None or engine.runner.prefixes.reused == len(["w3", "w7", "w8", "w9", "w4"])
+    assert why_single is None or engine.runner.prefixes.reused == len(
+        ["w3", "w7", "w8", "w9", "w4"]
+    )
 
 
 def test_a_model_that_does_not_fuse_is_served_too(serve):
@@ -156,9 +159,11 @@ def test_a_model_that_does_not_fuse_is_served_too(serve):
 
 def test_reasoning_and_tool_calls_are_told_apart(serve):
     call = '<tool_call>{"name": "add", "arguments": {"a": 1}}</tool_call>'
-    pieces = ["<think>", "hm", "</think>", "Well", call, "<|im_end|>"]
-    vocabulary = {text: n for n, text in enumerate(["?", *pieces])}
-    backend = tokenizers.Tokenizer(tokenizers.models.WordLevel(vocabulary, "?"))
+    pieces = ["<think>", "hm", "</think>", "\n\nWell", call, "<|im_end|>"]
+    vocabulary = {text: n for n, text in enumerate(["<|im_start|>assistant\n", *pieces])}
+    backend = tokenizers.Tokenizer(
+        tokenizers.models.WordLevel(vocabulary, "<|im_start|>assistant\n")
+    )
     backend.decoder = tokenizers.decoders.Fuse()
     words = transformers.PreTrainedTokenizerFast(tokenizer_object=backend, chat_template="?")
     model = tiny(eos_token_id=len(pieces))
@@ -169,7 +174,7 @@ def test_reasoning_and_tool_calls_are_told_apart(serve):
     model.lm_head.weight.copy_(torch.eye(160, 96).roll(1, 0))
     create = serve(model, words).api.chat.completions.create
     tools = [{"type": "function", "function": {"name": "add", "parameters": {"type": "object"}}}]
-    [choice] = create(model="tiny", messages=user("?"), tools=tools, stop="hm").choices
+    [choice] = create(model="tiny", messages=user("?"), tools=tools, stop=["hm", "\n"]).choices
     said, [called] = choice.message, choice.message.tool_calls
     assert (said.reasoning_content, said.content, choice.finish_reason) == (
         "hm",

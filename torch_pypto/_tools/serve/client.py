@@ -6,7 +6,14 @@ from typing import Any
 
 from starlette.exceptions import HTTPException
 from transformers.cli.serving.model_manager import EngineClient
-from transformers.cli.serving.utils import Detokenizer, Modality, _StreamError
+from transformers.cli.serving.utils import (
+    Detokenizer,
+    Modality,
+    ReasoningText,
+    _StreamError,
+    build_response_parser,
+    response_events_to_chunks,
+)
 
 from ..replies.stops import Stops
 from .jobs import Job, Served
@@ -17,9 +24,12 @@ class _Pieces(asyncio.Queue[Any]):
 
     def __init__(self, stops: Stops) -> None:
         super().__init__()
-        self.stops = stops
+        self.stops, self._follows_reasoning = stops, False
 
     def put_nowait(self, item: Any) -> None:
+        if self._follows_reasoning and type(item) is str and not (item := item.lstrip()):
+            return
+        self._follows_reasoning = type(item) is ReasoningText
         if text := self.stops.feed(item) if type(item) is str else self.stops.flush():
             super().put_nowait(text)
         if type(item) is not str and (item is None or not self.stops.found):
@@ -42,6 +52,20 @@ class _Reply(Detokenizer):
             self.cancel()
 
 
+def _parser_suits(tokenizer: Any, config: Any) -> bool:
+    """transformers picks a parser by the model's type. If the chat template is not that type's
+    usual one, as in DeepSeek's distilled Qwens, it takes the prompt for the start of the reply."""
+    try:
+        prompt = tokenizer.apply_chat_template(
+            [{"role": "user", "content": "Hello"}], add_generation_prompt=True
+        )["input_ids"]
+    except Exception:  # there is no template, or one that wants more
+        return False
+    parser = build_response_parser(tokenizer, config, prompt)
+    pieces = response_events_to_chunks(parser.initial_events) if parser else []
+    return not "".join(map(str, pieces)).strip()
+
+
 class Client(EngineClient):
     """It also stands for transformers' manager of models, and so can load no other."""
 
@@ -49,6 +73,8 @@ class Client(EngineClient):
 
     def __init__(self, served: Served, tokenizer: Any, requests: Any, results: Any) -> None:
         config = SimpleNamespace(model_type=served.model_type)
+        if not _parser_suits(tokenizer, config):
+            config.model_type = None
         loader: Any = SimpleNamespace(
             load_config=lambda _: (config, None), load_processor=lambda _: tokenizer
         )
@@ -67,6 +93,7 @@ class Client(EngineClient):
 
     def shutdown(self, reason: str = "the server is stopping") -> None:
         self._shutdown_requested.set()
+        self._loop = None  # late tokens have nowhere to go
         for future, _ in self.pending_requests.values():
             if not future.done():
                 future.set_result(HTTPException(503, reason))

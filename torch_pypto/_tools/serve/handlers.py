@@ -83,7 +83,7 @@ class Chats(_Checked, ChatCompletionHandler):
         )
         completion = self._build_completion(
             request_id,
-            content.strip() if reasoning or calls else content,
+            content,
             engine.model_id,
             self._get_finish_reason(generation_kwargs, count, bool(calls)),
             usage,
