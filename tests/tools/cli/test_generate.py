@@ -45,9 +45,9 @@ def test_sampling_is_repeatable_and_ends_at_a_stop(generate):
     torch.manual_seed(5)
     words = continued(plain, "w3 w7 w4", 6, do_sample=True, top_k=30, top_p=0.9).split()
     result = generate(
-        "w7", "--json", "--top-k=30", "--top-p=0.9", "--seed=5", "--stop", f" {words[3]}"
+        "w7", "--json", "--top-k=30", "--top-p=0.9", "--seed=5", "--stop", f" {words[2]} {words[3]}"
     ).json
-    assert (result["text"], result["new_tokens"]) == (" ".join(words[:3]), 4)
+    assert (result["text"], result["new_tokens"]) == (" ".join(words[:2]), 4)
 
 
 def test_an_ascii_terminal_gets_the_whole_reply(cli, tmp_path, monkeypatch):

@@ -141,9 +141,7 @@ def test_each_family_is_served_fused(family, why_single, serve):
         text = ask(server, messages, stream=bool(turn), max_tokens=6)[0]
         assert text == replied(plain, messages, 6, THINKING)
         messages += [{"role": "assistant", "content": text}, *user("w10")]
-    assert why_single is None or engine.runner.prefixes.reused == len(
-        ["w3", "w7", "w8", "w9", "w4"]
-    )
+    assert why_single is None or engine.runner.prefixes.reused == 5  # all before its reply
 
 
 def test_a_model_that_does_not_fuse_is_served_too(serve):
