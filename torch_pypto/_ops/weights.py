@@ -1,6 +1,6 @@
 """A projection's weight as one value, and the formats that it can be in."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, Generic, NamedTuple, cast
 
 import torch
@@ -142,9 +142,11 @@ class _Int8(Format):
         assert weight.scale is not None
         return weight.values * weight.scale
 
-    def encode(self, matrix: Tensor) -> Weight:
-        codes, scale = quantize_rows(matrix)
-        return Weight(self, codes.to(torch.int8), scale)
+    def encode(self, matrix: Tensor, stored: torch.dtype = torch.float32) -> Weight:
+        """With fp32 scales that are exact in the dtype `stored`."""
+        least = max(torch.finfo(stored).tiny * torch.finfo(stored).eps, _LEAST_SCALE)
+        scale = quantize_rows(matrix)[1].to(stored).clamp(min=least).float()
+        return Weight(self, (matrix / scale).round().clamp(-127, 127).to(torch.int8), scale)
 
     def multiply(self, x: Tensor, weight: Weight, dtype: torch.dtype) -> Tensor:
         assert weight.scale is not None
@@ -162,13 +164,20 @@ class Grouped(Format):
 
     A code stands for `table[code] * scale`. With `has_zero`, scale is [outputs, groups, 2], with
     each scale before its zero, and a code stands for `(table[code] - zero) * scale`.
+    No weight holds one of the `reserved` codes.
     """
 
     dtype = torch.uint8
     is_named = True
 
-    def __init__(self, name: str, table: Iterable[float], has_zero: bool = False) -> None:
-        self.name, self.table, self.has_zero = name, tuple(table), has_zero
+    def __init__(
+        self,
+        name: str,
+        table: Iterable[float],
+        has_zero: bool = False,
+        reserved: Sequence[int] = (),
+    ) -> None:
+        self.name, self.table, self.has_zero, self.reserved = name, tuple(table), has_zero, reserved
         self.bits = len(self.table).bit_length() - 1
         self.per_element = 8 // self.bits
 
@@ -197,8 +206,9 @@ class Grouped(Format):
     def encode(self, matrix: Tensor, group: int = _ENCODED_GROUP) -> Weight:
         """With fp32 scales that spread each group over the codes."""
         groups = matrix.float().unflatten(-1, (-1, group))
-        levels, codes = self.levels(matrix.device).sort(stable=True)
-        levels, codes = (levels[1:-1], codes[1:-1]) if self is FP8 else (levels, codes)
+        usable = (code for code in range(len(self.table)) if code not in self.reserved)
+        codes = torch.tensor(sorted(usable, key=self.table.__getitem__), device=matrix.device)
+        levels = self.levels(matrix.device)[codes]
         low, high = (
             groups.amin(-1, keepdim=True).clamp(max=0),
             groups.amax(-1, keepdim=True).clamp(min=0),
@@ -236,8 +246,8 @@ def _minifloats(exponent_bits: int, fraction_bits: int) -> list[float]:
 
 FLOAT, INT8 = Format(), _Int8()
 # e4m3 has no number in its last code of each sign. The ops take those for 480 and -480.
-FP8, FP4 = Grouped("fp8", _minifloats(4, 3)), Grouped("fp4", _minifloats(2, 1))
-INT4 = Grouped("int4", range(-8, 8))
+FP8 = Grouped("fp8", _minifloats(4, 3), reserved=(0x7F, 0xFF))
+FP4, INT4 = Grouped("fp4", _minifloats(2, 1)), Grouped("int4", range(-8, 8))
 UINT4, UINT8 = Grouped("uint4", range(16), True), Grouped("uint8", range(256), True)
 FORMATS = {each.name: each for each in (FLOAT, INT8, FP8, FP4, INT4, UINT4, UINT8)}
 

@@ -17,7 +17,7 @@ from tests.helpers.int8 import int8_names
 from tests.helpers.models import forced_logits, prompts, tiny
 from tests.helpers.values import assert_same_values, error, widened
 from torch_pypto import from_pretrained, quantize
-from torch_pypto._hf.quantization.sharding import Shards
+from torch_pypto._hf.quantization.shard_files import Shards
 
 
 def test_what_it_writes_generates_and_checks(cli, checkpoint, ran):

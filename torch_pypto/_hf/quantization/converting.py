@@ -22,7 +22,7 @@ from .quantizing import check_is_finite, checked_twin, choose
 from .readers import Checkpoint, Scheme, open_checkpoint
 from .readers.files import read_json
 from .readers.projections import ALL
-from .sharding import Shards
+from .shard_files import Shards
 from .towers import as_the_model_has_it
 
 _LARGEST_SHARD = 2 * 10**9  # bytes

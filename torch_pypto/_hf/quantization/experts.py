@@ -9,8 +9,3 @@ def stacks(name: str, count: int) -> dict[str, list[list[str]]]:
         stack: [[f"{name}.{expert}.{part}" for part in parts] for expert in range(count)]
         for stack, parts in _PARTS.items()
     }
-
-
-def projections(name: str, count: int) -> list[str]:
-    parts = [part for parts in _PARTS.values() for part in parts]
-    return [f"{name}.{expert}.{part}" for expert in range(count) for part in parts]

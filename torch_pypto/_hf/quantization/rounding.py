@@ -3,11 +3,10 @@
 import torch
 from torch import Tensor
 
-from ..._ops.weights import INT4, INT8, LEAST_GROUP, Format, Weight, quantize_rows
+from ..._ops.weights import INT4, INT8, LEAST_GROUP, Format, Weight
 
 _FORMATS = {8: INT8, 4: INT4}
 _CHUNK_ELEMENTS = 1 << 18  # of a weight, that are in fp32 at once
-_LEAST_SCALE = 2.0**-24  # fp16's smallest number
 _GROUP = 32
 # How many steps from 0 a group's largest element is tried at. It lies on the side that has 8.
 _REACHES = 7, 22 / 3, 23 / 3, 8, 25 / 3, 26 / 3, 9
@@ -27,11 +26,6 @@ def blank(matrix: Tensor, form: Format, dtype: torch.dtype) -> Weight:
         return Weight(form, values, matrix.new_empty(*rows, 1, dtype=torch.float32))
     groups = inputs // (LEAST_GROUP if inputs % _GROUP else _GROUP)
     return Weight(form, values, matrix.new_empty(*rows, groups, dtype=dtype))
-
-
-def _int8(rows: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    scale = quantize_rows(rows)[1].to(dtype).float().clamp(min=_LEAST_SCALE)
-    return (rows / scale).round().clamp(-127, 127), scale
 
 
 def _int4(groups: Tensor, dtype: torch.dtype, importance: Tensor) -> tuple[Tensor, Tensor]:
@@ -65,7 +59,7 @@ def encode(
     count, whole = max(_CHUNK_ELEMENTS // inputs, 1), (matrix, weight.values, weight.scale)
     for rows, values, scale in zip(*(x.flatten(0, -2).split(count) for x in whole), strict=True):
         if form is INT8:
-            values[:], scale[:] = _int8(rows, dtype)
+            values[:], scale[:] = INT8.encode(rows, dtype)[1:3]
         else:
             groups = rows.float().unflatten(1, importance.shape)
             values[:], scale[:] = _int4(groups, dtype, importance)

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import find_spec
+from itertools import chain
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -96,7 +97,8 @@ def matrices(model: nn.Module) -> Iterator[str]:
     """The modules that a reader takes for a Linear, with each expert's apart."""
     for name, module in model.named_modules():
         if QuantizedExperts in (type(module), quantized_twin(module)):
-            yield from experts.projections(name, len(module.get_parameter("down_proj")))
+            for stack in experts.stacks(name, len(module.get_parameter("down_proj"))).values():
+                yield from chain.from_iterable(stack)
         elif hasattr(module, "in_features") or stays_float(name):
             yield name
 
