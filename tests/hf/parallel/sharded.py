@@ -1,6 +1,7 @@
 """What each rank runs."""
 
 import os
+from collections import Counter
 from typing import NamedTuple
 from unittest import mock
 
@@ -27,17 +28,18 @@ def load_shard(folder, experts=None, **plan):
     return load(folder, distributed_config=split, experts_implementation=experts)
 
 
-def bytes_of_codes_read(folder, plan):
+def bytes_read(folder, plan):
+    """By the last part of a tensor's name."""
     read, sizes = Stored.read, []
 
     def counted(stored, *index):
         part = read(stored, *index)
-        sizes.append(part.nbytes * (stored.name.endswith("weight") and not stored.is_float))
+        sizes.append(Counter({stored.name.rpartition(".")[2]: part.nbytes}))
         return part
 
     with mock.patch.object(Stored, "read", counted):
         load_shard(folder, **plan)
-    return sum(sizes)
+    return sum(sizes, Counter())
 
 
 def layer_bytes(model):

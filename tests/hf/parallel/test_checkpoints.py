@@ -1,6 +1,7 @@
 """Each rank loads its part of a quantised checkpoint."""
 
 import pytest
+from safetensors.torch import load_file
 
 from tests.helpers import deepseek, models
 from tests.helpers.checkpoints import WRITERS, write
@@ -55,10 +56,12 @@ def test_models_with_experts(family, name, plan, layers, ranks, tmp_path):
     assert_close_in_fp32(outcomes[0].logits, run(oracle))
 
 
-def test_a_rank_reads_only_its_codes(ranks, tmp_path):
-    write(plain := deepseek.tiny("qwen3_moe"), tmp_path, WRITERS["awq"])
-    codes = sum(each.numel() for name, each in plain.named_parameters() if "_proj" in name)
-    assert ranks(sharded.bytes_of_codes_read, tmp_path, BY_EXPERTS) == [codes // 2 // 2] * 2
+def test_a_rank_reads_only_its_part(ranks, tmp_path):
+    write(deepseek.tiny("qwen3_moe"), tmp_path, WRITERS["awq"])
+    stored = load_file(tmp_path / "model.safetensors")
+    for read in ranks(sharded.bytes_read, tmp_path, BY_EXPERTS):
+        for part in ("qweight", "qzeros", "scales"):
+            assert 2 * read[part] == sum(x.nbytes for n, x in stored.items() if n.endswith(part))
 
 
 @thorough

@@ -39,7 +39,7 @@ def test_the_values_are_those_that_the_codes_stand_for(name, tmp_path, monkeypat
     oracle = write(small(), tmp_path, WRITERS[name], shards=3)
     assert_stands_for(checkpoint := opened(tmp_path), oracle)
     assert len(checkpoint.projections) == 7
-    up, rows, columns = checkpoint.projections[UP], slice(3, 131), slice(48, 144)
+    up, rows, columns = checkpoint.projections[UP], slice(11, 131), slice(80, 144)
     up.format.check("up", up.read())
     exact = oracle.get_submodule(UP).weight
     assert torch.equal(up.matrix(rows, columns), exact[rows, columns])

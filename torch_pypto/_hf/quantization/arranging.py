@@ -198,7 +198,6 @@ def arrange(checkpoint: Checkpoint, skeleton: Any, split: Any) -> Arrangement:
     given |= {f"{name}.bias" for name, found in projections.items() if found.bias}
     if missing := wanted.keys() - given:
         raise ValueError(f"the checkpoint has no {min(missing)}")
-    checkpoint.check_scales()
 
     floats.update(_implied_biases(projections, wanted))
     biased = [name.removesuffix(".bias") for name in floats if name not in wanted]

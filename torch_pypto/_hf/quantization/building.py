@@ -1,9 +1,10 @@
 """Has transformers build a model around a checkpoint's codes, so that no float model exists."""
 
+import ctypes
 from typing import Any, NamedTuple
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.quantizers.auto import register_quantization_config, register_quantizer
 from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
@@ -14,7 +15,7 @@ from .arranging import arrange
 from .lazy import Held, Lazy
 from .modules import BiasedRMSNorm, QuantizedLinear, frozen, quantized_twin
 from .readers import Checkpoint
-from .readers.files import DTYPES
+from .readers.files import DTYPES, State
 from .towers import as_the_model_has_it
 
 _METHOD = "torch_pypto"
@@ -85,15 +86,39 @@ def _split_of(arguments: dict[str, Any]) -> Any:
     return split
 
 
-def _add_the_ranks_scales(model: nn.Module, name: str, held: Held, values: Lazy) -> None:
-    """A plan would split scales and orders along a weight's axes, which are not theirs."""
-    if len(values.asked) > 1:
-        raise ValueError(f"the plan gives a rank several pieces of {name}, which is quantised")
-    owner, _, weight = name.rpartition(".")
-    for index in values.asked:  # none, if the module is in another stage of a pipeline
-        module = model.get_submodule(owner)
-        for suffix, lazy in held.beside(*index).items():
-            setattr(module, weight + suffix, frozen(lazy[...].to(getattr(module, weight).device)))
+class _Share:
+    """The part of a weight that a plan gives this rank, as known once its codes are asked for.
+
+    A plan would split scales and orders along a weight's axes, which are not theirs. So they are
+    read with the codes, and given to the module afterwards.
+    """
+
+    def __init__(self, name: str, held: Held) -> None:
+        self._name, self._held, self._whole = name, held, held.values()
+        self._beside: State = {}  # stays empty if the module is in another stage of a pipeline
+
+    def values(self) -> Lazy:
+        return Lazy(self._whole.shape, self._whole.dtype, self._read)
+
+    def _read(self, *index: slice) -> Tensor:
+        if self._beside:
+            raise ValueError(
+                f"the plan gives a rank several pieces of {self._name}, which is quantised"
+            )
+        self._beside = {suffix: lazy[...] for suffix, lazy in self._held.beside(*index).items()}
+        return self._whole.read(*index)
+
+    def complete(self, model: nn.Module) -> None:
+        owner, _, weight = self._name.rpartition(".")
+        while self._beside:
+            module, (suffix, tensor) = model.get_submodule(owner), self._beside.popitem()
+            setattr(module, weight + suffix, frozen(tensor.to(getattr(module, weight).device)))
+
+
+def _release_freed_memory() -> None:
+    """glibc keeps the holes that reading leaves between the weights, a tenth of their size."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 def build(config: Any, checkpoint: Checkpoint, trust_remote_code: bool, **arguments: Any) -> Any:
@@ -107,10 +132,17 @@ def build(config: Any, checkpoint: Checkpoint, trust_remote_code: bool, **argume
         skeleton = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
     split = _split_of(arguments)
     state, quantized, biased = arrange(as_the_model_has_it(checkpoint, skeleton), skeleton, split)
+    if split is None:
+        checkpoint.check_scales()
     config, blanks = skeleton.config, {name: dict[str, _Blank]() for name in quantized}
+    shares = []
     for name, weights in quantized.items():
         for weight, held in weights.items():
-            parts = {"": held.values()} | ({} if split else held.beside())
+            if split is None:
+                parts = {"": held.values()} | held.beside()
+            else:
+                shares.append(share := _Share(f"{name}.{weight}", held))
+                parts = {"": share.values()}
             state |= {f"{name}.{weight}{suffix}": lazy for suffix, lazy in parts.items()}
             tensors = [(lazy.get_dtype(), lazy.get_shape()) for lazy in parts.values()]
             blanks[name][weight] = _Blank(held.first.format.name, tensors)
@@ -120,7 +152,7 @@ def build(config: Any, checkpoint: Checkpoint, trust_remote_code: bool, **argume
     )
     if wrong := {*report["missing_keys"], *report["unexpected_keys"]}:
         raise ValueError(f"transformers did not load {min(wrong)}")
-    for name, weights in quantized.items() if split else ():
-        for weight, held in weights.items():
-            _add_the_ranks_scales(model, f"{name}.{weight}", held, state[f"{name}.{weight}"])
+    for share in shares:
+        share.complete(model)
+    _release_freed_memory()
     return model.requires_grad_(False)

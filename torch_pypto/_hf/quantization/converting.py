@@ -93,6 +93,7 @@ class Conversion:
             as_the_model_has_it(coded, skeleton) if coded else _plain(source, skeleton)
         )
         self._floats, quantized, biased = arrange(self._checkpoint, skeleton, None)
+        self._checkpoint.check_scales()
         if biased:
             raise writing.added_bias(f"{biased[0]}.bias")
         held = {f"{n}.{weight}": x for n, each in quantized.items() for weight, x in each.items()}

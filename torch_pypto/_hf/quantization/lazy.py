@@ -21,7 +21,6 @@ class Lazy:
         self, shape: Sequence[int], dtype: torch.dtype, read: Callable[..., Tensor]
     ) -> None:
         self.shape, self.dtype, self.read = tuple(shape), dtype, read
-        self.asked: list[tuple[slice, ...]] = []
 
     def get_shape(self) -> list[int]:
         return list(self.shape)
@@ -30,7 +29,7 @@ class Lazy:
         return _NAMES[self.dtype]
 
     def __getitem__(self, index: Any) -> Tensor:
-        self.asked.append(index := (ALL,) * len(self.shape) if index is ... else index)
+        index = (ALL,) * len(self.shape) if index is ... else index
         return self.read(*index).to(self.dtype)
 
 

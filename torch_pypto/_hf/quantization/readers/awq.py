@@ -1,6 +1,7 @@
 """Reads AWQ in AutoAWQ's GEMM layout."""
 
 from collections.abc import Iterator
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -8,7 +9,7 @@ from torch import Tensor
 from ...._ops.weights import UINT4
 from . import gptq
 from .files import Tensors
-from .parts import Options, Parts, blocks, fields, holders, unknown_option, with_zeros
+from .parts import Options, Parts, blocks, holders, packed_zeros, unknown_option, with_zeros
 from .projections import WORD, Projection
 
 METHOD = "awq"
@@ -53,8 +54,10 @@ def _projection(parts: Parts, scheme: Options) -> Projection:
         low, high = even & 15 | odd << 4, even >> 4 | odd & 0xF0
         return _by_output(torch.stack([low.T.contiguous(), high.T.contiguous()], 1).flatten(0, 1))
 
-    scales = with_zeros(scales, lambda: _by_output(fields(zeros.read(), 4).T))
-    return Projection(parts.name, UINT4, outputs, inputs, codes, scales)
+    def read_zeros(rows: slice, groups: slice) -> Tensor:
+        return _by_output(packed_zeros(partial(zeros.read, groups), 4, rows))
+
+    return Projection(parts.name, UINT4, outputs, inputs, codes, with_zeros(scales, read_zeros))
 
 
 def read(tensors: Tensors, scheme: Options, config: Options) -> Iterator[Projection]:

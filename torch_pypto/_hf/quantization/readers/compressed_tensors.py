@@ -17,10 +17,10 @@ from .parts import (
     Parts,
     blocks,
     bytewise,
-    fields,
     holders,
     is_block,
     is_size,
+    packed_zeros,
     unknown_option,
     with_zeros,
 )
@@ -122,14 +122,17 @@ def _with_stored_zeros(
     scales, bits = _scales(parts, weights, shape), weights.get("num_bits", 8)
     if weights.get("symmetric") is not False:
         scales = parts.without_zeros("weight_zero_point", scales)
-        return with_zeros(scales, lambda: 128) if bits == 8 else scales
-    rows, groups = blocks(shape[0], scales.rows), blocks(shape[1], scales.columns)
-    found = parts.peek("weight_zero_point")
+        return with_zeros(scales, lambda *_: 128) if bits == 8 else scales
+    (rows, groups), found = scales.grid, parts.peek("weight_zero_point")
     if is_packed and found and found.dtype == torch.int32:
         words = parts.take("weight_zero_point", (torch.int32,), (blocks(rows * bits, 32), groups))
-        return with_zeros(scales, lambda: fields(words.read().T, bits)[:, :rows].T)
+
+        def zeros(down: slice, across: slice) -> Tensor:
+            return packed_zeros(lambda part: words.read(part, across).T, bits, down)
+
+        return with_zeros(scales, zeros)
     signed = parts.scales("weight_zero_point", shape, (scales.rows, scales.columns), (torch.int8,))
-    return with_zeros(scales, lambda: signed.read().int() + (1 << bits - 1))
+    return with_zeros(scales, lambda *at: signed.read(*at).int() + (1 << bits - 1))
 
 
 def _packed(parts: Parts, weights: Options) -> Projection:

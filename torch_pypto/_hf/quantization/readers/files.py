@@ -30,6 +30,7 @@ DTYPES = {
     "F64": torch.float64,
 }
 _LENGTH_BYTES = 8  # before a file's header
+_MAPPED_BYTES = 1 << 24  # of a file, that are resident while they are copied
 
 
 class Stored(NamedTuple):
@@ -56,7 +57,13 @@ class Stored(NamedTuple):
             pages = mmap.mmap(file.fileno(), lead + size, access=mmap.ACCESS_COPY, offset=start)
         # As bytes, since a file need not align its tensors.
         whole = torch.frombuffer(pages, dtype=torch.uint8, offset=lead).view(*self.shape, -1)
-        return whole[index].clone().view(self.dtype).squeeze(-1)
+        part = torch.atleast_2d(whole[index])
+        copy = torch.empty(part.shape, dtype=torch.uint8, device="cpu")
+        step = max(_MAPPED_BYTES // part.stride(0), 1)
+        for to, source in zip(copy.split(step), part.split(step), strict=True):
+            to.copy_(source)
+            pages.madvise(mmap.MADV_DONTNEED)
+        return copy.view(self.dtype).view(whole[index].shape[:-1])
 
 
 Tensors = dict[str, Stored]

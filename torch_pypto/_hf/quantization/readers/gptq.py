@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from functools import partial
 
 import torch
 from torch import Tensor
@@ -13,9 +14,9 @@ from .parts import (
     Options,
     Parts,
     blocks,
-    fields,
     holders,
     is_size,
+    packed_zeros,
     unknown_option,
     with_zeros,
 )
@@ -66,7 +67,8 @@ def transposed_scales(parts: Parts, scheme: Options, outputs: int, inputs: int) 
     group = scheme.get("group_size") or 128
     group = inputs if group == -1 else group
     stored = parts.take("scales", FLOATS, (blocks(inputs, group), outputs))
-    return Scales(lambda: stored.read().T, stored.dtype, 1, group)
+    grid = stored.shape[::-1]
+    return Scales(lambda rows, groups: stored.read(groups, rows).T, stored.dtype, grid, 1, group)
 
 
 def _projection(parts: Parts, scheme: Options) -> Projection:
@@ -83,16 +85,16 @@ def _projection(parts: Parts, scheme: Options) -> Projection:
         words = stored.read(slice(columns.start // per_word, columns.stop // per_word), rows).T
         return words.flatten().view(torch.uint8).view(len(words), -1)
 
-    def zeros() -> Tensor:
+    def zeros(rows: slice, groups: slice) -> Tensor:
         """The first version stores each less one, so that 0 wraps around."""
-        found = fields(packed.read(), bits)[:, :outputs].T
+        found = packed_zeros(partial(packed.read, groups), bits, rows)
         return found + (_version(scheme) == "gptq") & (1 << bits) - 1
 
-    def symmetric() -> Tensor:
-        if (zeros() != 8).any():
+    def symmetric(*index: slice) -> Tensor:
+        if (zeros(*index) != 8).any():
             detail = f"sym=True and checkpoint_format={_version(scheme)!r}"
             raise ValueError(f"{packed.name} does not hold the zeros of {detail}")
-        return scales.read()
+        return scales.read(*index)
 
     if bits == 4 and scheme.get("sym"):
         form, held = INT4, replace(scales, read=symmetric)

@@ -1,5 +1,6 @@
 """Reads the checkpoints of Ascend's msModelSlim, whose description labels each tensor."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 
@@ -9,7 +10,7 @@ from torch import Tensor
 from ...._ops.weights import FP8, INT4, INT8, UINT8
 from .files import Tensors
 from .parts import E4M3, FLOATS, Options, Parts, bytewise, holders, is_size, with_zeros
-from .projections import Projection, Scales
+from .projections import ALL, Projection, Scales
 
 METHOD = "ascend"
 STEMS = "quant_model_weight*", "model"
@@ -40,7 +41,7 @@ def _dynamic(parts: Parts, description: Options) -> Projection:
     stored = parts.take("weight", (torch.int8,))
     block = _block(parts, "weight_scale", stored.shape[1], description)
     if block and is_size(description.get("group_size")):
-        scales = with_zeros(_symmetric(parts, stored.shape, block), lambda: 128)
+        scales = with_zeros(_symmetric(parts, stored.shape, block), lambda *_: 128)
         return bytewise(parts, UINT8, stored, scales)
     return bytewise(parts, INT8, stored, _symmetric(parts, stored.shape))
 
@@ -55,8 +56,10 @@ def _static(parts: Parts, description: Options) -> Projection:
     products = parts.take("deq_scale", (*FLOATS, torch.int64), *shapes)
     int_bias = parts.take("quant_bias", (torch.int32, torch.int64, *FLOATS), *shapes)
 
-    def product() -> Tensor:
-        found = products.read().view(-1, 1).expand(outputs, 1)
+    def product(rows: slice = ALL) -> Tensor:
+        count = math.prod(products.shape)
+        found = products._replace(shape=(count, 1)).read(rows if count > 1 else ALL)
+        found = found.expand(len(range(outputs)[rows]), 1)
         # An fp16 model's has the bits of an fp32 in the low half.
         return found.int().view(torch.float32) if found.dtype == torch.int64 else found
 
@@ -69,7 +72,13 @@ def _static(parts: Parts, description: Options) -> Projection:
     if parts.peek("weight_scale"):  # which has not been rounded in a product
         scales = _symmetric(parts, stored.shape)
     else:
-        scales = Scales(lambda: product() / input_scale.read(), torch.float32, 1, inputs)
+        scales = Scales(
+            lambda rows, _: product(rows) / input_scale.read(),
+            torch.float32,
+            (outputs, 1),
+            1,
+            inputs,
+        )
         scales = parts.without_zeros("weight_offset", scales)
     return replace(bytewise(parts, INT8, stored, scales), bias=None if parts.peek("bias") else bias)
 
@@ -80,8 +89,8 @@ def _w8a16(parts: Parts, description: Options) -> Projection:
     scales = parts.scales("weight_scale", stored.shape, block)
     offsets = parts.scales("weight_offset", stored.shape, (scales.rows, scales.columns))
 
-    def zeros() -> Tensor:
-        found = offsets.read().float() + 128
+    def zeros(*index: slice) -> Tensor:
+        found = offsets.read(*index).float() + 128
         if not torch.equal(found.to(scales.dtype).float(), found):
             raise ValueError(f"{parts.name}.weight_offset does not hold int8's zero points")
         return found
@@ -98,9 +107,12 @@ def _w4a8(parts: Parts, description: Options) -> Projection:
         block = _block(parts, "weight_scale_second", shape[1], description)
         groups = parts.scales("weight_scale_second", shape, block or (1, shape[1]))
         groups = parts.without_zeros("weight_offset_second", groups)
-        scales = Scales(
-            lambda: first.read().float() * groups.read(), torch.float32, 1, groups.columns
-        )
+
+        def read_both(rows: slice, across: slice) -> Tensor:
+            outer = first.read(rows if first.grid[0] > 1 else ALL, ALL)
+            return outer.float() * groups.read(rows, across)
+
+        scales = replace(groups, read=read_both, dtype=torch.float32)
     parts.drop("scale_bias")  # undoes an offset that Ascend's kernel gives the activations
 
     def codes(rows: slice, columns: slice) -> Tensor:

@@ -1,5 +1,6 @@
 """What the readers share: checks of a scheme's options, and of a projection's stored tensors."""
 
+import math
 from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import replace
 from typing import Any, NamedTuple, TypeGuard
@@ -75,20 +76,22 @@ class Parts(NamedTuple):
             block = shape if found and found.shape in ((), (1,), (1, 1)) else (1, shape[1])
         grid = blocks(shape[0], block[0]), blocks(shape[1], block[1])
         flat = [grid[:1]] * (grid[1] == 1) + [()] * (grid == (1, 1))
-        stored = self.take(part, dtypes, grid, *flat)
+        stored = self.take(part, dtypes, grid, *flat)._replace(shape=grid)
         if stored.dtype in (torch.uint8, E8M0):  # powers of two, which bf16 holds exactly
-            return Scales(lambda: stored.read().view(E8M0).view(grid), torch.bfloat16, *block)
-        return Scales(lambda: stored.read().view(grid), stored.dtype, *block)
+            return Scales(stored._replace(dtype=E8M0).read, torch.bfloat16, grid, *block)
+        return Scales(stored.read, stored.dtype, grid, *block)
 
     def without_zeros(self, part: str, scales: Scales) -> Scales:
         """If zeros are stored, reading the scales checks that they change nothing."""
         if (zeros := self.tensors.pop(f"{self.name}.{part}", None)) is None:
             return scales
+        is_alike = math.prod(zeros.shape) == math.prod(scales.grid)
 
-        def read() -> Tensor:
-            if zeros.read().float().any():
+        def read(*index: slice) -> Tensor:
+            found = zeros._replace(shape=scales.grid).read(*index) if is_alike else zeros.read()
+            if found.float().any():
                 raise ValueError(f"{zeros.name} is not zero, and the scheme is not asymmetric")
-            return scales.read()
+            return scales.read(*index)
 
         return replace(scales, read=read)
 
@@ -111,22 +114,23 @@ def holders(tensors: Tensors, *parts: str) -> Iterator[Parts]:
             yield Parts(tensors, owner)
 
 
-def with_zeros(scales: Scales, zeros: Callable[[], Tensor | int]) -> Scales:
-    def read() -> Tensor:
-        scale = scales.read().to(scales.dtype)
-        zero = torch.as_tensor(zeros(), dtype=scales.dtype, device="cpu")
+def with_zeros(scales: Scales, zeros: Callable[[slice, slice], Tensor | int]) -> Scales:
+    def read(*index: slice) -> Tensor:
+        scale = scales.read(*index).to(scales.dtype)
+        zero = torch.as_tensor(zeros(*index), dtype=scales.dtype, device="cpu")
         return torch.stack([scale, zero.expand_as(scale)], -1)
 
     return replace(scales, read=read)
 
 
-def fields(words: Tensor, bits: int) -> Tensor:
-    """The codes in a row's integers, from the lowest bits up."""
-    return (
-        (INT4 if bits == 4 else UINT8)
-        .unpack(words.flatten().view(torch.uint8))
-        .view(len(words), -1)
-    )
+def packed_zeros(read: Callable[[slice], Tensor], bits: int, outputs: slice) -> Tensor:
+    """[outputs, groups]. `read` gives some columns of int32 [groups, n], which hold the zeros of
+    neighbouring outputs from the lowest bits up.
+    """
+    per_word = 32 // bits
+    words = read(slice(outputs.start // per_word, blocks(outputs.stop, per_word)))
+    codes = (INT4 if bits == 4 else UINT8).unpack(words.flatten().view(torch.uint8))
+    return codes.view(len(words), -1)[:, : outputs.stop - outputs.start].T
 
 
 def bytewise(parts: Parts, form: Format, stored: Stored, scales: Scales) -> Projection:

@@ -20,10 +20,15 @@ def _whole_words(span: range, size: int) -> slice:
 
 @dataclass(frozen=True)
 class Scales:
-    """`read` gives one for each block, or [..., 2] with zeros. A last block may be short."""
+    """One for each block of `rows` by `columns` codes, of which the last may be short.
 
-    read: Callable[[], Tensor]
+    `read(down, across)` gives that part of their `grid`, or [..., 2] with zeros. `down` starts at
+    a multiple of `WORD`, and stops at one or at the end.
+    """
+
+    read: Callable[[slice, slice], Tensor]
     dtype: torch.dtype
+    grid: tuple[int, ...]
     rows: int
     columns: int
 
@@ -67,19 +72,27 @@ class Projection:
         """Whether the ops take these columns as codes."""
         return not isinstance(self.format, Grouped) or self.group(columns) % LEAST_GROUP == 0
 
-    def checked_scales(self) -> Tensor:
-        scales = self.scales.read().to(self.scales.dtype)
+    def checked_scales(self, down: slice = ALL, across: slice = ALL) -> Tensor:
+        """That part of their grid."""
+        (height, width), dtype = self.scales.grid, self.scales.dtype
+        rows, columns = range(height)[down], range(width)[across]
+        whole = _whole_words(rows, height)
+        scales = self.scales.read(whole, slice(columns.start, columns.stop)).to(dtype)
         if not torch.stack(scales.aminmax()).isfinite().all():
             raise ValueError(f"the scale of {self.name} is not all finite floats")
-        return scales
+        return scales[rows.start - whole.start : rows.stop - whole.start]
 
     def scale(self, rows: slice = ALL, columns: slice = ALL) -> Tensor:
-        scales, group = self.checked_scales(), self.group(columns)
-        down = self.row_order() if self.row_order else torch.arange(self.outputs, device="cpu")
-        across = torch.arange(self.inputs, device="cpu")[columns][::group] // self.scales.columns
-        if not torch.equal(across, torch.arange(scales.shape[1], device="cpu")):
-            scales = scales.index_select(1, across)
-        return scales.index_select(0, down[rows] // self.scales.rows)
+        outputs = self.row_order() if self.row_order else torch.arange(self.outputs, device="cpu")
+        inputs = torch.arange(self.inputs, device="cpu")[columns][:: self.group(columns)]
+        down, across = outputs[rows] // self.scales.rows, inputs // self.scales.columns
+        top, left = int(down.min()), int(across[0])
+        scales = self.checked_scales(
+            slice(top, int(down.max()) + 1), slice(left, int(across[-1]) + 1)
+        )
+        if len(across) > scales.shape[1]:
+            scales = scales.index_select(1, across - left)
+        return scales.index_select(0, down - top)
 
     def _chunks(self, rows: slice) -> Iterator[tuple[range, slice]]:
         """Some of the rows, and their place among all of those."""
