@@ -15,6 +15,7 @@ from ..quantization.modules import QuantizedLinear, check_no_codes_as_floats
 from .decoder import DecoderForward
 from .generation import ExtendInputs, PrepareCache
 from .overrides import HeadForward, HyperHeadForward, LayerForward, Override
+from .sampling import MakeProcessors
 from .settings import Settings
 
 Model = TypeVar("Model", bound=nn.Module)
@@ -73,8 +74,8 @@ def patch(
             _install(LayerForward, layer, settings, kind)
         for module in model.modules():
             if isinstance(module, GenerationMixin) and _generates_with(module, decoder):
-                _install(PrepareCache, module, settings, kind)
-                _install(ExtendInputs, module, settings, kind)
+                for override in (PrepareCache, ExtendInputs, MakeProcessors):
+                    _install(override, module, settings, kind)
                 head: Any = getattr(module, "lm_head", None)
                 if type(head) in (nn.Linear, QuantizedLinear):
                     _install(HeadForward, head, settings, kind)

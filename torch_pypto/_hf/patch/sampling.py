@@ -1,0 +1,92 @@
+"""Top-p after top-k, without sorting the logits that top-k has removed."""
+
+from itertools import pairwise
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from transformers import LogitsProcessorList, TopKLogitsWarper, TopPLogitsWarper
+
+from .. import provenance
+from .overrides import Override
+
+_LEAST_TOP_P = 1e-3  # from here on the best token stays, however the sums round
+
+
+class _Cut(NamedTuple):
+    """For each row: the least logit that stays, its probability, and that of all lesser ones."""
+
+    logit: Tensor
+    probability: Tensor
+    below: Tensor
+
+
+def _cut(scores: Tensor, top_k: int, top_p: float) -> _Cut:
+    """Top-k keeps all that tie with the k-th, which 16-bit logits often do."""
+    values = scores.topk(top_k).values.flip(1)
+    least, best = values[:, :1], values[:, -1:]
+    masses = (values - best).exp()
+    tied = masses[:, :1] * (scores == least).sum(1, keepdim=True, dtype=torch.int32)
+    masses = torch.cat([tied, masses[:, 1:] * (values[:, 1:] > least)], 1)
+    scale = masses.sum(1, keepdim=True).reciprocal()
+    masses = masses * scale
+    logit = values.masked_fill(masses.cumsum(1) <= 1 - top_p, torch.inf).amin(1, keepdim=True)
+    return _Cut(
+        logit, (logit - best).exp() * scale, (masses * (values < logit)).sum(1, keepdim=True)
+    )
+
+
+def _removed_in_stable_order(scores: Tensor, cut: _Cut, top_p: float) -> Tensor:
+    is_tied = scores == cut.logit
+    reached = cut.below + is_tied.cumsum(1, dtype=torch.float32) * cut.probability
+    return (scores < cut.logit) | (is_tied & (reached <= 1 - top_p))
+
+
+def top_k_then_top_p(scores: Tensor, k: TopKLogitsWarper, p: TopPLogitsWarper, ids: Any) -> Tensor:
+    """scores: fp32 [batch, vocab]. A device is not waited for.
+
+    Where top-p cuts between equal logits, the order of transformers' sort decides. CUDA's is
+    stable. The host's depends on the whole row, so there such a row is sorted after all.
+    """
+    cut = _cut(scores, k.top_k, p.top_p)
+    if not scores.is_cpu:
+        return scores.masked_fill(_removed_in_stable_order(scores, cut, p.top_p), -torch.inf)
+    out = torch.where(scores < cut.logit, -torch.inf, scores)
+    rows = (cut.below + cut.probability <= 1 - p.top_p).nonzero()[:, 0]
+    if len(rows):
+        out[rows] = p(ids, k(ids, scores[rows]))
+    return out
+
+
+def _is_stock(processor: Any, kind: type) -> bool:
+    return (
+        type(processor) is kind
+        and processor.filter_value == -torch.inf
+        and provenance.of_class(kind, "__call__").replaced is None
+    )
+
+
+class Processors(LogitsProcessorList):
+    """It holds transformers' own processors, since other code looks for them by class."""
+
+    def __call__(self, input_ids: Any, scores: Any, **kwargs: Any) -> Any:
+        for index, (k, p) in enumerate(pairwise(self)):
+            if _is_stock(k, TopKLogitsWarper) and _is_stock(p, TopPLogitsWarper):
+                before, both, after = self[:index], [k, p], self[index + 2 :]
+                scores = LogitsProcessorList(before)(input_ids, scores, **kwargs)
+                if (
+                    (scores.dim(), scores.dtype, p.min_tokens_to_keep) == (2, torch.float32, 1)
+                    and k.top_k < scores.shape[1]
+                    and p.top_p >= _LEAST_TOP_P
+                ):
+                    scores, both = top_k_then_top_p(scores, k, p, input_ids), []
+                return LogitsProcessorList(both + after)(input_ids, scores, **kwargs)
+        return super().__call__(input_ids, scores, **kwargs)
+
+
+class MakeProcessors(Override):
+    method = "_get_logits_processor"
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        made = self.plain(*args, **kwargs)
+        return Processors(made) if type(made) is LogitsProcessorList else made
