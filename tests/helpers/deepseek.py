@@ -69,13 +69,28 @@ SHAPES = {
         "compress_rates": {SPARSE: 4, HEAVY: 8},
     },
 }
+_GQA = {"num_key_value_heads": 2, "head_dim": 64, "intermediate_size": 192}
+# Those that differ little from one of the families above.
+LOOK_ALIKES = {
+    "mistral": _GQA | {"sliding_window": 6},
+    "qwen2_moe": _GQA | {"num_experts": 8, "shared_expert_intermediate_size": 128},
+    "glm4_moe": _GQA
+    | {"n_routed_experts": 8, "first_k_dense_replace": 1, "attention_bias": True}
+    | {"partial_rotary_factor": 0.5, "use_qk_norm": True, "routed_scaling_factor": 2.5},
+    "deepseek_v2": _LATENT
+    | {"topk_method": "group_limited_greedy", "n_group": 4, "topk_group": 2}
+    | {"num_experts_per_tok": 3, "routed_scaling_factor": 4.0},
+    "glm4_moe_lite": _LATENT,
+    "glm_moe_dsa": _LATENT | _INDEXER | {"index_topk": 8, "indexer_types": ["full", "shared"]},
+}
 _STARTS_CONSTANT = ("bias", "sinks", "base", "scale")
 
 
 def tiny(family, dtype=torch.float32, attention=None, seed=0, **overrides):
     """What transformers starts at 0 or 1 is random too, since those hide mistakes."""
     torch.manual_seed(seed)
-    config = transformers.AutoConfig.for_model(family, **_COMMON | SHAPES[family] | overrides)
+    shape = (SHAPES | LOOK_ALIKES)[family]
+    config = transformers.AutoConfig.for_model(family, **_COMMON | shape | overrides)
     model = transformers.AutoModelForCausalLM.from_config(
         config, dtype=dtype, attn_implementation=attention
     )

@@ -23,7 +23,7 @@ _TEXT = {
     "eos_token_id": None,
     "dtype": "bfloat16",
 }
-_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 64}
+_EXPERTS = {"num_experts_per_tok": 2, "moe_intermediate_size": 96}
 
 
 def _qwen(architecture, model_type, deepstack, text):

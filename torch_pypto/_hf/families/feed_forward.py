@@ -12,6 +12,7 @@ from ..quantization.modules import QuantizedExperts
 from . import implementations
 from .reading import Reading
 
+_MIXTURES = "MoE", "Moe", "SparseMoeBlock"
 _SILU = nn.SiLU, activations.SiLUActivation
 _SCORINGS: dict[type, str] = {nn.Sigmoid: "sigmoid"}
 if hasattr(activations, "SqrtSoftplusActivation"):
@@ -48,6 +49,11 @@ def _mlp(r: Reading, owner: Any, name: str) -> Operands:
     )
 
 
+def _groups(r: Reading, router: Any, experts: int) -> Operands:
+    r.expect(router, num_experts=experts)
+    return Operands(groups=r.value(router, "num_group"), top_groups=r.value(router, "topk_group"))
+
+
 def _routing(r: Reading, router: Any) -> Operands:
     """A router is known by the attributes that its code reads."""
     call = Operands(
@@ -61,10 +67,15 @@ def _routing(r: Reading, router: Any) -> Operands:
         call.normalize = bool(r.value(router, "norm_topk_prob"))
     if r.reads(router, "routed_scaling_factor"):
         call.routed_scale = float(r.value(router, "routed_scaling_factor"))
-    if r.reads(router, "num_group"):
-        r.expect(router, num_experts=len(call.router.values))
-        call.groups, call.top_groups = r.value(router, "num_group"), r.value(router, "topk_group")
-        call.scoring = "sigmoid"
+    if r.reads(router, "topk_method"):
+        call.normalize = False
+        if r.value(router, "topk_method") == "greedy":
+            r.ignore(router, "num_experts", "num_group", "topk_group")
+        else:
+            r.expect(router, topk_method="group_limited_greedy")
+            call |= _groups(r, router, len(call.router.values)) | Operands(ranked_by=1)
+    elif r.reads(router, "num_group"):
+        call |= _groups(r, router, len(call.router.values)) | Operands(scoring="sigmoid")
     if r.reads(router, "score_fn"):
         call.scoring = _SCORINGS[r.activation(router, "score_fn", list(_SCORINGS))]
     return call
@@ -121,6 +132,6 @@ def _mixture(r: Reading, block: Any) -> FeedForward:
 
 
 def read(r: Reading, layer: Any) -> FeedForward:
-    if r.is_a(r.get(layer, "mlp"), "MoE", "SparseMoeBlock"):
-        return _mixture(r, r.child(layer, "mlp", "MoE", "SparseMoeBlock"))
+    if r.is_a(r.get(layer, "mlp"), *_MIXTURES):
+        return _mixture(r, r.child(layer, "mlp", *_MIXTURES))
     return FeedForward(_mlp(r, layer, "mlp"), False, r.split.finish())

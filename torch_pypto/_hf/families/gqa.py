@@ -1,4 +1,4 @@
-"""Reads a layer with grouped-query attention: Llama, Qwen2 and Qwen3."""
+"""Reads a layer with grouped-query attention: Llama, Mistral, Qwen2 and Qwen3."""
 
 from functools import partial
 from typing import Any
@@ -26,7 +26,9 @@ def read(r: Reading, layer: Any, is_gated: bool = False, is_partial: bool = Fals
         o=r.linear(attention, "o_proj", ROWS),
         scale=r.value(attention, "scaling"),
     )
-    if r.reads(attention, "q_norm"):
+    if r.reads(attention, "use_qk_norm") and not r.value(attention, "use_qk_norm"):
+        r.ignore(attention, "q_norm", "k_norm")
+    elif r.reads(attention, "q_norm"):
         q, k = r.norm(attention, "q_norm"), r.norm(attention, "k_norm")
         call |= joined(Operands(q_norm=q.gain, qk_eps=q.eps), Operands(k_norm=k.gain, qk_eps=k.eps))
     if is_gated:
@@ -51,4 +53,15 @@ def read(r: Reading, layer: Any, is_gated: bool = False, is_partial: bool = Fals
     )
 
 
-DECODERS = [blocks.Decoder(f"{x}Model", x.lower(), read) for x in ("Llama", "Qwen2", "Qwen3")]
+def _read_mistral(r: Reading, layer: Any) -> Layer:
+    """Its attention has no window of its own, and looks up the config's."""
+    found = read(r, layer)
+    found.own_window = r.value(layer.self_attn, "config.sliding_window") or 0
+    return found
+
+
+DECODERS = [
+    *(blocks.Decoder(f"{x}Model", x.lower(), read) for x in ("Llama", "Qwen2", "Qwen3")),
+    blocks.Decoder("MistralModel", "mistral", _read_mistral),
+    blocks.Decoder("Qwen3VLTextModel", "qwen3_vl_text", read),
+]

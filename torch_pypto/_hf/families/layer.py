@@ -13,6 +13,7 @@ from ... import _host
 from ..._ops.checks import check
 from ..._ops.contract import Contract
 from ..._ops.families.gqa import DECODE_LAYER, PREFILL_LAYER
+from ..._ops.families.mla import LIGHTNING_INDEXER
 from ..._ops.operands import Kind, Operands
 from ..._runtime.errors import DeclinedError, Reason
 from ..._runtime.masks import Rows
@@ -89,21 +90,31 @@ def _places(contract: Contract, names: tuple[str, ...]) -> list[tuple[int, int]]
     return [(at[name], i) for i, name in enumerate(names) if name in at]
 
 
+def latest_choice(calls: Sequence[Call]) -> int:
+    """Which of the calls is the last to choose tokens, or -1."""
+    return next(
+        (i for i in reversed(range(len(calls))) if calls[i].op == LIGHTNING_INDEXER.name), -1
+    )
+
+
 class _Template:
     """A stage's arguments, and the positions of those that are still to come."""
 
-    def __init__(self, stage: Stage, contract: Contract, layout: LayerLayout) -> None:
-        at = _positions(contract)
+    def __init__(self, stage: Stage, contract: Contract, layer: "Layer") -> None:
+        at, layout = _positions(contract), layer.layout
         self.op, self.result = contract.name, stage.result
         self.paging = _places(contract, Paging._fields)
         self.caches = _places(contract, tuple(spec.name for spec in layout.specs + layout.states))
+        self.selected = at.get("selected") if layer.shares_choice else None
+        if self.selected is not None:
+            self.caches = [place for place in self.caches if place[0] != at["index_cache"]]
         self.inputs = [(at[x], x) for x in _RESULTS if x in at]
         self.chosen, self.executor = at.get("chosen"), at["executor"]
         self.conv_kernel = at.get("conv_kernel")
         self.then, self.lacks_residual = _then(stage, layout.dtype), stage.lacks_residual
         self.args = list(contract.positional(stage.call))
         last = max([self.executor, self.chosen or 0, *(i for i, _ in self.paging + self.caches)])
-        last = max(last, len(contract.required.split()) - 1)
+        last = max(last, self.selected or 0, len(contract.required.split()) - 1)
         while self.args[-1] is contract.defaults[len(self.args) - 1] and len(self.args) > last + 1:
             self.args.pop()  # each argument costs time at every call
         self.takes_mask = "mask" in at
@@ -122,15 +133,17 @@ class Layer:
     rope: str | None = None  # which of the model's RoPE tables it takes, if there are several
     expert_table: Tensor | None = None  # each token id's experts
     halves_of_rope: bool = False  # it reads only the first half of each table
+    complex_rope: bool = False  # its tables are one complex tensor, with an element for each pair
+    shares_choice: bool = False  # it attends to the latest indexer's choice, and returns that too
     own_window: int = 0  # what the attention module says, which only flash attention heeds
     decode: list[_Template] = field(init=False)
     prefill: list[_Template] = field(init=False)
 
     def __post_init__(self) -> None:
-        self.decode = [_Template(each, each.contract, self.layout) for each in self.stages]
+        self.decode = [_Template(each, each.contract, self) for each in self.stages]
         self.prefill = self.decode
         if self.stages[0].contract is DECODE_LAYER:
-            self.prefill = [_Template(self.stages[0], PREFILL_LAYER, self.layout)]
+            self.prefill = [_Template(self.stages[0], PREFILL_LAYER, self)]
         self._check()
 
     @property
@@ -141,6 +154,19 @@ class Layer:
     @property
     def is_split(self) -> bool:
         return any(stage.group is not None for stage in self.stages)
+
+    @property
+    def chooses(self) -> bool:
+        return self.stages[0].contract is LIGHTNING_INDEXER
+
+    def takes(self, tables: Any) -> bool:
+        """Whether RoPE's tables are of the form that its decoder gives it."""
+        wanted = [(3, self.rope_dim, self.layout.dtype)] * 2
+        if self.complex_rope:
+            tables, wanted = [tables], [(3, self.rope_dim // 2, torch.complex64)]
+        if type(tables) not in (tuple, list) or not all(isinstance(x, Tensor) for x in tables):
+            return False
+        return not self.rope_dim or [(x.dim(), x.shape[-1], x.dtype) for x in tables] == wanted
 
     def held(self) -> list[Any]:
         """The tensors and scalars that its calls are given at every step."""
@@ -156,8 +182,12 @@ class Layer:
         shared: Shared,
         caches: Sequence[Tensor],
         ids: Tensor | None,
+        selected: Tensor | None,
     ) -> None:
-        """Its input is the result of the last of `calls`, or `rows` if there are none."""
+        """Its input is the result of the last of `calls`, or `rows` if there are none.
+
+        `selected` is the latest choice of tokens from before `calls`.
+        """
         made = {"hidden": len(calls) - 1, "streams": len(calls) - 1}
         in_blocks = type(paging.mask) is Rows
         for each in self.decode if paging.query_starts is None else self.prefill:
@@ -172,6 +202,10 @@ class Layer:
             if each.conv_kernel is not None:  # a view that was kept would miss a new `.data`
                 args[each.conv_kernel] = args[each.conv_kernel][:, 0]
             links = []
+            if each.selected is not None and (chooser := latest_choice(calls)) >= 0:
+                links.append((each.selected, chooser))
+            elif each.selected is not None:
+                args[each.selected] = selected
             for position, name in each.inputs:
                 if made[name] < 0:
                     args[position] = rows
@@ -205,6 +239,8 @@ class Layer:
             call = contract.take(Operands.of(values.items()) | own.map(lambda x: x.to("meta")))
             if call.conv_kernel is not None:
                 call.conv_kernel = call.conv_kernel[:, 0]
+            if self.shares_choice and "selected" in contract.names:
+                call.selected, call.index_cache = index[None], None
             try:
                 shape, _ = contract.result_type(call, check(contract, call))
             except (ValueError, TypeError) as error:

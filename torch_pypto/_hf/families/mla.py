@@ -1,4 +1,4 @@
-"""Reads a layer with multi-head latent attention: DeepSeek V3 and V3.2."""
+"""Reads a layer with multi-head latent attention: DeepSeek V2 to V3.2, and their like."""
 
 from functools import partial
 from typing import Any
@@ -7,6 +7,7 @@ from torch import nn
 
 from ..._ops.families import mla
 from ..._ops.operands import Operands
+from ..._ops.weights import Weight
 from ..._runtime.errors import DeclinedError, Reason
 from ..cache.layout import CacheSpec
 from ..parallel import COLUMNS, LATENT, ROWS
@@ -15,14 +16,15 @@ from .layer import Layer
 from .reading import Reading, joined
 
 
-def _queries(r: Reading, attention: Any) -> Operands:
+def _queries(r: Reading, attention: Any) -> tuple[Operands, Weight]:
+    """The low-rank stage, if there is one, and the projection after it."""
     if r.reads(attention, "q_lora_rank") and r.value(attention, "q_lora_rank") is None:
         r.ignore(attention, "q_a_proj", "q_a_layernorm", "q_b_proj")
-        return Operands(q_up=r.linear(attention, "q_proj", COLUMNS))
+        return Operands(), r.linear(attention, "q_proj", COLUMNS)
     r.ignore(attention, "q_proj")
     down, norm = r.linear(attention, "q_a_proj"), r.norm(attention, "q_a_layernorm")
     up = r.linear(attention, "q_b_proj", COLUMNS)
-    return Operands(q_down=down, q_down_norm=norm.gain, qk_eps=norm.eps, q_up=up)
+    return Operands(q_down=down, q_down_norm=norm.gain, qk_eps=norm.eps), up
 
 
 def _indexer(r: Reading, attention: Any) -> Operands:
@@ -44,28 +46,34 @@ def _indexer(r: Reading, attention: Any) -> Operands:
     return call
 
 
-def read(r: Reading, layer: Any) -> Layer:
+def read(r: Reading, layer: Any, complex_rope: bool = False, shares_choice: bool = False) -> Layer:
     attention = r.attention(layer)
     if not hasattr(attention, "expand_kv"):
         raise DeclinedError(Reason.CACHE, "this version of transformers caches expanded keys")
     is_sparse = r.reads(attention, "indexer")
-    norm = r.norm(attention, "kv_a_layernorm")
+    has_indexer = is_sparse and not (shares_choice and r.get(attention, "indexer") is None)
+    norm, (low, q_up) = r.norm(attention, "kv_a_layernorm"), _queries(r, attention)
+    inputs = blocks.input_norm(r, layer) | low
+    indexer = _indexer(r, attention) if has_indexer else Operands()
     call = joined(
-        blocks.input_norm(r, layer),
-        _queries(r, attention),
+        inputs,
         Operands(
+            q_up=q_up,
             kv_down=r.linear(attention, "kv_a_proj_with_mqa", LATENT),
             kv_norm=norm.gain,
             qk_eps=norm.eps,
             kv_up=r.linear(attention, "kv_b_proj", COLUMNS),
             o=r.linear(attention, "o_proj", ROWS),
         ),
-        _indexer(r, attention) if is_sparse else Operands(),
+        Operands() if shares_choice else indexer,
     )
     head_dim, rope_dim = r.value(attention, "qk_head_dim"), r.value(attention, "qk_rope_head_dim")
     call.heads = heads = len(call.q_up.values) // head_dim
     call.scale = r.value(attention, "scaling")
-    call.deinterleave = is_sparse or bool(r.value(attention, "config.rope_interleave"))
+    if complex_rope:
+        call.interleaved = True
+    else:
+        call.deinterleave = is_sparse or bool(r.value(attention, "config.rope_interleave"))
     r.expect(
         attention,
         num_key_value_groups=1,
@@ -76,10 +84,13 @@ def read(r: Reading, layer: Any) -> Layer:
     block = partial(blocks.summed, mla.MLA_BLOCK)
     front = blocks.Attention(call, [(mla.MLA_FRONT, "attended")], block)
     stages = blocks.stages(r, layer, front)
+    if has_indexer and shares_choice:  # an op of its own, whose result later layers can be given
+        choosing = inputs | indexer | Operands(index_deinterleave=True)
+        stages = blocks.taking(r, choosing, (mla.LIGHTNING_INDEXER, "selected")) + stages
     specs = [
         CacheSpec("latent_cache", None, len(call.kv_norm)),
         CacheSpec("rope_cache", None, rope_dim),
-        *([CacheSpec("index_cache", None, len(call.index_k.values))] if is_sparse else []),
+        *([CacheSpec("index_cache", None, len(indexer.index_k.values))] if has_indexer else []),
     ]
     return Layer(
         r.value(attention, "layer_idx"),
@@ -89,10 +100,17 @@ def read(r: Reading, layer: Any) -> Layer:
         rope_dim,
         r.implementation,
         halves_of_rope=call.deinterleave,
+        complex_rope=complex_rope,
+        shares_choice=shares_choice,
     )
 
 
 DECODERS = [
+    blocks.Decoder("DeepseekV2Model", "deepseek_v2", partial(read, complex_rope=True)),
     blocks.Decoder("DeepseekV3Model", "deepseek_v3", read),
     blocks.Decoder("DeepseekV32Model", "deepseek_v32", read, "indexed_attention"),
+    blocks.Decoder("Glm4MoeLiteModel", "glm4_moe_lite", read),
+    blocks.Decoder(
+        "GlmMoeDsaModel", "glm_moe_dsa", partial(read, shares_choice=True), "indexed_attention"
+    ),
 ]

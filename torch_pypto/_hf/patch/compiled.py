@@ -13,6 +13,7 @@ from torch import Tensor
 from ..._runtime.errors import Refusal
 from .. import handles
 from . import passes, tracing
+from .metadata import cos_and_sin
 from .passes import DecoderCall, ForwardPass
 from .plan import Plan
 from .settings import Settings
@@ -88,7 +89,8 @@ class CompiledPass(ForwardPass):
 
     def layers(self, first: int, stop: int, hidden: Tensor, kwargs: Mapping[str, Any]) -> Tensor:
         given, ids = kwargs["position_embeddings"], kwargs.get("input_ids")
-        tables = [x for rope in _ropes(self.plan) for x in (given if rope is None else given[rope])]
+        own = [given if rope is None else given[rope] for rope in _ropes(self.plan)]
+        tables = [x for each in own for x in cos_and_sin(each)]
         return torch.ops._torch_pypto.paged_layers(
             self.call.cache._handle, self.decoder, first, stop, hidden, tables, self.call.mask, ids
         )

@@ -33,8 +33,8 @@ class _AllLayers:
         self.run = run
         self.attention_type = first.__dict__.get("attention_type")  # older transformers asks
 
-    def __call__(self, hidden: Tensor, **kwargs: Any) -> Tensor:
-        return self.run.layers(0, len(self.run.plan.members), hidden, kwargs)
+    def __call__(self, hidden: Tensor, **kwargs: Any) -> Any:
+        return self.run.returned(self.run.layers(0, len(self.run.plan.members), hidden, kwargs))
 
 
 class DecoderForward(Override):
@@ -161,7 +161,9 @@ class DecoderForward(Override):
     def _pass(self, found: Plan, call: DecoderCall) -> ForwardPass | Refusal:
         decoder, kwargs = self.module(), call.kwargs
         wants_states = kwargs.get("output_hidden_states", decoder.config.output_hidden_states)
-        is_closed = not (found.is_hooked or wants_states or self.displaced is not None)
+        # Qwen3-VL adds an image's features to the results of its first layers.
+        is_seen = wants_states or kwargs.get("deepstack_visual_embeds") is not None
+        is_closed = not (found.is_hooked or is_seen or self.displaced is not None)
         is_paged, first = isinstance(call.cache, PagedCache), found.layout[0]
         replayer = None
         if self.settings.replays and call.count == 1 and first.device.type != "cpu":

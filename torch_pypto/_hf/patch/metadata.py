@@ -24,6 +24,13 @@ from .step import Step
 _LEAST_REPLAYED_CONTEXT = 1024
 
 
+def cos_and_sin(tables: Any) -> Sequence[Tensor]:
+    """Of RoPE's tables, which may be one complex tensor with an element for each pair."""
+    if isinstance(tables, Tensor):
+        return [part.repeat_interleave(2, -1) for part in (tables.real, tables.imag)]
+    return tables
+
+
 @dataclass(frozen=True)
 class Tokens:
     """What the decoder gives its layers, of a step's `count` tokens in each of `batch` sequences.
@@ -47,7 +54,7 @@ class Tokens:
         """cos and sin, as the layer's ops take them."""
         if layer.expert_table is not None and self.ids is None:
             raise ValueError("this model chooses experts by token id, and so needs input_ids")
-        tables = self.tables if layer.rope is None else self.tables[layer.rope]
+        tables = cos_and_sin(self.tables if layer.rope is None else self.tables[layer.rope])
         if layer.halves_of_rope:
             tables = [torch.cat([each[..., : layer.rope_dim // 2]] * 2, -1) for each in tables]
         tables = [each.float().expand(self.batch, self.count, -1) for each in tables]

@@ -114,7 +114,7 @@ class LayerForward(Override):
 
     def __call__(self, *args: Any, pypto_step: Any = None, **kwargs: Any) -> Any:
         if pypto_step is not None and (out := pypto_step.layer(self, args, kwargs)) is not None:
-            return out
+            return pypto_step.returned(out)
         names = compat.parameters(type(self.module()))[: len(args)]
         named = {**kwargs, **{name: args[i] for i, name in enumerate(names)}}
         hidden, cache = named.pop("hidden_states", None), compat.given_cache(named)
@@ -150,12 +150,7 @@ class LayerForward(Override):
             or (None if is_batching else refusals.of_mask(mask, layer, *hidden.shape[:2]))
         ):
             return refusal
-        tables: Any = kwargs.get("position_embeddings")
-        if type(tables) not in (tuple, list) or (
-            layer.rope_dim
-            and [(x.dim(), x.shape[-1], x.dtype) for x in tables]
-            != [(3, layer.rope_dim, hidden.dtype)] * 2
-        ):
+        if not layer.takes(kwargs.get("position_embeddings")):
             return Refusal(Reason.PATTERN, "a layer's RoPE tables are not as its decoder's")
         groups, tokens = [plan.Group(layer)], metadata.Tokens.of(hidden, kwargs)
         if is_batching:

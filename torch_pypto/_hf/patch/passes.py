@@ -97,6 +97,10 @@ class ForwardPass:
             and hidden.dtype == layer.layout.dtype
         )
 
+    def returned(self, hidden: Tensor) -> Any:
+        """What a layer's `forward` returns with that result. Only a hook could see its choice."""
+        return (hidden, None) if self.plan.members[0].layer.shares_choice else hidden
+
     def finish(self) -> None:
         """After the decoder has returned."""
 
@@ -135,13 +139,34 @@ class _PagedPass(ForwardPass):
             groups, tokens, self.reservation, mask, self.shown, self.rope, is_replayed
         )
 
+    def _choice(self) -> Tensor:
+        """int32 [batch, tokens, top_k]: as columns, which count padding as pages do not."""
+        assert self._step is not None and self._step.selected is not None
+        selected, real = self._step.selected, self.reservation.placement.real
+        found = selected.reshape(self.call.batch, -1)
+        if real is not None:
+            columns = real.int().argsort(dim=1, descending=True, stable=True).to(found)
+            found = columns.gather(1, found.long().clamp(min=0)).where(found >= 0, -1)
+        return found.view(self.call.batch, self.call.count, -1).clone()
+
+    def returned(self, hidden: Tensor) -> Any:
+        if self.plan.is_hooked and self.plan.members[0].layer.shares_choice:
+            return hidden, self._choice()
+        return super().returned(hidden)
+
     def finish(self) -> None:
         self.call.cache.commit(self.reservation)
 
     def still_holds(self, index: int, hidden: Any, kwargs: Mapping[str, Any]) -> bool:
+        layer, kwargs = self.plan.members[index].layer, dict(kwargs)
+        choice, reuses = (
+            kwargs.pop("prev_topk_indices", None),
+            layer.shares_choice and not layer.chooses,
+        )
         return (
             self.call.cache.is_writing(self.reservation)
             and super().still_holds(index, hidden, kwargs)
+            and (not reuses or _is_same(choice, self._choice()))
             and (not self.plan.shows_arguments or self._are_the_firsts(index, kwargs))
         )
 
@@ -182,7 +207,7 @@ def _of_pages(plan: Plan, call: DecoderCall) -> Refusal | None:
         detail = f"a step can be taken back by {MOST_KEPT - 1} tokens at most: draft fewer"
         return Refusal(Reason.CACHE, detail)
     if torch.compiler.is_compiling():
-        if plan.shows_arguments:
+        if plan.shows_arguments or (plan.is_hooked and layer.shares_choice):
             return Refusal(Reason.MODULE, "a graph cannot tell if a hook changes its arguments")
         can_return = not (layer.layout.needs_pages or plan.has_states or plan.is_hooked)
         return None if cache.is_paged or can_return else _LEFT_PAGES

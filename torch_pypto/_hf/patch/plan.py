@@ -137,6 +137,11 @@ def _mask_kind(r: Reading, decoder: Any, module: Any, index: int) -> tuple[int, 
         r.ignore(decoder, "config.layer_types")
         if (key := decoder.config.layer_types[index]) != module.block_type:
             raise DeclinedError(Reason.MASK, f"a {module.block_type} layer gets the mask of {key}")
+    elif r.reads(decoder, "config.layer_types"):
+        r.ignore(decoder, "config.layer_types")
+        is_sliding = (key := decoder.config.layer_types[index]) == "sliding_attention"
+        if not is_sliding and key != "full_attention":
+            raise DeclinedError(Reason.MASK, f"the decoder makes no mask for {key}")
     window = r.value(decoder, "config.sliding_window") if is_sliding else None
     if window is not None and not (isinstance(window, int) and window > 0):
         raise DeclinedError(Reason.MASK, f"sliding_window is {window}")
@@ -150,11 +155,13 @@ def _shows_arguments(module: Any) -> bool:
 def _group(r: Reading, decoder: Any, module: Any, layer: Layer, index: int) -> Group:
     window, key = _mask_kind(r, decoder, module, index)
     # A layer that can be a step of its own takes whatever a hook makes of its arguments.
-    is_alone = not layer.layout.needs_pages and _shows_arguments(module)
+    is_alone = not (layer.layout.needs_pages or layer.shares_choice) and _shows_arguments(module)
     if is_alone or (index == 0 and module._forward_pre_hooks_with_kwargs):
         raise DeclinedError(Reason.MODULE, "a decoder layer has a hook that takes its arguments")
     if module._compiled_call_impl is not None:
         raise DeclinedError(Reason.MODULE, "a decoder layer is compiled on its own")
+    if index == 0 and layer.shares_choice and not layer.chooses:
+        raise DeclinedError(Reason.PATTERN, "the first layer has no indexer")
     if layer.index != index:
         raise DeclinedError(Reason.CACHE, f"layer {index} has the layer_idx {layer.index}")
     if layer.implementation not in ("", r.value(decoder, "config._attn_implementation")):
@@ -209,7 +216,8 @@ def read(decoder: Any, displaced: Any, dtype: torch.dtype, layer_forward: Any) -
         whole.watch.contents(each)
     whole.watch.module(decoder.layers)
     modules = list(decoder.layers)
-    modules = modules if "hc_head" in decoder._modules else modules[: config.num_hidden_layers]
+    if "config.num_hidden_layers" in provenance.of_class(kind, "forward").attributes:
+        modules = modules[: config.num_hidden_layers]
     readings, layers, refusals = [], [], []
     for module in modules:
         readings.append(r := Reading(kind, dtype, decoder.rotary_emb))

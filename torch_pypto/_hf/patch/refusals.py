@@ -25,6 +25,7 @@ _UNDERSTOOD = {
     *("input_ids", "inputs_embeds", "attention_mask", "position_ids", "position_embeddings"),
     *("use_cache", "cache_position", "is_causal", "return_dict", compat.CACHE, compat.OLD_CACHE),
     *("output_attentions", "output_hidden_states", "output_router_logits"),
+    *("visual_pos_masks", "deepstack_visual_embeds"),
 }
 CHANGED = Refusal(Reason.MODULE, "the model, its arguments or its cache changed within a step")
 ONLY_PAGED = Refusal(Reason.CACHE, "this model's layers fuse only on a PagedCache")

@@ -13,7 +13,7 @@ from ..._runtime.choice import preferred
 from ..._runtime.replay import Replayer
 from ..._runtime.shared import Shared
 from ..cache.layout import LayerLayout
-from ..families.layer import Paging
+from ..families.layer import Paging, latest_choice
 from .plan import Member
 from .settings import Settings
 
@@ -33,12 +33,12 @@ class CacheWriter(Protocol):
         """Takes back what was opened and not closed."""
 
 
-@dataclass(frozen=True)
+@dataclass
 class Step:
     """`pagings` and `shared` have an item for each group of layers.
 
     `lock` is held while ops have the cache's memory. `slots` has each layer's, where layers count
-    their tokens apart.
+    their tokens apart. `selected` is the latest indexer's choice, where layers share it.
     """
 
     pagings: Sequence[Paging]
@@ -47,6 +47,7 @@ class Step:
     ids: Tensor | None = None
     lock: AbstractContextManager[object] = field(default_factory=nullcontext)
     slots: Sequence[Tensor] | None = None
+    selected: Tensor | None = None
 
 
 def _calls(
@@ -58,14 +59,17 @@ def _calls(
 ) -> Tensor:
     calls: list[program.Call] = []
     executor = preferred(settings.executor, rows.device)
-    ids = None if step.ids is None else step.ids.to(rows.device)
+    ids, selected = (None if x is None else x.to(rows.device) for x in (step.ids, step.selected))
     for (layer, group, _, _), held in zip(members, caches, strict=True):
         paging, shared = step.pagings[group], step.shared[group]
         if step.slots is not None:
             paging, shared = paging._replace(slots=step.slots[layer.index]), Shared()
-        layer.add_calls(calls, rows, executor, paging, shared, held, ids)
+        layer.add_calls(calls, rows, executor, paging, shared, held, ids, selected)
     run = program.trace if torch.compiler.is_compiling() else program.run
-    return run(calls, settings.launch)[-1]
+    results = run(calls, settings.launch)
+    if members[0].layer.shares_choice and (chooser := latest_choice(calls)) >= 0:
+        step.selected = results[chooser]
+    return results[-1]
 
 
 def _replayed(

@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor
+from torch.utils.weak import WeakTensorKeyDictionary
 from torch_pypto_kernels.ascend.mla.spec import MlaSpec
 from torch_pypto_kernels.ascend.spec import CONTEXT_TILE, MOST_DEPTH, MOST_ELEMENTS, KernelSpec
 
@@ -28,6 +29,9 @@ DYNAMIC_AXES = {
     **{name: {0, 1} for name in (*_BY_POSITION, "block_table")},
     "positions": {1},
 }
+# A step's latest `selected` and what was made of it, by one of the step's own tensors. Several
+# layers in a row may be given the same.
+_selections = WeakTensorKeyDictionary()
 
 
 def _cache(call: Operands) -> Tensor:
@@ -108,18 +112,25 @@ def _index_tensors(contract: Contract, call: Operands, step: Parameters) -> Para
     return found
 
 
+def _selection(call: Operands, selected: Tensor, step: Parameters) -> tuple[Tensor, Tensor]:
+    table = call.block_table[step["sequences"][:, 0]]
+    rows, first = (
+        paged_rows.cache_rows(_cache(call), table, at)
+        for at in (selected, step["page_zero"][:, :1])
+    )
+    return paged_rows.selection(rows, paged_rows.bias_at(selected, call.lengths, call.mask), first)
+
+
 def layer_tensors(contract: Contract, call: Operands, tensors: Parameters) -> Parameters:
     found = {name: tensors[name].flatten(0, 1) for name in _CACHES if name in tensors}
     if call.index_cache is not None:
         found |= _index_tensors(contract, call, tensors)
     if call.selected is not None:
-        table = call.block_table[tensors["sequences"][:, 0]]
-        rows, first = (
-            paged_rows.cache_rows(_cache(call), table, at)
-            for at in (call.selected, tensors["page_zero"][:, :1])
-        )
-        bias = paged_rows.bias_at(call.selected, call.lengths, call.mask)
-        found["selected_rows"], found["selected_bias"] = paged_rows.selection(rows, bias, first)
+        known = _selections.get(tensors["page_zero"])
+        if known is None or known[0] is not call.selected:
+            known = call.selected, _selection(call, call.selected, tensors)
+            _selections[tensors["page_zero"]] = known
+        found["selected_rows"], found["selected_bias"] = known[1]
     return found
 
 
