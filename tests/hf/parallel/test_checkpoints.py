@@ -3,7 +3,7 @@
 import pytest
 from safetensors.torch import load_file
 
-from tests.helpers import deepseek, models
+from tests.helpers import deepseek, gated_delta, models
 from tests.helpers.checkpoints import WRITERS, write
 from tests.helpers.models import assert_close_in_fp32
 from tests.hf.parallel import sharded
@@ -53,6 +53,22 @@ def test_models_with_experts(family, name, plan, layers, ranks, tmp_path):
     oracle = write(deepseek.tiny(family), tmp_path, WRITERS[name])
     outcomes = ranks(sharded.patched, tmp_path, plan, "cpu", IDS, MASK, 5)
     assert_fused(outcomes, layers)
+    assert_close_in_fp32(outcomes[0].logits, run(oracle))
+
+
+@pytest.mark.parametrize(
+    ("family", "name", "plan", "block"),
+    [
+        ("qwen3_next", "fp8", BY_EXPERTS, "moe_block"),
+        pytest.param("qwen3_5_text", "gptq_act_order", {}, "mlp_block", marks=thorough),
+        pytest.param("qwen3_5_moe_text", "awq", BY_EXPERTS, "moe_block", marks=thorough),
+    ],
+)
+def test_gated_delta_net(family, name, plan, block, ranks, tmp_path):
+    oracle = write(gated_delta.tiny(family), tmp_path, WRITERS[name], skip="in_proj_(a|b|ba)$")
+    outcomes = ranks(sharded.patched, tmp_path, plan, "cpu", IDS, MASK, 5)
+    recurrent = ["delta_inputs", "delta_output", block]
+    assert_fused(outcomes, [*recurrent, "attention_block", block, *recurrent])
     assert_close_in_fp32(outcomes[0].logits, run(oracle))
 
 

@@ -123,7 +123,8 @@ def _untie_if_stored_apart(
 
 
 def _takes_a_bias(module: nn.Module | None) -> bool:
-    return type(module) is nn.Linear or hasattr(module, "variance_epsilon")
+    is_norm = type(module).__name__.endswith("RMSNorm") and hasattr(module, "variance_epsilon")
+    return is_norm or type(module) is nn.Linear
 
 
 def _used(checkpoint: Checkpoint, skeleton: Any, wanted: State) -> Checkpoint:

@@ -21,7 +21,11 @@ Read = Callable[[str, slice], Tensor]
 _TOKENS = 128
 _FLOOR = 0.1  # of the mean. The sample is small, so no input counts for nothing
 _CHUNK_ELEMENTS = 1 << 22
-_AFTER_THE_NORM = "q_proj", "k_proj", "v_proj", "q_a_proj", "kv_proj", "kv_a_proj_with_mqa"
+_AFTER_THE_NORM = (
+    *(f"self_attn.{x}_proj" for x in ("q", "k", "v", "q_a", "kv")),
+    "self_attn.kv_a_proj_with_mqa",
+    *(f"linear_attn.in_proj_{x}" for x in ("qkv", "z", "qkvz")),
+)
 
 
 def _unit(x: Tensor) -> Tensor:
@@ -38,7 +42,8 @@ def estimate(model: Any, read: Read) -> dict[str, Tensor]:
     names = {module: name for name, module in modules.items()}
 
     def norm(x: Tensor, name: str) -> Tensor:
-        return _unit(x) * read(name, slice(None)).to(x.device)
+        is_zero_centered = not hasattr(modules[name], "variance_epsilon")  # as Qwen3.5's are
+        return _unit(x) * (read(name, slice(None)).to(x.device) + is_zero_centered)
 
     def project(x: Tensor, name: str) -> Tensor:
         step = max(_CHUNK_ELEMENTS // x.shape[1], 1)
@@ -50,10 +55,10 @@ def estimate(model: Any, read: Read) -> dict[str, Tensor]:
     x = torch.cat([read(names[embedding], slice(token, token + 1)) for token in tokens])
     for layer in tqdm([names[each] for each in decoder.layers], desc="Weighing inputs"):
         first = _importance(norm(x, f"{layer}.input_layernorm"))
-        found |= {f"{layer}.self_attn.{name}.weight": first for name in _AFTER_THE_NORM}
+        found |= {f"{layer}.{name}.weight": first for name in _AFTER_THE_NORM}
         hidden = norm(x, f"{layer}.post_attention_layernorm")
         found[f"{layer}.mlp.experts.gate_up_proj"] = second = _importance(hidden)
-        for mlp in (f"{layer}.mlp", f"{layer}.mlp.shared_experts"):
+        for mlp in (f"{layer}.mlp{x}" for x in ("", ".shared_experts", ".shared_expert")):
             gate, up, down = (f"{mlp}.{name}_proj" for name in ("gate", "up", "down"))
             if down in modules:
                 inner = F.silu(project(hidden, gate)) * project(hidden, up)

@@ -157,9 +157,12 @@ def stays_float(name: str) -> bool:
     """Routers and the indexer's head weights make choices, and attention absorbs kv_b_proj.
 
     The ops also take DeepSeek V4's grouped output projection and its compressors only as floats.
+    The gates of Gated DeltaNet and of a shared expert have few rows, and the state's decay
+    compounds an error in them.
     """
     compressors = (f".{x}.{y}_proj" for x in ("compressor", "indexer") for y in ("kv", "gate"))
-    return name.endswith((".gate", ".weights_proj", ".kv_b_proj", ".o_a_proj", *compressors))
+    gates = ".gate", ".in_proj_a", ".in_proj_b", ".in_proj_ba", ".shared_expert_gate"
+    return name.endswith((*gates, ".weights_proj", ".kv_b_proj", ".o_a_proj", *compressors))
 
 
 class BiasedRMSNorm(nn.Module):

@@ -25,6 +25,8 @@ def unsupported(scheme: Options) -> str | None:
         scale_fmt=("float", "ue8m0"),
         weight_block_size=[block] * is_block(block),
         expert_dtype=("fp4", "fp8"),
+        weight_per_tensor=(False, block is None),
+        act_per_tensor=(False, True),
         dequantize=(False,),
     )
     return other and f"FP8 with {other}"

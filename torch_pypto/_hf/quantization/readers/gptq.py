@@ -45,7 +45,8 @@ def group_sizes(scheme: Options) -> list[int]:
 
 def unsupported(scheme: Options) -> str | None:
     rules = scheme.get("dynamic")
-    only_exclude = isinstance(rules, dict) and all(rule.startswith("-:") for rule in rules)
+    # A rule leaves modules out, or gives them options of their own.
+    are_alike = isinstance(rules, dict) and all(x.startswith("-:") or not rules[x] for x in rules)
     version = [each for each in _VERSIONS if each == _version(scheme)]
     other = unknown_option(
         scheme,
@@ -58,7 +59,7 @@ def unsupported(scheme: Options) -> str | None:
         format=version,
         pack_dtype=("int32",),
         is_marlin_format=(False,),
-        dynamic=[rules] * only_exclude,
+        dynamic=[rules] * are_alike,
     )
     return other and f"GPTQ with {other}"
 
