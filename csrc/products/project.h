@@ -25,7 +25,11 @@ class Panels {
     // A panel stays in L2 while all the tokens pass over it.
     steps_ = ceil_div(kPanelBytes * (job.rows.size() > kPanelTokens ? 4 : 1),
                       kTileRows * weight.values.cols * size_of(weight.values.dtype));
-    if (job.input->is_interleaved(weight)) steps_ = ceil_div(steps_, kGemmRows / 2) * kGemmRows / 2;
+    if (job.input->is_interleaved(weight)) {
+      steps_ = ceil_div(steps_, kGemmRows / 2) * kGemmRows / 2;
+      if (is_sliced(weight.values, job.rows.size()))
+        steps_ = larger(steps_, kSlicedRows / kTileRows);
+    }
     quarter_ = ceil_div(weight.outputs, kTileRows * threads);
     count_ = ceil_div(quarter_, steps_);
   }

@@ -83,13 +83,15 @@ struct Tail {
 // take(kBlock elements) along a row that is rounded to T, as eager's activations are, then zeros.
 template <class T, class Take>
 ALWAYS_INLINE void in_rounded_blocks(const float* from, Index width, Take take) {
-  for (Index start = 0; start < width; start += kBlock) {
-    T rounded[kBlock] = {};
-    for (Index at = start; at < smaller(start + kBlock, width); at += kLanes) {
-      store(rounded + (at - start), load(from + at, width - at));
-    }
+  const auto round_block = [&](const float* block) __attribute__((always_inline)) {
+    T rounded[kBlock];
+    store(rounded, load(block));
+    store(rounded + kLanes, load(block + kLanes));
     take(rounded);
-  }
+  };
+  Index at = 0;
+  for (; at + kBlock <= width; at += kBlock) round_block(from + at);
+  if (at < width) round_block(Tail<float>(from + at, width - at).elements);
 }
 
 // Activations, one row of blocks a token.

@@ -64,6 +64,13 @@ def bits(tensor):
     return tensor.cpu().contiguous().view(torch.uint8)
 
 
+def assert_index_refused(contract, call, message, executor):
+    before = {name: bits(tensor).clone() for name, tensor in call.tensors().items()}
+    with pytest.raises(IndexError, match=message):
+        launch(contract, call, executor)
+    assert all(torch.equal(bits(t), before[name]) for name, t in call.tensors().items())
+
+
 def assert_conforms(contract, make, executor):
     """`make()` gives the same call each time.
 

@@ -1,19 +1,11 @@
 """An index out of range is named, and nothing has been written by then."""
 
 import pytest
-import torch
 
-from tests.helpers.calls import bits, changed, launch
+from tests.helpers.calls import assert_index_refused, changed
 from tests.ops.cases import CASES
 
 each_executor = pytest.mark.parametrize("executor", ["cpu", "reference"])
-
-
-def assert_refused(contract, call, message, executor):
-    before = {name: bits(tensor).clone() for name, tensor in call.tensors().items()}
-    with pytest.raises(IndexError, match=message):
-        launch(contract, call, executor)
-    assert all(torch.equal(bits(t), before[name]) for name, t in call.tensors().items())
 
 
 @each_executor
@@ -50,7 +42,7 @@ def test_an_index_out_of_range(case, name, index, value, executor):
     indices[index] = value
     where = str(index).strip("()")
     message = rf"^{name}\[{where}\] is {value}, but"
-    assert_refused(contract, changed(call, **{name: indices}), message, executor)
+    assert_index_refused(contract, changed(call, **{name: indices}), message, executor)
 
 
 @each_executor
@@ -59,4 +51,4 @@ def test_too_few_columns_for_the_index_cache(name, executor):
     contract, sample = CASES["mla_front-shifted"]
     call = changed(sample.operands(contract), index_mask=None, index_positions=None)
     call = changed(call, **{name: getattr(sample.operands(contract), name)[:, :200]})
-    assert_refused(contract, call, f"index_lengths.* {name} has 200 columns", executor)
+    assert_index_refused(contract, call, f"index_lengths.* {name} has 200 columns", executor)

@@ -15,7 +15,7 @@ from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 def odd_sample(seed):
     rng = random.Random(seed)
     kv_heads, contexts = rng.randint(1, 3), [rng.randint(1, 300) for _ in range(rng.randint(1, 7))]
-    return Sample(
+    sample = Sample(
         Widths(
             hidden=rng.randint(17, 150),
             heads=kv_heads * rng.randint(1, 5),
@@ -36,6 +36,10 @@ def odd_sample(seed):
         interleaved=rng.random() < 0.5,
         seed=seed,
     )
+    if seed % 3 != 1:
+        return sample
+    rope_dim = 2 * rng.randint(1, sample.widths.head_dim // 2)
+    return replace(sample, rope_dim=rope_dim, zero_centered=seed % 2 == 0, q_gated=True)
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
@@ -68,6 +72,15 @@ def test_batches_around_the_edges_of_a_band(dtype, name, monkeypatch, threads):
         sample = Sample(Widths(77, 2, 1, 18, 45, vocab=61), dtype, (2,) * batch, page_size=2)
         for contract in (gqa.DECODE_LAYER, gqa.LM_HEAD):
             assert_conforms(contract, partial(sample.operands, contract), "cpu")
+
+
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_rows_long_enough_to_go_by_in_slices(dtype, name, monkeypatch, threads):
+    use_instruction_set(monkeypatch, name)
+    threads(2)
+    sample = Sample(Widths(6301, 1, 1, 2, 2, vocab=107), dtype, (1,) * 37, page_size=1)
+    assert_conforms(gqa.LM_HEAD, partial(sample.operands, gqa.LM_HEAD), "cpu")
 
 
 @pytest.mark.parametrize("count", [2, 5, 8, 9])
