@@ -12,8 +12,9 @@ from torch_pypto._tools.serve.sampling import Row, Sampling, Spread, choose
         Spread(1.0, top_k=5),
         Spread(0.6, 20, 0.8),
         Spread(0.5, top_p=0.7),
-        Spread(5.0, top_p=0.95),  # which takes more tokens than are looked at first
-        Spread(1.0, min_p=0.2),
+        Spread(5.0, top_p=0.1),
+        Spread(1.0, top_p=0.0),
+        Spread(1.0, top_p=0.9, min_p=0.2),
     ],
 )
 def test_tokens_are_drawn_as_transformers_weighs_them(spread):

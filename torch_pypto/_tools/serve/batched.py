@@ -95,7 +95,12 @@ def default_tokens(model: Any, token_bytes: int, positions: int, most_requests: 
 
 class Batched(CBGenerateRunner):
     def __init__(
-        self, model: Any, send: Callable[..., None], cache_tokens: int, most_requests: int
+        self,
+        model: Any,
+        send: Callable[..., None],
+        cache_tokens: int,
+        most_requests: int,
+        is_all_fused: bool,
     ) -> None:
         manager = _manager(model, -(-cache_tokens // PAGE), most_requests)
         sampler: Any = _Sampler()
@@ -103,6 +108,9 @@ class Batched(CBGenerateRunner):
             LogitsProcessorList([sampler])
         )
         manager.logit_processor.tensors_required = 1
+        manager.warmup()
+        if is_all_fused:  # then no layer reads the mask, which is built anew at each step
+            manager.batch_processor.inputs_and_outputs.attention_mask = None
         model._cached_continuous_batching_manager = manager  # where the runner's own call finds it
         super().__init__(model, None, send, None)
         self.thread = manager._generation_thread

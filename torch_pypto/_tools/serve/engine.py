@@ -61,7 +61,8 @@ class Engine:
 
         self.runner: Batched | Single
         if self.why_single is None and cache_tokens is not None:
-            self.runner = Batched(model, send, cache_tokens, most_requests)
+            is_all_fused = self.fused.layers_fused == self.fused.layers
+            self.runner = Batched(model, send, cache_tokens, most_requests, is_all_fused)
         else:
             if model.config._attn_implementation != attention:  # as the trial left it
                 model.set_attn_implementation(attention)

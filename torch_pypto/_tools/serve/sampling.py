@@ -15,7 +15,6 @@ import torch
 from torch import Tensor
 
 _LEAST_TEMPERATURE = 1e-5
-_LIKELY = 256  # so many tokens nearly always add up to top_p, and then no more are sorted
 
 
 class Spread(NamedTuple):
@@ -29,7 +28,7 @@ class Spread(NamedTuple):
 
 @dataclass(frozen=True)
 class Sampling:
-    """It has no state, so a reply is the same in any batch, after an eviction and on every rank."""
+    """It has no state, so it draws alike in any batch, after an eviction and on every rank."""
 
     spread: Spread
     seed: int
@@ -67,31 +66,29 @@ def _adjust(scores: Tensor, row: Row) -> None:
         scores[list(added)] += scores.new_tensor(list(added.values()))
 
 
-def _candidates(scores: Tensor, spread: Spread) -> tuple[Tensor, Tensor | None]:
-    """Weights [rows, n], and their tokens unless they are the whole vocabulary in its order."""
-    vocab, tokens = scores.shape[1], None
-    if 0 < spread.top_k < vocab:
+def _draw(scores: Tensor, spread: Spread, rows: Sequence[Row]) -> Tensor:
+    """scores: [rows, vocab] -> tokens [rows]
+
+    Nothing is sorted for `top_p`. If the tokens that are likelier than the one drawn add up to it,
+    another is drawn from among them.
+    """
+    tokens = None
+    if 0 < spread.top_k < scores.shape[1]:
         scores, tokens = scores.topk(spread.top_k)
     weights = (scores / spread.temperature).softmax(1)
-    if spread.top_p < 1:
-        if tokens is None:
-            likely, tokens = weights.topk(min(_LIKELY, vocab))
-            if bool((likely.sum(1) < spread.top_p).any()):
-                likely, tokens = weights.sort(descending=True)
-            weights = likely
-        weights[:, 1:] *= weights.cumsum(1)[:, :-1] < spread.top_p
     if spread.min_p:
         weights *= weights >= spread.min_p * weights.amax(1, keepdim=True)
-    return weights, tokens
-
-
-def _draw(scores: Tensor, spread: Spread, rows: Sequence[Row]) -> Tensor:
-    """scores: [rows, vocab] -> tokens [rows]"""
-    weights, tokens = _candidates(scores, spread)
-    keys = (f"{row.sampling.seed} {len(row.earlier) + len(row.later)}" for row in rows)
-    shares = weights.new_tensor([[1 - random.Random(key).random()] for key in keys])
-    totals = weights.cumsum(1)
-    drawn = torch.searchsorted(totals, shares * totals[:, -1:]).clamp(max=totals.shape[1] - 1)
+    dice = [random.Random(f"{x.sampling.seed} {len(x.earlier) + len(x.later)}") for x in rows]
+    drawn, left = scores.new_zeros(len(rows), 1, dtype=torch.long), list(range(len(rows)))
+    while left:
+        totals = weights.cumsum(1)
+        marks = totals[:, -1:] * weights.new_tensor([[1 - dice[at].random()] for at in left])
+        drawn[left] = picks = torch.searchsorted(totals, marks).clamp(max=totals.shape[1] - 1)
+        if spread.top_p == 1:
+            break
+        weights *= weights > weights.gather(1, picks)
+        again = [at for at, x in enumerate(weights.sum(1).tolist()) if x and x >= spread.top_p]
+        weights, left = weights[again], [left[at] for at in again]
     return (drawn if tokens is None else tokens.gather(1, drawn))[:, 0]
 
 
