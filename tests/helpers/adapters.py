@@ -1,4 +1,4 @@
-"""LoRA adapters on the projections of a call."""
+"""LoRA adapters on the projections of a call, and on a model."""
 
 from itertools import cycle
 
@@ -22,3 +22,31 @@ def adapted(contract, call, ranks=(16, 8, 5, 40), dtypes=(torch.float32,), only=
         adapter = Adapter(a.to(dtype or call.dtype()), b.to(dtype or call.dtype()), scale)
         call |= Operands.of(adapter.arguments(name).items())
     return call
+
+
+def with_lora(model, name="default", seed=1, **options):
+    """As PEFT leaves it for inference. Ranks and scalings differ between projections."""
+    import peft
+
+    options = {
+        "target_modules": "all-linear",
+        "r": 8,
+        "lora_alpha": 12,
+        "rank_pattern": {"k_proj": 3, "down_proj": 20},
+        "alpha_pattern": {"v_proj": 5},
+        "lora_dropout": 0.1,
+        "init_lora_weights": False,
+    } | options
+    torch.manual_seed(seed)
+    if isinstance(model, peft.PeftModel):
+        model.add_adapter(name, peft.LoraConfig(**options))
+        return model.eval()
+    return peft.get_peft_model(
+        model, peft.LoraConfig(task_type="CAUSAL_LM", **options), name
+    ).eval()
+
+
+def linear_layers(model):
+    """`all-linear` also takes in experts and routers, and V4's grouped projection."""
+    layers = [n for n, module in model.named_modules() if type(module) is torch.nn.Linear]
+    return [name for name in layers if name != "lm_head"]

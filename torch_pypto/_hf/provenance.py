@@ -6,6 +6,7 @@ replaced before or after this package was imported.
 
 import dis
 import sys
+import warnings
 from collections.abc import Iterator
 from functools import cache
 from types import BuiltinFunctionType, CodeType, FunctionType, ModuleType
@@ -17,7 +18,7 @@ from .._host import Watch
 from .._runtime.errors import DeclinedError, Reason
 from . import compat
 
-_PACKAGES = ("transformers", "torch", "torch_pypto", *sys.stdlib_module_names)
+_PACKAGES = ("transformers", "torch", "torch_pypto", "peft", *sys.stdlib_module_names)
 # Their decorators leave a result as it is. `kernels` holds what it substitutes on each instance.
 _DECORATORS = ("transformers.", "torch.utils._contextlib", "kernels.")
 # The functions that are followed into what they call. The others are only checked themselves.
@@ -30,6 +31,8 @@ _FOLLOWED = (
     "transformers.integrations.sdpa_attention",
     "transformers.masking_utils",
     "torch.nn.modules.",
+    "peft.tuners.lora.layer",
+    "peft.tuners.tuners_utils",
     "torch_pypto._hf.quantization.modules",
 )
 # The homes of things that are callable without being functions.
@@ -209,6 +212,8 @@ class Code:
         label = f"{home.rpartition('.')[2]}.{name}"
         if is_new := self._is_new(home, name):
             self.watch.entry(scope, name)
+        if value is warnings:  # its functions are often wrapped, and change no result
+            return
         if isinstance(value, ModuleType):
             if rest and _is_trusted(value.__name__) and type(value).__module__ not in _OPAQUE:
                 self._add_global(vars(value), rest[0], rest[1:])

@@ -249,22 +249,6 @@ def test_attention_weights_are_returned():
     assert torch.equal(*(torch.stack(out.attentions) for out in outputs))
 
 
-def test_a_lora_adapter_is_applied_and_fuses_once_merged(ran):
-    import peft
-
-    config = peft.LoraConfig(
-        target_modules=["v_proj"], layers_to_transform=[1], init_lora_weights=False
-    )
-    model, plain = (peft.get_peft_model(m, config).eval() for m in twins())
-    model.load_state_dict(plain.state_dict())
-    with pytest.warns(FusionWarning, match="v_proj is a peft"):
-        assert_close_in_fp32(model(IDS).logits, plain(IDS).logits)
-    assert ran.launches == step(op="prefill_layer")[1:]
-    ran.launches.clear()
-    assert_close_in_fp32(model.merge_and_unload()(IDS).logits, plain(IDS).logits)
-    assert ran.launches == launches(0)
-
-
 def test_an_offloaded_layer_runs_as_it_did(tmp_path, ran):
     plain = tiny()
     plain.save_pretrained(tmp_path)

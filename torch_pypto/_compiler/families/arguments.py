@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.fx import Node
 
 from ..._ops.operands import Operands
-from ..._ops.weights import FLOAT, Weight
+from ..._ops.weights import FLOAT, Adapter, Weight
 from ..._runtime import unpaged
 from ..._runtime.errors import DeclinedError, Reason
 from ..graph import nodes
@@ -39,7 +39,7 @@ class Projecting(Protocol):
 
 
 def weight(b: Builder, projection: Projecting, dtype: torch.dtype) -> Weight[Node]:
-    form, values, scale, bias, order, _ = projection.weight
+    form, values, scale, bias, order, adapter = projection.weight
     wide = nodes.value(scale.node).dtype if scale and form.is_named else torch.float32
     return Weight(
         form,
@@ -47,7 +47,14 @@ def weight(b: Builder, projection: Projecting, dtype: torch.dtype) -> Weight[Nod
         optional(b, scale, wide),
         optional(b, bias, dtype),
         optional(b, order, torch.int32),
+        _adapter(b, adapter, dtype),
     )
+
+
+def _adapter(b: Builder, found: Adapter[Rows] | None, dtype: torch.dtype) -> Adapter[Node] | None:
+    if found is None:
+        return None
+    return Adapter(model_or_fp32(b, found.a, dtype), model_or_fp32(b, found.b, dtype), found.scale)
 
 
 def optional(b: Builder, rows: Rows | None, dtype: torch.dtype) -> Node | None:
@@ -61,6 +68,12 @@ def model_or_fp32(b: Builder, rows: Rows, dtype: torch.dtype) -> Node:
 
 def plain_weight(b: Builder, rows: Rows, dtype: torch.dtype) -> Weight[Node]:
     return Weight(FLOAT, model_or_fp32(b, rows, dtype))
+
+
+def float_weight(b: Builder, projection: Projecting, dtype: torch.dtype) -> Weight[Node]:
+    """Of one with no bias, for an argument that takes no other format and may be fp32."""
+    found = projection.weight
+    return plain_weight(b, found.values, dtype)._replace(adapter=_adapter(b, found.adapter, dtype))
 
 
 def float_weights(*projections: Projecting) -> list[Node]:

@@ -5,7 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from torch.fx import Node
 
-from ..._ops.weights import FLOAT, Weight, format_of
+from ..._ops.weights import FLOAT, Adapter, Weight, format_of
 from ..._runtime.errors import DeclinedError, Reason
 from ..graph import nodes
 from ..graph.elements import Element, Rows, Tracer
@@ -24,9 +24,14 @@ class Linear(NamedTuple):
         return self.weight.values.size
 
     @property
+    def is_float(self) -> bool:
+        """Whether its weight is floats with no bias. It may have an adapter."""
+        return self.weight.format is FLOAT and self.weight.bias is None
+
+    @property
     def is_plain(self) -> bool:
         """Whether it is a product with a matrix of floats, and no more."""
-        return self.weight.format is FLOAT and self.weight.bias is None
+        return self.is_float and self.weight.adapter is None
 
 
 class Norm(NamedTuple):
@@ -89,13 +94,50 @@ def _quantized(
     return Weight(format_of(nodes.value(values).dtype, name), codes, scales, None, inputs)
 
 
+def _low_rank(
+    tracer: Tracer, e: Element, feature: Index, count: Size
+) -> tuple[Linear, Adapter[Rows]] | None:
+    """`e` as a constant times a projection of a projection, of which the inner one is returned."""
+    scale, e = tracer.scaled(e)
+    if (up := _product(tracer, e, feature, count)) is None or not up.is_plain:
+        return None
+    rank = Axis("low_rank", up.depth.size)
+    down = _product(tracer, up.x.replace(up.depth, rank.at), rank.at, rank.size)
+    if down is None or not down.is_plain or down.x.depends_on(rank):
+        return None
+    return down, Adapter(down.weight.values, up.weight.values, scale)
+
+
 def linear(tracer: Tracer, e: Element, feature: Index, count: Size) -> Linear | None:
-    """`e` as output `feature`, of `count`, of a projection."""
+    """`e` as output `feature`, of `count`, of a projection with any bias and LoRA adapter."""
     e = tracer.source(e)
     for y, added in both_orders(tracer.pair(e, "add")):
         bias = parameter(tracer, added, feature, count)
         if bias and (found := linear(tracer, y, feature, count)) and found.weight.bias is None:
             return found._replace(weight=found.weight._replace(bias=bias))
+        low = _low_rank(tracer, added, feature, count)
+        if low and (found := linear(tracer, y, feature, count)) and found.weight.adapter is None:
+            down, adapter = low
+            if (down.x, down.depth) == (found.x, found.depth):
+                return found._replace(weight=found.weight._replace(adapter=adapter))
+    return _product(tracer, e, feature, count)
+
+
+def without_adapter(tracer: Tracer, e: Element) -> Element:
+    """If `e` is the sum of a projection and its adapter, the first of those. Otherwise `e`."""
+    if tracer.op(e) != "add" or not e.at:
+        return e
+    outputs = Axis("outputs", nodes.shape(e.node)[-1])
+    whole = e.moved(e.node, -1, outputs.at)
+    for y, added in both_orders(tracer.pair(whole, "add")):
+        is_adapter = _low_rank(tracer, added, outputs.at, outputs.size) is not None
+        if is_adapter and linear(tracer, whole, outputs.at, outputs.size):
+            return y.replace(outputs, e.at[-1])
+    return e
+
+
+def _product(tracer: Tracer, e: Element, feature: Index, count: Size) -> Linear | None:
+    """`e` as the result of one node."""
     if not tracer.op(e) or not is_projection(e.node):
         return None
     x, matrix, *added_to = nodes.arguments(e.node).values()

@@ -14,7 +14,16 @@ from .attention import Attention
 from .cache import CacheWrite, cache_write
 from .choices import summed
 from .feed_forward import Mixture, Mlp, mixture, mlp
-from .primitives import Linear, Norm, biased_rms_norm, both_orders, linear, mismatch, rms_norm
+from .primitives import (
+    Linear,
+    Norm,
+    biased_rms_norm,
+    both_orders,
+    linear,
+    mismatch,
+    rms_norm,
+    without_adapter,
+)
 from .rope import Rope, rotations
 
 
@@ -149,6 +158,8 @@ def back(tracer: Tracer, node: Node, rows: list[Axis] | None = None) -> Back | N
     if (result := as_matrix(node, rows)) is None:
         return None
     out, rows, width = result
+    if without_adapter(tracer, out) != out:
+        return None
     for residual, branch in both_orders(tracer.pair(out, "add")):
         is_routed = summed(tracer, residual, "slot") or tracer.op(residual) == "quantized_experts"
         if is_routed or linear(tracer, residual, width.at, width.size):
@@ -178,6 +189,16 @@ def _back(
         if (o := linear(tracer, branch, width.at, width.size)) and not o.x.depends_on(width):
             return Back(out.node, rows, width, hidden, o, norm, block)
     raise mismatch("the MLP does not follow a residual plus an output projection", residual)
+
+
+def with_adapter(tracer: Tracer, node: Node) -> Node:
+    """Where the result of the projection `node` ends up with its adapter's, if it has one."""
+    total = next(iter(node.users)) if len(node.users) == 1 else node
+    result = as_matrix(total, None) if nodes.name(total) == "add" else None
+    if result is None or without_adapter(tracer, result[0]) == result[0]:
+        return node
+    casts = [user for user in total.users if nodes.name(user) in ("to", "_to_copy")]
+    return casts[0] if casts else total
 
 
 def head(tracer: Tracer, node: Node) -> Head | None:

@@ -14,7 +14,7 @@ from ..._runtime.errors import DeclinedError, Reason
 from .. import compat, parallel, provenance
 from ..provenance import Code
 from ..quantization.modules import BiasedRMSNorm, QuantizedLinear, QuantizedModule
-from . import implementations
+from . import implementations, lora
 
 _MISSING = object()
 
@@ -142,8 +142,11 @@ class Reading:
 
     def child(self, owner: Any, name: str, *kinds: type | str, style: str | None = None) -> Any:
         """`style` is how transformers may have split it over ranks."""
-        module = self.get(owner, name)
+        return self.known(self.get(owner, name), name, *kinds, style=style)
+
+    def known(self, module: Any, name: str, *kinds: type | str, style: str | None = None) -> Any:
         if not self.is_a(module, *kinds):
+            lora.check_not_wrapped(module, name)
             kind = f"{type(module).__module__}.{type(module).__name__}"
             raise DeclinedError(Reason.MODULE, f"{name} is a {kind}")
         self.enter(module)
@@ -199,10 +202,11 @@ class Reading:
                 raise DeclinedError(Reason.DTYPE, f"a weight is {tensor.dtype}, not {self.dtype}")
 
     def linear(self, owner: Any, name: str, style: str | None = None) -> Weight:
-        module = self.child(owner, name, nn.Linear, QuantizedLinear, style=style)
+        module, adapter = lora.unwrap(self, self.get(owner, name), name)
+        module = self.known(module, name, nn.Linear, QuantizedLinear, style=style)
         if style in parallel.SHARDING_STYLES:
             self.split.expect(name, parallel.style_of(module) is not None)
-        return self.weight(module)
+        return self.weight(module)._replace(adapter=adapter)
 
     def norm(self, owner: Any, name: str, takes_bias: bool = False) -> Norm:
         takes_bias &= not self.zero_centered

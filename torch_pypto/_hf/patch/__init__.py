@@ -12,6 +12,7 @@ from ..architecture import decoder_of
 from ..families import DECODERS, is_known_decoder
 from ..parallel import check_divides
 from ..quantization.modules import QuantizedLinear, check_no_codes_as_floats
+from ..quantization.wrappers import is_lora
 from .decoder import DecoderForward
 from .generation import ExtendInputs, PrepareCache
 from .overrides import HeadForward, HyperHeadForward, LayerForward, Override
@@ -77,6 +78,7 @@ def patch(
                 for override in (PrepareCache, ExtendInputs, MakeProcessors):
                     _install(override, module, settings, kind)
                 head: Any = getattr(module, "lm_head", None)
+                head = head.base_layer if is_lora(head) else head
                 if type(head) in (nn.Linear, QuantizedLinear):
                     _install(HeadForward, head, settings, kind)
     return model

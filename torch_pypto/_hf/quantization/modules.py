@@ -9,6 +9,7 @@ from torch import Tensor, nn
 
 from ..._ops.reference import swiglu
 from ..._ops.weights import FLOAT, FORMATS, Weight
+from . import wrappers
 
 
 def frozen(tensor: Tensor) -> nn.Parameter:
@@ -56,17 +57,23 @@ class QuantizedModule(nn.Module):
         return self
 
 
-class QuantizedLinear(QuantizedModule):
-    """In int8, its tensors have the names and shapes of compressed-tensors'."""
+@nn.modules.module.register_module_module_registration_hook
+def _on_wrapping(owner: nn.Module, name: str, module: nn.Module | None) -> None:
+    if name == "base_layer" and isinstance(module, QuantizedModule):
+        wrappers.guard(owner, module)
+
+
+class QuantizedLinear(QuantizedModule, nn.Linear):
+    """In int8, its tensors have the names and shapes of compressed-tensors'.
+
+    It is an `nn.Linear`, so that PEFT finds and wraps it.
+    """
 
     WEIGHTS = ("weight",)
-    in_features: int
-    out_features: int
     weight: nn.Parameter
     weight_scale: nn.Parameter
     weight_order: nn.Parameter | None
     weight_format: str
-    bias: nn.Parameter | None
 
     def forward(self, input: Tensor) -> Tensor:
         rows = input.reshape(-1, input.shape[-1])
@@ -78,7 +85,16 @@ class QuantizedLinear(QuantizedModule):
         return out.view(*input.shape[:-1], out.shape[1])
 
     def extra_repr(self) -> str:
-        return f"{nn.Linear.extra_repr(self)}, format={self.weight_format}"  # type: ignore[arg-type]
+        return f"{super().extra_repr()}, format={self.weight_format}"
+
+    @property
+    def W_q(self) -> Tensor:
+        """PEFT calls `dequantize` on a module that has this. DoRA needs the weight's norms."""
+        return self.weight
+
+    def dequantize(self) -> Tensor:
+        weight = weight_of(self)
+        return weight.format.decode(weight)
 
 
 def weight_of(module: Any) -> Weight:

@@ -23,6 +23,7 @@ from ..arguments import (
     Arguments,
     attention_arguments,
     check_dtypes,
+    float_weight,
     float_weights,
     mlp_arguments,
     model_or_fp32,
@@ -46,7 +47,7 @@ def _read_arguments(b: Builder, read: Read, rows: list[Axis], dtype: torch.dtype
     shape = token_count(rows), read.stream.size, read.width.size
     return Arguments(
         streams=b.tokens(read.streams, [*rows, read.stream, read.width], shape, dtype),
-        mix=plain_weight(b, read.mix.projection.weight.values, dtype),
+        mix=float_weight(b, read.mix.projection, dtype),
         mix_base=model_or_fp32(b, read.mix.base, dtype),
         mix_scale=model_or_fp32(b, read.mix.scale, dtype),
         block_norm=model_or_fp32(b, read.norm.weight, dtype),
@@ -186,7 +187,7 @@ def _compressor_arguments(b: Builder, found: Windowed, like: Tensor) -> Argument
     if indexer := found.indexer:
         named |= Arguments(
             index_q=weight(b, indexer.query, like.dtype),
-            index_head=plain_weight(b, indexer.weights.weight.values, like.dtype),
+            index_head=float_weight(b, indexer.weights, like.dtype),
             top_k=indexer.top_k,
         )
     for compressor in found.compressors:

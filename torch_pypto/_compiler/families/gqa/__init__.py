@@ -75,6 +75,7 @@ def _match_heads(matcher: Matcher) -> None:
         # A quantised projection takes a matrix. Only the view after it has the norm's axes.
         views = [user for user in node.users if nodes.name(user) == "view"]
         out = views[0] if nodes.name(node) == "quantized_linear" and views else node
+        out = stages.with_adapter(matcher.tracer(out), out)
         if head := stages.head(matcher.tracer(out), out):
             # A norm that feeds several projections is the start of a block that did not fuse.
             siblings = inputs.count(behind_moves(node.all_input_nodes[0]))

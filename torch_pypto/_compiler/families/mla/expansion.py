@@ -6,10 +6,10 @@ from torch.fx import Node
 
 from ...._runtime.errors import DeclinedError
 from ...graph import nodes
-from ...graph.elements import Element, Rows, Tracer
+from ...graph.elements import Element, Tracer
 from ...graph.indices import ZERO, Axis, Index
 from ...patterns.attention import Attention, uneven_attention
-from ...patterns.primitives import is_projection, linear, mismatch
+from ...patterns.primitives import Linear, is_projection, linear, mismatch, without_adapter
 
 
 @dataclass(frozen=True)
@@ -17,7 +17,7 @@ class Expansion:
     """A key is `plain` elements from the latent, and then `turned` ones that all heads share."""
 
     attention: Attention
-    up: Rows
+    up: Linear
     latents: Element  # over `rank`
     rope_keys: Element  # over `turned`
     rank: Axis
@@ -31,9 +31,10 @@ class Expansion:
 
 def _looks_latent(tracer: Tracer, found: Attention) -> bool:
     """Whether the values and the start of a key, but not its end, come from one projection."""
-    d, values = found.axes.d, tracer.source(found.values).node
+    d, values = found.axes.d, tracer.source(found.values)
     ends = (tracer.source(found.keys.replace(d, at)).node for at in (ZERO, Index(d.size - 1)))
-    return is_projection(values) and [end is values for end in ends] == [True, False]
+    is_projected = is_projection(without_adapter(tracer, values).node)
+    return is_projected and [end is values.node for end in ends] == [True, False]
 
 
 def expansion(tracer: Tracer, node: Node) -> Expansion | None:
@@ -54,7 +55,7 @@ def expansion(tracer: Tracer, node: Node) -> Expansion | None:
     keys = linear(tracer, found.keys.replace(axes.d, plain.at), first + plain.at, rows)
     if up is None or up != keys or up.x.depends_on(head, plain, value):
         raise mismatch("keys and values are not the parts of one projection of a latent", values)
-    if not up.is_plain:
+    if not up.is_float:
         raise mismatch(
             "an up-projection that is quantised or has a bias cannot be absorbed", values
         )
@@ -65,7 +66,6 @@ def expansion(tracer: Tracer, node: Node) -> Expansion | None:
     if tracer.source(rope_keys).depends_on(head):
         raise mismatch("the rotated part of the keys differs between heads", rope_keys)
     # Not at their sources, which may lie before the write to a cache.
-    latents = values.moved(values.node.all_input_nodes[0], -1, rank.at)
-    return Expansion(
-        found, up.weight.values, latents, rope_keys.replace(head, ZERO), rank, plain, turned
-    )
+    product = without_adapter(tracer, values)
+    latents = product.moved(product.node.all_input_nodes[0], -1, rank.at)
+    return Expansion(found, up, latents, rope_keys.replace(head, ZERO), rank, plain, turned)

@@ -20,12 +20,12 @@ from ..arguments import (
     Arguments,
     attention_arguments,
     check_dtypes,
+    float_weight,
     float_weights,
     heads_first,
     model_or_fp32,
     optional,
     pages,
-    plain_weight,
     rope_table,
     shaped_like,
     slots,
@@ -114,7 +114,7 @@ def _indexer_arguments(b: Builder, indexer: Indexer, axes: Axes, like: Tensor) -
         index_norm=b.parameter(key.weight, dtype),
         index_norm_bias=b.parameter(key.bias, dtype),
         index_eps=key.eps,
-        index_head=plain_weight(b, indexer.weights.weight.values, dtype),
+        index_head=float_weight(b, indexer.weights, dtype),
         index_cache=_index_cache(b, indexer.cache, like),
         index_slots=b.shared(counted_slots, b.view(counts.element, counts.axes), context),
         index_mask=mask,
@@ -127,7 +127,7 @@ def _indexer_arguments(b: Builder, indexer: Indexer, axes: Axes, like: Tensor) -
 def _operands(prolog: Prolog, found: Expansion, dtype: torch.dtype) -> list[Node]:
     writes = prolog.latents, prolog.rope_keys
     downs = [low.down for low in (prolog.kv_low, prolog.q_low) if low]
-    check_dtypes(dtype, found.up.node, *float_weights(prolog.q_up, *downs))
+    check_dtypes(dtype, found.up.weight.values.node, *float_weights(prolog.q_up, *downs))
     check_dtypes(dtype, *(w.writer for w in writes), *(w.target for w in writes if w.start != 0))
     tables = [table.element.node for table in (*prolog.rope.cos, *prolog.rope.sin)]
     return [*tables, *filter(None, (prolog.latents.positions, *(w.target for w in writes)))]
@@ -155,7 +155,7 @@ def mla_front(found: Expansion, prolog: Prolog, seen: Indexer | Mask | None) -> 
             _prolog_arguments(b, prolog, found, like)
             | (_indexer_arguments(b, indexer, axes, like) if indexer else Arguments())
             | attention_arguments(b, attention, mask, like.device)
-            | Arguments(kv_up=plain_weight(b, found.up, like.dtype))
+            | Arguments(kv_up=float_weight(b, found.up, like.dtype))
             | Arguments(scale=attention.scale * prolog.query_scale)
         )
 
@@ -180,14 +180,14 @@ def latent_attention(
 ) -> Fusion:
     attention, out, axes = found.attention, found.attention.out.node, found.attention.axes
     like = nodes.value(out)
-    check_dtypes(like.dtype, found.up.node, latents.node, rope_keys.node)
+    check_dtypes(like.dtype, found.up.weight.values.node, latents.node, rope_keys.node)
 
     def arguments(b: Builder) -> Arguments:
         shape = [token_count(axes.rows), found.heads, axes.d.size]
         by_head = [*axes.rows, axes.kv_head, axes.d]
         return attention_arguments(b, attention, mask, like.device) | Arguments(
             query=b.tokens(attention.query, by_head, shape, like.dtype),
-            kv_up=plain_weight(b, found.up, like.dtype),
+            kv_up=float_weight(b, found.up, like.dtype),
             latent_cache=b.view(latents, [axes.batch, axes.position, found.rank]),
             rope_cache=b.view(rope_keys, [axes.batch, axes.position, found.turned]),
             scale=attention.scale,

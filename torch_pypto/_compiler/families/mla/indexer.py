@@ -133,7 +133,7 @@ def indexer(tracer: Tracer, found: Selection, axes: Axes, prolog: Prolog) -> Ind
     query = _turned_start(tracer, queries, d, prolog.rope, projected)
     key = _turned_start(tracer, cache.new, d, prolog.rope, partial(_layer_norm, tracer, d=d))
     weighing = linear(tracer, weights, head.at, head.size)
-    if not weighing or not weighing.is_plain or query.weight.bias or key.projection.weight.bias:
+    if not weighing or not weighing.is_float or query.weight.bias or key.projection.weight.bias:
         raise mismatch("the indexer has a bias, or head weights that are not a projection", weights)
     x = prolog.kv_low.down.x
     if (query.x, key.projection.x, weighing.x) != (prolog.q_up.x, x, x):
