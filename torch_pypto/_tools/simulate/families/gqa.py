@@ -1,4 +1,4 @@
-"""Qwen3, Qwen2 and Llama."""
+"""Qwen3, Qwen2, Llama and Mistral."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -28,6 +28,7 @@ class Gqa:
     layers: int
     optional: tuple[str, ...] = ("q_norm", "k_norm")  # the ops' arguments that it has
     window: int = 0
+    turned: float = 1.0  # the part of a head that RoPE turns
 
     def call(self, contract: Contract, step: Step) -> Operands:
         w = self.widths
@@ -38,7 +39,8 @@ class Gqa:
             "kv_heads": kv_heads,
             "inner": step.share(w.inner, "intermediate_size"),
             "outputs": w.inner,
-            "rope_dim": w.head_dim,
+            "rope_dim": int(w.head_dim * self.turned),
+            "q_rows": heads * w.head_dim,
             "q_width": heads * w.head_dim,
             "kv_width": kv_heads * w.head_dim,
         }
@@ -89,10 +91,14 @@ def from_config(config: Any) -> Gqa:
         config.intermediate_size,
         config.vocab_size,
     )
-    biased = ["q", "k", "v"] if config.model_type == "qwen2" else []
-    biased += ["q", "k", "v", "o"] if getattr(config, "attention_bias", False) else []
+    kind, has_biases = config.model_type, getattr(config, "attention_bias", False)
+    has_biases |= getattr(config, "qkv_bias", kind == "qwen2")
+    biased = ["q", "k", "v"] if has_biases else []
+    biased += ["o"] if has_biases and not kind.startswith(("qwen2", "glm4")) else []
     biased += ["gate", "up", "down"] if getattr(config, "mlp_bias", False) else []
-    norms = ("q_norm", "k_norm") if config.model_type == "qwen3" else ()
+    norms = ("q_norm", "k_norm") if getattr(config, "use_qk_norm", "qwen3" in kind) else ()
     slides = set(getattr(config, "layer_types", None) or ()) == {"sliding_attention"}
+    window = config.sliding_window if slides or kind == "mistral" else None
     optional = (*norms, *(f"{name}_bias" for name in biased))
-    return Gqa(widths, config.num_hidden_layers, optional, config.sliding_window if slides else 0)
+    turned = config.rope_parameters["partial_rotary_factor"] if kind == "glm4_moe" else 1.0
+    return Gqa(widths, config.num_hidden_layers, optional, window or 0, turned)

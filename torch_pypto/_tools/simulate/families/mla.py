@@ -1,19 +1,25 @@
-"""DeepSeek V3 and V3.2."""
+"""DeepSeek V2 to V3.2, and their like."""
 
 from dataclasses import dataclass, replace
 from typing import Any
 
+import torch
+
 from ...._executors.ascend.pypto.cost_model import kernel_for
 from ...._ops.contract import Contract
-from ...._ops.families.mla import MLA_BLOCK, MLA_FRONT
+from ...._ops.families.mla import LIGHTNING_INDEXER, MLA_BLOCK, MLA_FRONT
 from ...._ops.operands import Operands
 from ..workload import Step, Workload, bytes_of
-from .moe import Mixture
+from .moe import Mixture, mixture_of
 
 _INDEXER = "index_q_weight index_k_weight index_norm index_norm_bias index_head_weight index_cache"
 _FRONT_ALONE = (
     "This is the front of a layer, up to the output projection. The experts are too large for one "
     "card: --tp prices a whole layer."
+)
+_WITH_INDEXER = (
+    "This layer has an indexer, which counts as part of the prolog. A layer that reuses its choice "
+    "costs less."
 )
 
 
@@ -34,6 +40,8 @@ class Mla:
     index_dim: int = 0
     top_k: int = 0
     deinterleave: bool = True
+    interleaved: bool = False
+    shares_choice: bool = False  # its indexer is an op of its own
 
     def call(self, contract: Contract, step: Step) -> Operands:
         heads, hidden = step.share(self.heads, "num_attention_heads"), self.mixture.hidden
@@ -50,9 +58,15 @@ class Mla:
             "index_width": self.index_heads * self.index_dim,
         }
         optional = ["q_down_weight", "q_down_norm"] if self.q_rank else []
-        optional += _INDEXER.split() if self.top_k else []
+        optional += _INDEXER.split() if self.top_k and not self.shares_choice else []
         scalars = {"heads": heads, "top_k": self.top_k, "deinterleave": self.deinterleave}
-        return step.call(contract, sizes, optional, **scalars)
+        call = step.call(contract, sizes, optional, interleaved=self.interleaved, **scalars)
+        if contract is LIGHTNING_INDEXER:
+            call.index_deinterleave = True
+        elif self.shares_choice:  # evenly spread
+            spread = torch.arange(self.top_k) * max(step.context, self.top_k) // self.top_k
+            call.selected = spread.where(spread < step.context, -1).int().repeat(step.batch, 1)
+        return call
 
     def front(self, step: Step) -> Workload:
         if step.unfused:
@@ -70,16 +84,23 @@ class Mla:
             "values": each * self.value_dim,
             "output": bytes_of(call, "o"),
         }
+        kernels = [kernel_for(contract, call)]
+        if self.shares_choice:
+            choosing = self.call(LIGHTNING_INDEXER, step)
+            kernels.insert(0, kernel_for(LIGHTNING_INDEXER, choosing))
+            stage_bytes["prolog"] += bytes_of(choosing, *index) + stage_bytes.pop("indexer")
         return Workload(
-            [kernel_for(contract, call)],
+            kernels,
             {name: size for name, size in stage_bytes.items() if size},
             self.layers,
             self.vocab * call.hidden[0].nbytes // step.tp,
+            (_WITH_INDEXER,) * self.shares_choice,
         )
 
     def workload(self, step: Step) -> Workload:
         if step.tp == 1 and not self.mixture.fits_one_kernel:
-            return self.front(step)._replace(notes=(_FRONT_ALONE,), whole=False)
+            front = self.front(step)
+            return front._replace(notes=(_FRONT_ALONE, *front.notes), whole=False)
         return self.mixture.after(self.front(step), self.heads * self.value_dim, step)
 
 
@@ -92,16 +113,9 @@ PRESETS = {
 
 def from_config(config: Any) -> Mla:
     """This is one of the layers that have experts."""
-    mixture = Mixture(
-        config.hidden_size,
-        config.n_routed_experts,
-        config.num_experts_per_tok,
-        config.moe_intermediate_size,
-        config.moe_intermediate_size * config.n_shared_experts,
-        (config.topk_group or 1, config.n_group or 1),
-    )
+    is_v2 = config.model_type == "deepseek_v2"
     return Mla(
-        mixture,
+        mixture_of(config),
         config.num_hidden_layers,
         config.vocab_size,
         config.num_attention_heads,
@@ -113,5 +127,7 @@ def from_config(config: Any) -> Mla:
         getattr(config, "index_n_heads", 0),
         getattr(config, "index_head_dim", 0),
         getattr(config, "index_topk", 0),
-        bool(getattr(config, "rope_interleave", True)),
+        deinterleave=not is_v2 and bool(getattr(config, "rope_interleave", True)),
+        interleaved=is_v2,
+        shares_choice=config.model_type == "glm_moe_dsa",
     )

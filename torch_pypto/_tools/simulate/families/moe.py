@@ -1,4 +1,4 @@
-"""Qwen3-MoE, and the mixture of experts that also ends a layer of DeepSeek."""
+"""Qwen's and GLM's mixtures of experts, such as also end a layer of DeepSeek."""
 
 from dataclasses import dataclass, replace
 from typing import Any
@@ -21,6 +21,8 @@ class Mixture:
     expert_inner: int
     inner: int = 0  # of the shared expert
     groups: tuple[int, int] | None = None  # the best so many of so many, by sigmoid scores
+    by_best: bool = False  # or else by each group's best softmax score
+    gated: bool = False  # the shared expert has a gate
 
     @property
     def fits_one_kernel(self) -> bool:
@@ -34,17 +36,21 @@ class Mixture:
             "inner": step.share(self.inner, "the shared expert's width"),
             "2*expert_inner": 2 * self.expert_inner,
             "q_width": q_width,
+            "1": 1,
         }
         top_groups, groups = self.groups or (1, 1)
         optional = ["gate_weight", "up_weight", "down_weight"] if self.inner else []
+        optional += ["shared_gate_weight"] if self.gated else []
+        is_sigmoid = self.groups is not None and not self.by_best
         contract = MOE_BLOCK if step.tp > 1 else OUTPUT_MOE
         call = step.call(
             contract,
             sizes,
-            [*optional, "choice_bias"] if self.groups else optional,
+            [*optional, "choice_bias"] if is_sigmoid else optional,
             top_experts=self.top_experts,
-            scoring="sigmoid" if self.groups else "softmax",
+            scoring="sigmoid" if is_sigmoid else "softmax",
             normalize=True,
+            ranked_by=1 if self.by_best else 2,
             groups=groups,
             top_groups=top_groups,
         )
@@ -54,10 +60,11 @@ class Mixture:
         stage_bytes.setdefault("output", bytes_of(call, "o"))
         stage_bytes["router"] = bytes_of(call, "router")
         stage_bytes["experts"] = routed + bytes_of(call, "gate", "up", "down")
+        worst = f"Routing is at its worst: the step reads {read} of the {held} experts held."
         return front._replace(
             kernels=[*front.kernels, kernel_for(contract, call)],
             stage_bytes=stage_bytes,
-            notes=(f"Routing is at its worst: the step reads {read} of the {held} experts held.",),
+            notes=(*front.notes, worst),
         )
 
 
@@ -85,9 +92,17 @@ PRESETS = {
 }
 
 
+def mixture_of(config: Any) -> Mixture:
+    sizes = config.num_experts_per_tok, config.moe_intermediate_size
+    if not hasattr(config, "n_shared_experts"):  # Qwen's
+        inner = getattr(config, "shared_expert_intermediate_size", 0)
+        return Mixture(config.hidden_size, config.num_experts, *sizes, inner, gated=bool(inner))
+    inner, is_v2 = sizes[1] * config.n_shared_experts, config.model_type == "deepseek_v2"
+    groups = config.topk_group or 1, config.n_group or 1
+    found = Mixture(config.hidden_size, config.n_routed_experts, *sizes, inner, groups, is_v2)
+    return replace(found, groups=None) if is_v2 and config.topk_method == "greedy" else found
+
+
 def from_config(config: Any) -> Moe:
     """Where only some layers have experts, this is one of those."""
-    layer = gqa.from_config(config)
-    attention = replace(layer, optional=("q_norm", "k_norm", *layer.optional))
-    sizes = config.num_experts, config.num_experts_per_tok, config.moe_intermediate_size
-    return Moe(attention, Mixture(config.hidden_size, *sizes))
+    return Moe(gqa.from_config(config), mixture_of(config))
