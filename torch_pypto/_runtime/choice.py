@@ -84,10 +84,6 @@ def fall_back(
 _LACKING = {
     #
     "triton",
-    #
-    "ascend",
-    "ascend-cann",
-    "sim",
 }
 
 

@@ -46,6 +46,7 @@ class KernelSpec:
     cube_cores: int  # of the chip, which has twice as many vector cores
     eps: float
     residual: bool
+    zero_centered: bool
 
     @property
     def chunked(self) -> bool:

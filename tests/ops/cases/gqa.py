@@ -67,6 +67,7 @@ DECLINED = {
     "ascend-cann": {
         "*-masked_by_head": "CANN's attention takes pages that",
         "prefill_layer-window": "CANN's attention takes a multiple of 128",
+        "*_layer-gated": "CANN's attention has no output gate",
         "attention_*": "CANN's attention",
     }
 }

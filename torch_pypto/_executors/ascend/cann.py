@@ -31,6 +31,8 @@ def declines(contract: Contract, call: Operands) -> str | None:
         return why
     if contract not in _ATTENDING:
         return f"CANN's attention serves {', '.join(each.name for each in _ATTENDING)} only"
+    if call.q_gated:
+        return "CANN's attention has no output gate"
     sizes = check(contract, call)
     return fused_attention.declines(call, sizes["tokens"], sizes["heads"])
 

@@ -154,6 +154,7 @@ class Lowering:
             cube_cores=self._cube_cores,
             eps=call.eps,
             residual=call.residual,
+            zero_centered=call.zero_centered,
         )
         return family.spec(self._contract, call, self._sizes, common)
 

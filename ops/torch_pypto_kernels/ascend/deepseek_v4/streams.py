@@ -6,9 +6,9 @@
 import pypto
 from pypto import DT_FP32, Tensor
 
-from ..moe.routing import sigmoid, softmax
+from ..moe.routing import softmax
 from ..pieces import tiles
-from ..pieces.rowwise import normed_input, round_like, total, widen
+from ..pieces.rowwise import normed_input, round_like, sigmoid, total, widen
 from ..pieces.tensors import Rows, Tensors, chunks, columns_of
 from . import stream_tiles
 from .spec import V4Spec

@@ -2,6 +2,7 @@
 
 A prefill has `t.query_tiles`, int32 [tiles, 5]: the sequence, first token, number of tokens, and
 least and greatest length. `t.positions` is then fp32 [1, context] and counts from 0.
+`t.gate_logits`, where the queries have gates, is laid out as the result is.
 """
 
 import math
@@ -13,7 +14,7 @@ from pypto import DT_FP32, Tensor
 
 from ..pieces import tiles
 from ..pieces.cache import KvChunk, Pages, kv_chunks, visible
-from ..pieces.rowwise import round_like
+from ..pieces.rowwise import round_like, widen
 from ..pieces.softmax import Queries, Softmax
 from ..pieces.tensors import Scalar, Tensors, after_earlier_work, chunks, in_turn, least
 from ..spec import CONTEXT_TILE, QUERY_TILE
@@ -61,7 +62,9 @@ def _spread(spec: GqaSpec, query: Tensor, spread: Tensor) -> Tensor:
         by_head = pypto.reshape(query, [tokens, spec.heads, width], inplace=True)
     for rows in chunks(tokens, spec.rows, "spread"):
         pypto.set_semantic_label("attention")
-        pypto.set_vec_tile_shapes(min(rows.size, 16), group, (bundle - 1) * width)
+        pypto.set_vec_tile_shapes(
+            min(rows.size, 16 if group * width <= 2048 else 8), group, (bundle - 1) * width
+        )
         for kv_head in range(spec.kv_heads):
             corner, own = [rows.first, kv_head * group], kv_head % bundle * width
             q = pypto.view(by_head, [rows.size, group, width], [*corner, 0])
@@ -75,12 +78,22 @@ def _spread(spec: GqaSpec, query: Tensor, spread: Tensor) -> Tensor:
     return flat
 
 
-def _store_own_columns(x: Tensor, spec: GqaSpec, first: Scalar, attended: Tensor) -> None:
+def _store(t: Tensors, x: Tensor, rows: Queries, column: Scalar, attended: Tensor) -> None:
+    """x: [rows, head_dim]"""
+    if t.gate_logits is not None:
+        logits = widen(rows.of(t.gate_logits, column, x.shape[1], x.shape[1]))
+        x = x / (pypto.exp(logits * -1.0) + 1.0)
+    pypto.assemble(round_like(x, attended), [rows.first, column], attended)
+
+
+def _store_own_columns(
+    t: Tensors, spec: GqaSpec, x: Tensor, first: Scalar, attended: Tensor
+) -> None:
     """Of each row of x: [rows, bundle * head_dim], stores the part under its own KV head."""
     group, width = spec.heads // spec.kv_heads, spec.head_dim
     for head in range(x.shape[1] // width):
         own = pypto.view(x, [group, width], [head * group, head * width])
-        pypto.assemble(round_like(own, attended), [first + head * group, 0], attended)
+        _store(t, own, Queries(first + head * group, group, group), 0, attended)
 
 
 def _absorb_chunk(
@@ -129,7 +142,7 @@ def _attend_one_token(t: Tensors, spec: GqaSpec, query: Tensor, attended: Tensor
                 q = pypto.view(query, [rows, query.shape[1]], corner)
                 _absorb_chunk(t, spec, Bundle(index * bundle, q, softmax), token, chunk, first)
                 if last:
-                    _store_own_columns(softmax.result(), spec, corner[0], attended)
+                    _store_own_columns(t, spec, softmax.result(), corner[0], attended)
         corner = [token * spec.heads, 0]
         _zeros_unless(stop, Queries(0, spec.heads, spec.heads), spec.head_dim, corner, attended)
 
@@ -174,7 +187,7 @@ def _attend_in_tiles(
             scores = _scaled(t, spec, pypto.matmul(q, keys, DT_FP32, b_trans=True), rows, chunk)
             softmax.absorb(_hide_unseen(t, spec, scores, rows, chunk), partial(_mix, values), first)
             if pypto.cond(pypto.is_loop_end(chunk.turn)):
-                pypto.assemble(round_like(softmax.result(), attended), corner, attended)
+                _store(t, softmax.result(), rows, head * width, attended)
         _zeros_unless(stop + 1 - least(rows.live, 1), rows, width, corner, attended)
 
 

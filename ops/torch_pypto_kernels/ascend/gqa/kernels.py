@@ -1,6 +1,6 @@
 """The kernels of a decoder layer, of its parts and of the LM head.
 
-`t.cos` and `t.sin` are [tokens, 1, head_dim].
+`t.cos` and `t.sin` are [tokens, 1, rope_dim].
 """
 
 from collections.abc import Callable
@@ -13,7 +13,8 @@ from ..pieces import cache, tiles
 from ..pieces.projections import Input, project
 from ..pieces.rowwise import (
     as_rows_of,
-    normed_input,
+    model_norm,
+    normed_heads,
     rotate,
     round_like,
     split_heads,
@@ -26,7 +27,7 @@ from .attention import attend
 from .spec import GqaSpec
 
 
-def _in_steps(spec: GqaSpec) -> bool:
+def in_steps(spec: KernelSpec) -> bool:
     """Whether work on rows is kept apart from the products.
 
     Every task of a product reads all rows. With many, PyPTO takes minutes to compile those edges,
@@ -35,27 +36,47 @@ def _in_steps(spec: GqaSpec) -> bool:
     return spec.rows >= 64
 
 
+def _turned(t: Tensors, spec: GqaSpec, rows: Rows, x: Tensor, norm: Tensor | None) -> Tensor:
+    x = normed_heads(x, norm, spec.qk_eps, spec.zero_centered)
+    return rotate(x, rows.of(t.cos), rows.of(t.sin), spec.interleaved)
+
+
+def _store_heads(rows: Rows, x: Tensor, out: Tensor) -> None:
+    """x: [rows, heads, head_dim]"""
+    x = as_rows_of(x, out)
+    per_token = x.shape[0] // rows.size
+    pypto.set_vec_tile_shapes(per_token, out.shape[1])
+    rows.times(per_token).store(x, out)
+
+
+def _store_queries(t: Tensors, spec: GqaSpec, rows: Rows, q: Tensor, query: Tensor) -> None:
+    """And their gates, which follow each head's query in `q`."""
+    q = split_heads(q, q.shape[1] // spec.heads)
+    if spec.q_gated:
+        shape = [rows.size, spec.heads, spec.head_dim]
+        tiles.for_heads(spec.heads, spec.head_dim)
+        q, logits = (pypto.view(q, shape, [0, 0, first]) for first in (0, spec.head_dim))
+        _store_heads(rows, logits, t.gate_logits)
+    _store_heads(rows, _turned(t, spec, rows, q, t.q_norm), query)
+
+
 def _qkv_rope_cache(t: Tensors, spec: GqaSpec, query: Tensor) -> None:
     """query: [tokens, heads * head_dim], or [tokens * heads, head_dim]"""
-    per_token, apart = t.q.outputs // query.shape[1], _in_steps(spec)
+    apart = in_steps(spec)
     for rows in chunks(t.hidden.shape[0], spec.rows, "qkv"):
         for _ in step("attn_norm", "qkv", apart):
-            normed = normed_input(rows.of(t.hidden), t.attn_norm, spec.eps, t.attn_norm_bias)
+            normed = model_norm(spec, rows.of(t.hidden), t.attn_norm, t.attn_norm_bias)
             x = Input.of(normed, t.q, t.k, t.v)
             del normed
         for _ in step("q_k_v", "qkv", apart):
             q, k, v = project(x, t.q, t.k, t.v, by_row=not apart)
         for _ in step("rotate", "qkv", apart):
-            rope = rows.of(t.cos), rows.of(t.sin), spec.interleaved
-            q = rotate(split_heads(q, spec.head_dim, t.q_norm, spec.qk_eps), *rope)
-            q = as_rows_of(q, query)
-            pypto.set_vec_tile_shapes(per_token, query.shape[1])
-            rows.times(per_token).store(q, query)
-            k = rotate(split_heads(k, spec.head_dim, t.k_norm, spec.qk_eps), *rope)
+            _store_queries(t, spec, rows, q, query)
+            k = _turned(t, spec, rows, split_heads(k, spec.head_dim), t.k_norm)
             cache.write(t.key_cache, rows.of(t.slots), k)
             tiles.for_whole_rows(v.shape[1])
             cache.write(t.value_cache, rows.of(t.slots), v)
-            del q, k, v, rope  # PyPTO writes to memory whatever outlives the turn
+            del q, k, v  # PyPTO writes to memory whatever outlives the turn
 
 
 def _output_input(t: Tensors, rows: Rows, attended: Tensor) -> Input:
@@ -68,13 +89,17 @@ def _output_input(t: Tensors, rows: Rows, attended: Tensor) -> Input:
 
 
 def _mlp(
-    t: Tensors, spec: GqaSpec, rows: Rows, residual: Tensor | None, store: Callable[[Tensor], None]
+    t: Tensors,
+    spec: KernelSpec,
+    rows: Rows,
+    residual: Tensor | None,
+    store: Callable[[Tensor], None],
 ) -> None:
     """Of `residual`, or else of these rows of `t.hidden`. `store` takes the fp32 result."""
-    apart = _in_steps(spec)
+    apart = in_steps(spec)
     for _ in step("mlp_norm", "gate_up", apart):
         x = rows.of(t.hidden) if residual is None else residual
-        x = normed_input(x, t.mlp_norm, spec.eps, t.mlp_norm_bias)
+        x = model_norm(spec, x, t.mlp_norm, t.mlp_norm_bias)
         x = Input.of(x, t.gate, t.up)
     for _ in step("gate_up", apart=apart):
         gated = swiglu(*project(x, t.gate, t.up))
@@ -84,9 +109,9 @@ def _mlp(
         store(*project(gated, t.down))
 
 
-def _output_mlp(t: Tensors, spec: GqaSpec, attended: Tensor) -> None:
+def finish_layer(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
     def run(rows: Rows) -> None:
-        apart = _in_steps(spec)
+        apart = in_steps(spec)
         for _ in step("output", apart=apart):
             x = _output_input(t, rows, attended)
             (mixed,) = project(x, t.o, by_row=not apart)
@@ -116,13 +141,13 @@ def _store_partial(t: Tensors, spec: KernelSpec, rows: Rows, y: Tensor) -> None:
 
 
 def partial_output(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
-    for rows in chunks(t.hidden.shape[0], spec.rows, "output", barrier=True):
+    for rows in chunks(t.out.shape[0], spec.rows, "output", barrier=True):
         pypto.set_semantic_label("output")
         _store_partial(t, spec, rows, *project(_output_input(t, rows, attended), t.o))
 
 
 def decode_layer(t: Tensors, spec: GqaSpec) -> None:
-    _output_mlp(t, spec, _attention(t, spec))
+    finish_layer(t, spec, _attention(t, spec))
 
 
 prefill_layer = decode_layer
@@ -137,7 +162,12 @@ def paged_attention(t: Tensors, spec: GqaSpec) -> None:
 
 
 def output_mlp(t: Tensors, spec: GqaSpec) -> None:
-    _output_mlp(t, spec, t.attended)
+    finish_layer(t, spec, t.attended)
+
+
+def attention_front(t: Tensors, spec: GqaSpec) -> None:
+    _qkv_rope_cache(t, spec, t.query)
+    attend(t, spec, t.query, t.out)
 
 
 def attention_block(t: Tensors, spec: GqaSpec) -> None:
@@ -156,7 +186,7 @@ def lm_head(t: Tensors, spec: GqaSpec) -> None:
         x = t.normed
         for rows in chunks(tokens, spec.rows, "norm"):
             pypto.set_semantic_label("lm_head")
-            normed = normed_input(rows.of(t.hidden), t.final_norm, spec.eps, t.final_norm_bias)
+            normed = model_norm(spec, rows.of(t.hidden), t.final_norm, t.final_norm_bias)
             rows.store(round_like(normed, x), x)
     wave = tiles.wave()
     waves, rest = divmod(vocab, wave)

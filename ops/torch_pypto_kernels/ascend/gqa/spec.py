@@ -7,7 +7,8 @@ from ..spec import AttentionSpec
 from ..temporaries import Temporary
 
 _LAYERS = ("decode_layer", "prefill_layer")
-_ATTEND_WITHIN = (*_LAYERS, "attention_block")  # their queries and attention's result are their own
+_PROJECTING = (*_LAYERS, "attention_block")  # attention's result is their own
+_ATTEND_WITHIN = (*_PROJECTING, "attention_front")  # and so are the queries
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -15,6 +16,7 @@ class GqaSpec(AttentionSpec):
     prefill: bool = False  # a sequence may have several tokens
     qk_eps: float = 0.0
     interleaved: bool = False
+    q_gated: bool = False
     has_final_norm: bool = False
 
     @property
@@ -31,7 +33,11 @@ class GqaSpec(AttentionSpec):
     def _temporaries(self) -> Iterator[Temporary]:
         if self.op in _ATTEND_WITHIN:
             shape = (1, self.heads * self.head_dim) if self.prefill else (self.heads, self.head_dim)
-            yield from (Temporary("query", shape), Temporary("attended", shape))
+            yield Temporary("query", shape)
+            if self.op in _PROJECTING:
+                yield Temporary("attended", shape)
+            if self.q_gated:
+                yield Temporary("gate_logits", shape)
         if self.op in (*_ATTEND_WITHIN, "paged_attention") and not self.prefill and self.bundle > 1:
             yield Temporary("spread", (1, self.heads, self.bundle * self.head_dim))
         if self.has_final_norm:

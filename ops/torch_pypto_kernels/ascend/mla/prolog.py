@@ -12,7 +12,7 @@ from pypto import DT_INT32, Tensor
 
 from ..pieces import cache, tiles
 from ..pieces.projections import Input, Weight, project, project_narrow
-from ..pieces.rowwise import normed_input, rotate, round_like, split_heads, widen
+from ..pieces.rowwise import normed_input, on_part, rotate, round_like, split_heads, widen
 from ..pieces.tensors import Rows, Tensors, after_earlier_work, chunks, step
 from . import row_tiles
 from .indexer import Index
@@ -25,20 +25,6 @@ def _layer_norm(x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
     x = x - pypto.sum(x, dim=-1, keepdim=True) * share
     variance = pypto.sum(x * x, dim=-1, keepdim=True) * share
     return x / pypto.sqrt(variance + eps) * widen(weight) + widen(bias)
-
-
-def _on_part(x: Tensor, start: int, size: int, change: Callable[[Tensor], Tensor]) -> Tensor:
-    """x: [rows, heads, width], with `size` elements of each head from `start` changed."""
-    rows, heads, width = x.shape
-    if size == width:
-        return change(x)
-    before, part, after = (
-        [pypto.view(x, [rows, heads, count], [0, 0, first])] if count else []
-        for first, count in ((0, start), (start, size), (start + size, width - start - size))
-    )
-    parts = [*before, change(*part), *after]
-    tiles.for_heads(heads, width)
-    return pypto.concat(parts, 2)
 
 
 def _evens_first(width: int) -> Tensor:
@@ -82,7 +68,7 @@ def _write_latent(t: Tensors, spec: MlaSpec, rows: Rows, kv: Tensor, order: Tens
     rank, rope_dim = t.latent_cache.shape[1], t.rope_cache.shape[1]
     latent = pypto.view(kv, [rows.size, rank], [0, 0])
     cache.write(t.latent_cache, rows.of(t.slots), normed_input(latent, t.kv_norm, spec.qk_eps))
-    key = split_heads(pypto.view(kv, [rows.size, rope_dim], [0, rank]), rope_dim, None, 0.0)
+    key = split_heads(pypto.view(kv, [rows.size, rope_dim], [0, rank]), rope_dim)
     cache.write(t.rope_cache, rows.of(t.slots), _rope(t, spec, rows, order, key))
 
 
@@ -90,8 +76,8 @@ def _write_index(t: Tensors, spec: MlaSpec, rows: Rows, key: Tensor, order: Tens
     width = key.shape[1]
     tiles.for_whole_rows(width)
     gain = pypto.view(t.index_norm, [1, width], [after_earlier_work(t), 0])
-    key = split_heads(_layer_norm(key, gain, t.index_norm_bias, spec.index_eps), width, None, 0.0)
-    key = _on_part(key, 0, t.cos.shape[2], partial(_rope, t, spec, rows, order))
+    key = split_heads(_layer_norm(key, gain, t.index_norm_bias, spec.index_eps), width)
+    key = on_part(key, 0, t.cos.shape[2], partial(_rope, t, spec, rows, order))
     cache.write(t.index_cache, rows.of(t.slots if t.index_slots is None else t.index_slots), key)
 
 
@@ -100,7 +86,7 @@ def _store_rotated(
 ) -> None:
     """x: [rows, heads * width] -> out: [tokens, heads, width]. Each part is a task of its own."""
     _, heads, width = out.shape
-    x = split_heads(x, width, None, 0.0)
+    x = split_heads(x, width)
     for columns in filter(None, (range(turning.start), turning, range(turning.stop, width))):
         part = pypto.view(x, [rows.size, heads, len(columns)], [0, 0, columns.start])
         if columns is turning:

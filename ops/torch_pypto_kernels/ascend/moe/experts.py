@@ -15,7 +15,7 @@ from pypto import DT_FP32, DT_INT32, Tensor
 
 from ..pieces import tiles
 from ..pieces.projections import Input, Weight, apply, project, project_narrow
-from ..pieces.rowwise import swiglu
+from ..pieces.rowwise import sigmoid, swiglu
 from ..pieces.tensors import Rows, Scalar, Tensors, chunks, least, side_by_side
 from ..spec import KernelSpec
 from .routing import distinct, route
@@ -91,6 +91,10 @@ def with_shared(t: Tensors, routing: Routing, normed: Tensor, residual: Tensor |
     tiles.for_whole_rows(normed.shape[1])
     gate, up = project(normed, t.gate, t.up)
     (y,) = project(_clamped_swiglu(gate, up, routing.swiglu_limit), t.down)
+    if t.shared_gate is not None:
+        logits = project_narrow(normed, t.shared_gate)
+        tiles.for_whole_rows(y.shape[1])
+        y = y * sigmoid(logits)
     if y.shape[0] == 1:  # no barrier follows, so its tiles must be even
         tiles.for_whole_rows(y.shape[1])
         return y + (0.0 if residual is None else residual)

@@ -5,14 +5,14 @@ from pypto import Tensor
 
 from ..pieces import tiles
 from ..pieces.projections import project
-from ..pieces.rowwise import normed_input, round_like, widen
+from ..pieces.rowwise import model_norm, round_like, widen
 from ..pieces.tensors import Rows, Tensors
 from .experts import mixture
 from .spec import MoeSpec
 
 
 def _normed(t: Tensors, spec: MoeSpec, x: Tensor) -> Tensor:
-    return normed_input(x, t.mlp_norm, spec.eps, t.mlp_norm_bias)
+    return model_norm(spec, x, t.mlp_norm, t.mlp_norm_bias)
 
 
 def output_moe(t: Tensors, spec: MoeSpec) -> None:

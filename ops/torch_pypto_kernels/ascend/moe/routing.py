@@ -6,7 +6,7 @@ import pypto
 from pypto import DT_FP32, DT_INT32, Tensor
 
 from ..pieces import tiles
-from ..pieces.rowwise import widen
+from ..pieces.rowwise import sigmoid, softplus, widen
 from .spec import Routing
 
 _KEPT, _PICKED = 2.0, 3.0  # where `_marks` starts
@@ -22,16 +22,8 @@ def softmax(x: Tensor) -> Tensor:
     return weights / pypto.sum(weights, dim=-1, keepdim=True)
 
 
-def sigmoid(x: Tensor) -> Tensor:
-    # The reciprocal instruction is an approximation.
-    return pypto.full(x.shape, 1.0, DT_FP32) / (pypto.exp(x * -1.0) + 1.0)
-
-
 def _sqrt_softplus(x: Tensor) -> Tensor:
-    small = pypto.exp(pypto.abs(x) * -1.0)
-    # 1 + small loses a tiny `small`, and there the series' bounds take over.
-    log = pypto.maximum(pypto.minimum(pypto.log(small + 1.0), small), small - small * small * 0.5)
-    return pypto.sqrt(pypto.maximum(x, 0.0) + log)
+    return pypto.sqrt(softplus(x))
 
 
 _SCORINGS = {"softmax": softmax, "sigmoid": sigmoid, "sqrt_softplus": _sqrt_softplus}

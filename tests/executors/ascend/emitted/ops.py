@@ -13,6 +13,7 @@ from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, 
 from tests.executors.ascend.kernels import test_hyper, test_int8, test_latent, test_tiles
 from tests.helpers.calls import UNSPLIT, sample
 from tests.ops.cases.deepseek_v4 import COMPRESSED, HEAVY
+from tests.ops.cases.gqa import GATED
 from tests.ops.cases.moe import MIXTURES
 from torch_pypto._ops.families import CONTRACTS, deepseek_v4, gqa, mla, moe
 from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
@@ -85,7 +86,27 @@ ROUTING = {
     )
     for count, tokens in ((128, 16), (256, 16), (2048, 2))
 }
+GATES = {
+    **{
+        f"gated attention, {tokens} tokens": (contract, replace(GATED, **layout))
+        for contract, tokens, layout in (
+            (gqa.DECODE_LAYER, 1, {"contexts": (131,)}),
+            (gqa.ATTENTION_FRONT, 3, {"interleaved": True}),
+            (gqa.DECODE_LAYER, 129, {"contexts": batch(129)}),
+            (gqa.ATTENTION_FRONT, 9, prompt(9)),
+            (gqa.PREFILL_LAYER, 140, prompt(140)),
+        )
+    },
+    **{
+        f"a shared expert's gate, {tokens} tokens": (
+            moe.OUTPUT_MOE,
+            sample(FEW_EXPERTS, contexts=batch(tokens), shared_gate=True, zero_centered=True),
+        )
+        for tokens in (1, 17)
+    },
+}
 TILES = {
+    **GATES,
     **{name: (gqa.PAGED_ATTENTION, each) for name, each in test_tiles.ATTENTION.items()},
     **{f"int8: {name}": case for name, case in test_int8.CASES.items() if name not in CONTRACTS},
     **test_latent.CASES,

@@ -8,6 +8,7 @@ from torch_pypto_kernels.ascend.spec import CONTEXT_TILE, MOST_ELEMENTS, QUERY_T
 from ...._ops.contract import Contract, Sizes
 from ...._ops.families.gqa import (
     ATTENTION_BLOCK,
+    ATTENTION_FRONT,
     DECODE_LAYER,
     PAGED_ATTENTION,
     PREFILL_LAYER,
@@ -30,10 +31,10 @@ DYNAMIC_AXES = {
     "positions": {1},
 }
 
-_WRITING = (DECODE_LAYER, PREFILL_LAYER, ATTENTION_BLOCK, QKV_ROPE_CACHE)
-_ATTENDING = (DECODE_LAYER, PREFILL_LAYER, ATTENTION_BLOCK, PAGED_ATTENTION)
+_WRITING = (DECODE_LAYER, PREFILL_LAYER, ATTENTION_BLOCK, ATTENTION_FRONT, QKV_ROPE_CACHE)
+_ATTENDING = (DECODE_LAYER, PREFILL_LAYER, ATTENTION_BLOCK, ATTENTION_FRONT, PAGED_ATTENTION)
 _PAGED = {*_WRITING, *_ATTENDING}
-_HEAD_DIMS = (64, 128)
+_HEAD_DIMS = (64, 128, 256)
 _MOST_HEADS = 128
 
 
@@ -46,8 +47,13 @@ def declines(contract: Contract, call: Operands) -> str | None:
         return None
     keys, values = call.key_cache, call.value_cache
     if (head_dim := keys.shape[3]) not in _HEAD_DIMS:
-        return f"head_dim is {head_dim}, and the PyPTO kernels take 64 and 128"
-    heads = call.query.shape[1] if contract is PAGED_ATTENTION else len(call.q.values) // head_dim
+        return f"head_dim is {head_dim}, and the PyPTO kernels take 64, 128 and 256"
+    if contract is PAGED_ATTENTION:
+        heads = call.query.shape[1]
+    elif (rope_dim := call.cos.shape[1]) % 16:
+        return f"cos is {rope_dim} wide, which is not a multiple of 16"
+    else:
+        heads = len(call.q.values) // head_dim // (1 + call.q_gated)
     if heads > _MOST_HEADS:
         return f"there are {heads} heads, and the PyPTO kernels take {_MOST_HEADS}"
     order = (0, 2, 1, 3) if _is_head_major(keys) else (0, 1, 2, 3)
@@ -113,7 +119,7 @@ def layer_tensors(contract: Contract, call: Operands, tensors: Parameters) -> Pa
     # Queries and attention's result have a row for each head, or in a prefill for each token.
     out = tensors["out"]
     row = head_dim if call.query_starts is None else out[0].numel()
-    if contract in (QKV_ROPE_CACHE, PAGED_ATTENTION):
+    if contract in (QKV_ROPE_CACHE, PAGED_ATTENTION, ATTENTION_FRONT):
         found["out"] = out.view(-1, row)
     if contract is PAGED_ATTENTION:
         found["query"] = tensors["query"].reshape(-1, row)
@@ -136,4 +142,5 @@ def spec(contract: Contract, call: Operands, sizes: Sizes, common: KernelSpec) -
         prefill=call.query_starts is not None,
         qk_eps=call.head_eps(),
         interleaved=call.interleaved,
+        q_gated=call.q_gated,
     )
