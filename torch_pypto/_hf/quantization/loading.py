@@ -1,12 +1,14 @@
 """`from_pretrained`"""
 
 import os
+import warnings
 from pathlib import Path
 from typing import Any
 
 from huggingface_hub import snapshot_download
 from safetensors import SafetensorError
 from transformers import AutoConfig, AutoModelForCausalLM, GenerationConfig, PretrainedConfig
+from transformers.utils import logging
 from transformers.utils.hub import cached_file
 
 from ..._runtime.choice import check_name
@@ -77,7 +79,26 @@ def _load_quantized(name: str, checkpoint: Checkpoint, arguments: dict[str, Any]
     return model
 
 
-def _load_plain(name: str, folder: Path | None, arguments: dict[str, Any]) -> Any:
+def _load_whole(kind: Any, name: str, arguments: dict[str, Any]) -> Any:
+    """transformers would log a table, and leave what is missing random."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        model, report = kind.from_pretrained(
+            name, output_loading_info=True, ignore_mismatched_sizes=True, **arguments
+        )
+    finally:
+        logging.set_verbosity(verbosity)
+    if missing := report["missing_keys"]:
+        raise ValueError(f"the checkpoint {name} has no {min(missing)}")
+    if wrong := [x if isinstance(x, str) else x[0] for x in report["mismatched_keys"]]:
+        raise ValueError(f"{min(wrong)} of {name} has another shape than config.json gives it")
+    if extra := report["unexpected_keys"]:
+        warnings.warn(f"{name} has tensors that are left out, such as {min(extra)}", stacklevel=2)
+    return model
+
+
+def _load_plain(name: str, folder: Path | None, arguments: dict[str, Any], whole: bool) -> Any:
     def check() -> None:
         if folder and arguments.get("variant") is None and shards(folder, "model"):
             check_no_codes(list_tensors(folder, "model"))
@@ -91,14 +112,14 @@ def _load_plain(name: str, folder: Path | None, arguments: dict[str, Any]) -> An
             hub = Source(name, arguments).hub | {"subfolder": arguments.get("subfolder") or ""}
             config = AutoConfig.from_pretrained(name, trust_remote_code=trust, **hub)
         kind = auto_class(config)
-    model = kind.from_pretrained(name, **arguments)
+    model = _load_whole(kind, name, arguments) if whole else kind.from_pretrained(name, **arguments)
     if not is_local:  # only now are the files here
         check()
     return model
 
 
-def load(name_or_folder: str | os.PathLike[str], **arguments: Any) -> Any:
-    """`from_pretrained` without the patch."""
+def load(name_or_folder: str | os.PathLike[str], *, whole: bool = False, **arguments: Any) -> Any:
+    """`from_pretrained` without the patch. With `whole`, no weight may be left random."""
     name = os.fspath(name_or_folder)
     dtype = arguments.pop("torch_dtype", "auto")
     arguments = {"dtype": dtype, "use_safetensors": True, "trust_remote_code": False} | arguments
@@ -110,7 +131,7 @@ def load(name_or_folder: str | os.PathLike[str], **arguments: Any) -> Any:
     try:
         if checkpoint := source.open():
             return _load_quantized(name, checkpoint, arguments)
-        return _load_plain(name, config and config.parent, arguments)
+        return _load_plain(name, config and config.parent, arguments, whole)
     except KeyError as error:
         if not config or error.args != (read_json(config).get("hidden_act"),):
             raise

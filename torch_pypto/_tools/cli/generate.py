@@ -78,12 +78,12 @@ def _fuse(model: Any, inputs: dict[str, Any], options: argparse.Namespace) -> di
 def run(options: argparse.Namespace) -> int:
     sampling, stops = replying.sampling(options) or {"do_sample": False}, replying.stops(options)
     prompt = ranks.from_first(lambda: _prompt(options.prompt))
-    model, tokenizer = loading.load_model(options), loading.load_tokenizer(options)
+    tokenizer, model = loading.load_tokenizer(options), loading.load_model(options)
     tokens = _encode(tokenizer, prompt, options)
     if not options.raw:
         loading.end_with_the_turn(model, tokenizer)
     if not tokens:
-        raise ValueError(f"the prompt became no tokens: does {options.model} have a tokenizer?")
+        raise ValueError(f"the tokenizer of {options.model} makes no tokens of the prompt")
     if (needed := len(tokens) + options.max_new_tokens) > (limit := loading.positions(model)):
         raise ValueError(
             f"the prompt and --max-new-tokens need {needed:,} positions, "

@@ -1,9 +1,11 @@
 """The arguments that name a model, and loading it."""
 
 import argparse
+import re
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, nullcontext
+from functools import partial
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -69,7 +71,12 @@ def has_npu() -> bool:
 
 def device_for(options: argparse.Namespace) -> torch.device:
     if options.device:
-        return torch.device(options.device)
+        try:
+            return torch.empty(0, device=options.device).device
+        except (AssertionError, ImportError, RuntimeError) as error:
+            raise ValueError(
+                f"torch has no device {options.device!r} here: see `torch-pypto doctor`"
+            ) from error
     if options.executor in ("auto", "ascend", "ascend-cann", "triton") and has_npu():
         return torch.device("npu")
     wants_gpu = options.executor in ("auto", "triton") and torch.cuda.is_available()
@@ -96,26 +103,74 @@ def import_transformers(name: str) -> Any:
     return transformers
 
 
+@contextmanager
+def _loading(what: str) -> Iterator[None]:
+    """A damaged file can fail anywhere in transformers, with an error that names no file."""
+    try:
+        yield
+    except (ArithmeticError, AssertionError, AttributeError, LookupError, TypeError) as error:
+        raise ValueError(f"cannot load {what}: {type(error).__name__}: {error}") from error
+
+
+def check_config(name: str, trusts_code: bool | None = None) -> None:
+    """Says in a line, and in the command's terms, what transformers would say in a page.
+
+    `trusts_code` is None for a command that never runs a checkpoint's code.
+    """
+    transformers = import_transformers(name)
+    from ..._hf.quantization.loading import Source
+    from ..._hf.quantization.readers.files import read_json
+
+    if not Path(name).is_dir() and not re.fullmatch(r"([\w.-]+/)?[\w.-]+", name):
+        raise FileNotFoundError(f"{name} is neither a folder nor a name on the Hugging Face Hub")
+    if (path := Source(name, {}).find("config.json")) is None:
+        if Path(name).is_dir() and not Path(name, "adapter_config.json").exists():
+            raise FileNotFoundError(f"{name} has no config.json: give the folder of a checkpoint")
+        return
+    config = read_json(path)
+    if not isinstance(kind := config.get("model_type"), str) or (
+        trusts_code and "auto_map" in config
+    ):
+        return
+    if kind not in transformers.CONFIG_MAPPING:
+        way_out = "it may need a later one"
+        if "auto_map" in config and trusts_code is not None:
+            way_out = "--trust-remote-code runs the checkpoint's own code for it"
+        version = transformers.__version__
+        raise ValueError(f"{name} is a {kind!r}, which transformers {version} lacks: {way_out}")
+    if transformers.CONFIG_MAPPING[kind] not in transformers.MODEL_FOR_CAUSAL_LM_MAPPING and (
+        "text_config" not in config
+    ):
+        raise ValueError(f"{name} is a {kind!r}, which is not a causal language model")
+
+
 def load_model(options: argparse.Namespace) -> Any:
     transformers = import_transformers(options.model)
     from ..._hf.quantization.loading import load
 
+    check_config(options.model, options.trust_remote_code)
     prepare_executor(options.executor)
     trust = {"trust_remote_code": options.trust_remote_code}
-    if not torch.distributed.is_initialized():
-        return load(options.model, dtype=options.dtype, **trust).to(device_for(options))
-    if options.device:
-        raise ValueError("under torchrun each rank takes its own device, so leave out --device")
-    split = ranks.distributed_config(
-        transformers.AutoConfig.from_pretrained(options.model, **trust)
-    )
-    return load(options.model, dtype=options.dtype, distributed_config=split, **trust)
+    load_whole = partial(load, options.model, whole=True, dtype=options.dtype, **trust)
+    with _loading(options.model):
+        if not torch.distributed.is_initialized():
+            device = device_for(options)
+            return load_whole().to(device)
+        if options.device:
+            raise ValueError("under torchrun each rank takes its own device, so leave out --device")
+        config = transformers.AutoConfig.from_pretrained(options.model, **trust)
+        return load_whole(distributed_config=ranks.distributed_config(config))
 
 
 def load_tokenizer(options: argparse.Namespace) -> Any:
-    return import_transformers(options.model).AutoTokenizer.from_pretrained(
-        options.model, trust_remote_code=options.trust_remote_code
-    )
+    check_config(options.model, options.trust_remote_code)
+    with _loading(f"the tokenizer of {options.model}"):
+        tokenizer = import_transformers(options.model).AutoTokenizer.from_pretrained(
+            options.model, trust_remote_code=options.trust_remote_code
+        )
+    if len(tokenizer) <= len(tokenizer.all_special_ids):  # transformers makes one up
+        raise FileNotFoundError(f"{options.model} has no tokenizer: add its tokenizer.json")
+    return tokenizer
 
 
 def end_with_the_turn(model: Any, tokenizer: Any) -> None:

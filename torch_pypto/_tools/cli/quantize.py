@@ -56,6 +56,7 @@ def run(options: argparse.Namespace) -> int:
     from ..._hf.quantization.loading import Source
 
     writing.check_can_write()
+    loading.check_config(options.model, options.trust_remote_code)
     staging.check_is_free(options.folder)
     trust, tokenizer = {"trust_remote_code": options.trust_remote_code}, None
     if any(map(Source(options.model, {}).find, _TOKENIZER_FILES)):

@@ -5,6 +5,8 @@ import math
 from collections.abc import Callable
 from typing import Any
 
+from jinja2 import TemplateError
+
 from . import loading
 
 
@@ -87,6 +89,9 @@ def opening(options: argparse.Namespace) -> list[dict[str, Any]]:
 def encode(tokenizer: Any, messages: list[dict[str, Any]], options: argparse.Namespace) -> Any:
     # Qwen's templates read the first name, and DeepSeek's the second.
     switches = {"enable_thinking": False, "thinking": False} if options.no_think else {}
-    return tokenizer.apply_chat_template(
-        messages, add_generation_prompt=True, return_dict=True, **switches
-    )["input_ids"]
+    try:
+        return tokenizer.apply_chat_template(
+            messages, add_generation_prompt=True, return_dict=True, **switches
+        )["input_ids"]
+    except TemplateError as error:
+        raise ValueError(f"the chat template of {options.model} failed: {error}") from error

@@ -68,9 +68,10 @@ def _shape(name: str) -> Shape:
         return PRESETS[name.lower()]
     transformers = loading.import_transformers(name)
     try:
+        loading.check_config(name)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
-        raise OSError(f"{error}\nThe presets are {', '.join(PRESETS)}.") from None
+        raise OSError(f"{str(error).rstrip('.')}. The presets are {', '.join(PRESETS)}.") from None
     return shape_of(config)
 
 

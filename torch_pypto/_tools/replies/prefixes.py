@@ -31,7 +31,7 @@ def settled_tokens(
     """How many tokens of `prompt`, which is `encode(messages)`, the next turn's will start with."""
     try:
         return _common(prompt, encode([*messages, *_LATER_TURNS]))
-    except TemplateError:  # it wants another order of roles
+    except (TemplateError, ValueError):  # it wants another order of roles
         return 0
 
 
