@@ -5,6 +5,7 @@ from collections import Counter
 from typing import NamedTuple
 from unittest import mock
 
+import pytest
 import torch
 from transformers.distributed import DistributedConfig
 
@@ -62,6 +63,20 @@ def patched(folder, plan, executor, ids, mask, steps):
         model.model(ids[:, :1], cache=torch_pypto.PagedCache())
     collectives = sum(event.name.startswith("c10d::") for event in profile.events())
     return Outcome(logits, record.launches, collectives, layer_bytes(model), held)
+
+
+def after_loading_a_cache(folder, ids):
+    """The logits from its cache and from its own file, and what the other rank's file raises."""
+    model = torch_pypto.patch(load_shard(folder), strict=True)
+    cache, rank = torch_pypto.PagedCache(), torch.distributed.get_rank()
+    model(ids[:, :-1], cache=cache)
+    cache.save(folder / f"cache-{rank}")
+    torch.distributed.barrier()
+    own, other = (torch_pypto.PagedCache.load(folder / f"cache-{n}") for n in (rank, 1 - rank))
+    logits = [model(ids[:, -1:], cache=each).logits for each in (cache, own)]
+    with pytest.raises(ValueError) as raised:
+        model(ids[:, -1:], cache=other)
+    return *logits, str(raised.value)
 
 
 def unpatched(folder, ids, mask, steps):

@@ -1,6 +1,7 @@
 """Each rank loads its part of a quantised checkpoint."""
 
 import pytest
+import torch
 from safetensors.torch import load_file
 
 from tests.helpers import deepseek, gated_delta, models
@@ -107,3 +108,9 @@ def test_v4_as_it_is_published(is_compiled, ranks, tmp_path):
         launches = [each for each in launches if each[0] != "int8_linear" or not is_compiled]
         assert launches[-5:] == [(op, "cpu") for op in (*HYPER, "hyper_head", "lm_head")]
         assert_close_in_fp32(logits, models.forced_logits(oracle, IDS, MASK, 1))
+
+
+def test_each_rank_saves_and_loads_its_own_cache(ranks, tmp_path):
+    models.tiny().save_pretrained(tmp_path)
+    for expected, actual, error in ranks(sharded.after_loading_a_cache, tmp_path, IDS[:1]):
+        assert torch.equal(actual, expected) and "for rank 1" in error

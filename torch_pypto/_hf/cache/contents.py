@@ -7,6 +7,7 @@ done on a DynamicCache that is copied out of them. The next fused step puts that
 import copy
 from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any, Self
 
 from torch import Tensor
@@ -148,12 +149,38 @@ class Contents:
         with self._pool.lock:
             self._step = None  # that of a compiled graph which failed
             is_ready = self._dynamic is None and self._pool.layout == layout
+            if not is_ready and self.is_loaded:
+                self._take_to(layout)
+                is_ready = self._dynamic is None
             if not is_ready and not self._move_to_pages(layout):
                 return None
             self._pool.layout = layout  # which is equal, and now quick to compare
             placed = self._sequences.place(batch, tokens, new, self._undoable or 0)
             self._step = Reservation(self._sequences, placed)
             return self._step
+
+    @property
+    def is_loaded(self) -> bool:
+        """Whether it holds a file's tokens, which may be another model's."""
+        return self._sequences.origin is not None
+
+    def of_another_model(self, its: object, wanted: object) -> ValueError:
+        return ValueError(
+            f"{self._sequences.origin} was saved for another model: {its}, and this one's {wanted}"
+        )
+
+    def check_layer_count(self, count: int) -> None:
+        if self.is_loaded and count != len(self):
+            raise self.of_another_model(f"its cache has {len(self)} layers", f"has {count}")
+
+    def _take_to(self, layout: Layout) -> None:
+        """Puts loaded pages where the model is. Raises unless they have its shapes."""
+        self.check_layer_count(len(layout))
+        for index, (held, wanted) in enumerate(zip(self._pool.layout, layout, strict=True)):
+            like = replace(held, device=wanted.device)
+            if like not in (wanted, conversion.unnamed(wanted)):
+                raise self.of_another_model(f"its layer {index} keeps {held}", f"keeps {wanted}")
+        self._pool.move(layout)
 
     def is_writing(self, step: Reservation) -> bool:
         return self._step is step

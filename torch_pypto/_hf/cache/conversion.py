@@ -175,7 +175,8 @@ def _layout_of(layer: Any) -> LayerLayout | None:
 def unnamed(layout: LayerLayout) -> LayerLayout:
     """What transformers' layer shows of it."""
     specs = tuple(spec._replace(name="", heads=spec.heads or 1) for spec in layout.specs)
-    return replace(layout, specs=specs, states=tuple(x._replace(name="") for x in layout.states))
+    states = tuple(spec._replace(name="") for spec in layout.states)
+    return replace(layout, specs=specs, states=states, rank=0)
 
 
 def layout_of(layers: list[Any], preferred: Layout) -> Layout | None:

@@ -31,7 +31,8 @@ class StateSpec(NamedTuple):
 class LayerLayout:
     """`window` is set where the layer keeps no more than that of its keys.
 
-    A recurrent layer has `states` in place of `specs`.
+    A recurrent layer has `states` in place of `specs`. `rank` says whose heads it keeps, where
+    those are split.
     """
 
     specs: tuple[CacheSpec, ...]
@@ -39,6 +40,16 @@ class LayerLayout:
     device: torch.device
     window: int = 0
     states: tuple[StateSpec, ...] = ()
+    rank: int = 0
+
+    def __str__(self) -> str:
+        parts = [
+            f"{x.heads or 1} x {x.width}" + f" per {x.rate}" * (x.rate > 1) for x in self.specs
+        ]
+        parts += [f"a state of {' x '.join(map(str, x.shape))}" for x in self.states]
+        window, rank = f", in a window of {self.window}", f", for rank {self.rank}"
+        ending = window * bool(self.window) + rank * bool(self.rank)
+        return f"{' and '.join(parts)} in {self.dtype}{ending}"
 
     @property
     def paged(self) -> list[CacheSpec]:

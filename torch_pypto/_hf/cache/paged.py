@@ -1,18 +1,26 @@
 """PagedCache: a transformers Cache in the layout that the fused ops read."""
 
+import os
 from collections.abc import Iterator
-from typing import Any
+from pathlib import Path
+from typing import Any, Self
 
 import torch
 from torch import Tensor
 from transformers import Cache
 
 from .. import compat
-from . import recurrent
+from . import files, recurrent
 from .contents import Contents
 from .layers import LayerView, LayerViews, refuse
 from .pool import PagePool
 from .sequences import Sequences
+
+
+def _check_sizes(**sizes: object) -> None:
+    for name, value in sizes.items():
+        if not isinstance(value, int) or value < 1:
+            raise ValueError(f"{name} must be a positive integer and is {value!r}")
 
 
 class PagedCache(Contents, Cache):
@@ -27,13 +35,41 @@ class PagedCache(Contents, Cache):
     max_cache_len = -1  # PEFT asks any cache that is not a DynamicCache
 
     def __init__(self, *, page_size: int = 128, max_pages: int | None = None) -> None:
-        for name, value in (
-            ("page_size", page_size),
-            ("max_pages", 1 if max_pages is None else max_pages),
-        ):
-            if not isinstance(value, int) or value < 1:
-                raise ValueError(f"{name} must be a positive integer and is {value!r}")
+        _check_sizes(page_size=page_size, max_pages=1 if max_pages is None else max_pages)
         self.__setstate__((Sequences(PagePool(page_size, max_pages)), None, None))
+
+    def save(self, file: str | os.PathLike[str]) -> None:
+        """Writes this cache's tokens as safetensors. The file is replaced whole, or not at all."""
+        with self._pool.lock:
+            sequences, dynamic, _ = self._state()
+            if dynamic is not None and any(map(self.get_seq_length, range(len(self)))):
+                raise ValueError(
+                    "only what pages can hold is saved, and this cache has left them: its layers "
+                    "differ in length, it is beyond max_pages, or a step that needs pages was not "
+                    "fused. Use torch.save"
+                )
+            files.write(sequences, Path(file))
+
+    @classmethod
+    def load(
+        cls,
+        file: str | os.PathLike[str],
+        *,
+        page_size: int | None = None,
+        max_pages: int | None = None,
+        device: str | torch.device = "cpu",
+    ) -> Self:
+        """What `save` wrote, by default in pages of the same size.
+
+        Its first fused step moves it to the model's devices, or raises if the model has other
+        shapes.
+        """
+        sizes = {"page_size": page_size, "max_pages": max_pages}
+        _check_sizes(**{name: size for name, size in sizes.items() if size is not None})
+        device = torch.empty(0, device=device).device  # with its index, as a layout has it
+        cache = cls.__new__(cls)
+        cache.__setstate__((files.read(Path(file), page_size, max_pages, device), None, None))
+        return cache
 
     def __repr__(self) -> str:
         return (
@@ -100,7 +136,21 @@ class PagedCache(Contents, Cache):
         self, key_states: Tensor, value_states: Tensor, layer_idx: int, *args: Any, **kwargs: Any
     ) -> tuple[Tensor, Tensor]:
         dynamic = self.unpaged_for(layer_idx, len(key_states), key_states.shape[2])
+        if self.is_loaded:
+            self._check_keys(layer_idx, key_states)
         return dynamic.update(key_states, value_states, layer_idx, *args, **kwargs)
+
+    def _check_keys(self, index: int, keys: Tensor) -> None:
+        """An unfused model shows its shapes only a layer at a time."""
+        if index >= len(self):
+            raise self.of_another_model(f"its cache has {len(self)} layers", "has more")
+        held = getattr(self._dynamic.layers[index], "keys", None)
+        its, wanted = (
+            "no keys" if x is None else f"keys of {x.shape[1]} x {x.shape[3]} in {x.dtype}"
+            for x in (held, keys)
+        )
+        if its != wanted:
+            raise self.of_another_model(f"its layer {index} has {its}", f"has {wanted}")
 
     def _with_layer(self, layer_idx: int, attribute: str, what: str) -> Any:
         dynamic = self.unpaged()

@@ -16,6 +16,7 @@ from .layout import Layout
 class Holder(Protocol):
     tables: list[list[int]]
     states: dict[int, list[int]]
+    rings: dict[int, list[Tensor]]
 
 
 class PagePool:
@@ -100,6 +101,14 @@ class PagePool:
             layers[index] = [like.new_empty(0, *shape) for shape in shapes]
             layers[index] += [like.new_empty(0, *s.shape, dtype=s.dtype) for s in layer.states]
         self.layout, self.layers, self.size, self.slots = layout, layers, 0, 0
+
+    def move(self, layout: Layout) -> None:
+        """To a layout of the same shapes, which may be on other devices."""
+        with torch.inference_mode(False):  # they may outlive the mode
+            for held in (self.layers, *(each.rings for each in self.holders)):
+                for index, tensors in held.items():
+                    held[index] = [tensor.to(layout[index].device) for tensor in tensors]
+        self.layout = layout
 
 
 def _grown(tensor: Tensor, size: int) -> Tensor:

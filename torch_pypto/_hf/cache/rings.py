@@ -17,14 +17,18 @@ def capacity(history: int, tokens: int = 0) -> int:
     return -(-(history + max(tokens, RING_SLACK)) // PAGE) * PAGE
 
 
+def places(ring: Tensor, ends: list[int], count: int) -> tuple[Tensor, Tensor]:
+    """The index of the `count` positions before each sequence's end, as [batch, count]."""
+    positions = torch.tensor(ends, device="cpu")[:, None] + torch.arange(-count, 0, device="cpu")
+    rows = torch.arange(len(ring), device=ring.device)[:, None]
+    return rows, upload(positions % ring.shape[1], ring.device)
+
+
 def latest(ring: Tensor, ends: list[int], count: int, size: int) -> Tensor:
     """A ring of `size` with the `count` positions before each sequence's end, and zeros."""
-    positions = torch.tensor(ends, device="cpu")[:, None] + torch.arange(-count, 0, device="cpu")
-    positions = upload(positions, ring.device)
-    rows = torch.arange(len(ring), device=ring.device)[:, None]
     with torch.inference_mode(False):  # it may outlive the mode
         other = ring.new_zeros(len(ring), size, ring.shape[2])
-    other[rows, positions % size] = ring[rows, positions % ring.shape[1]]
+    other[places(other, ends, count)] = ring[places(ring, ends, count)]
     return other
 
 

@@ -37,6 +37,8 @@ class Sequences:
     Call every method under the pool's lock.
     """
 
+    origin: str | None = None  # the file that its first tokens came from
+
     def __init__(self, pool: PagePool) -> None:
         self.pool = pool
         self.columns = 0
@@ -64,6 +66,7 @@ class Sequences:
 
     def adopt(self, source: "Sequences", rows: Sequence[int]) -> None:
         self._may_share = source._may_share = True
+        self.origin = source.origin if rows else None
         with torch.inference_mode(False):  # they may outlive the mode
             rings = {i: [x[list(rows)] for x in held] for i, held in source.rings.items() if rows}
         self.rings, self.states, self.peak, self.tables, self.totals, self.columns, self.real = (

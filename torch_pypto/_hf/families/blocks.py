@@ -39,7 +39,8 @@ class Attention(NamedTuple):
 
 def layout(r: Reading, specs: list[CacheSpec], window: int = 0) -> LayerLayout:
     assert r.device is not None
-    return LayerLayout(tuple(specs), r.dtype, r.device, window)
+    rank = r.split.rank if r.split.group is not None and specs[0].heads else 0
+    return LayerLayout(tuple(specs), r.dtype, r.device, window, rank=rank)
 
 
 def check_keeps_order(r: Reading, indexer: Any, *factors: str) -> None:

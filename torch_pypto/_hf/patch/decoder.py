@@ -154,6 +154,7 @@ class DecoderForward(Override):
         if isinstance(cache, PagedCache):
             masks.check_padding_stays_hidden(kwargs.get("attention_mask"), cache, tokens.shape[1])
             config = self.module().config
+            cache.check_layer_count(config.num_hidden_layers)
             has_states = "linear_attention" in (getattr(config, "layer_types", None) or ())
             cache.unpaged(config if self.counts_key or has_states else None)
         return self.plain(**kwargs)
