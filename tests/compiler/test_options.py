@@ -10,7 +10,7 @@ from torch._dynamo.exc import BackendCompilerFailed
 
 import torch_pypto
 from tests.compiler.decoder import Decoder, logits
-from tests.helpers.models import assert_close_in_fp32
+from tests.helpers.models import assert_close_in_fp32, step, tiny
 from torch_pypto import FusionError, FusionWarning
 from torch_pypto._runtime import events
 
@@ -95,3 +95,11 @@ Not fused:
   pattern: the MLP is not SwiGLU: it has gelu
     at test_options.py""",
     )
+
+
+def test_an_exported_program_fuses(ran):
+    ids, options = torch.tensor([[5, 6, 7]]), {"strict": True}
+    exported = torch.export.export(tiny(), (ids,), {"use_cache": False}).module()
+    found = torch.compile(exported, backend="pypto", options=options)(ids, use_cache=False)
+    assert_close_in_fp32(found.logits, tiny()(ids).logits)
+    assert ran.launches == step(op="prefill_layer")

@@ -50,7 +50,7 @@ def _has_gaps(call: Operands, name: str, tensor: Tensor) -> bool:
 def declines(contract: Contract, call: Operands) -> str | None:
     for name, tensor in call.tensors().items():
         if tensor.device.type != "cpu":
-            return f"{name} is on {tensor.device}"
+            return f"{name} is on {tensor.device}, not on cpu"
         if _is_large(name) and _has_gaps(call, name, tensor):
             return f"the last axis of {name} is not contiguous"
     for name, weight in call.weights().items():

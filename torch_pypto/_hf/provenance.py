@@ -130,7 +130,11 @@ class Code:
 
     def check(self) -> "Code":
         if self.replaced is not None:
-            raise DeclinedError(Reason.MODULE, f"{self.replaced} was replaced")
+            raise DeclinedError(
+                Reason.MODULE,
+                f"{self.replaced} was replaced, and the ops compute only the original: "
+                "undo that, or keep it unfused",
+            )
         return self
 
     def _refuse(self, name: str) -> None:

@@ -58,8 +58,12 @@ class ExecutorError(ValueError):
 
 def announce(refusals: Iterable[Refusal], strict: bool) -> None:
     """Raises or warns once for all of `refusals`, if there are any."""
-    causes = "; ".join(dict.fromkeys(map(str, refusals)))
-    if causes and strict:
-        raise FusionError(f"torch_pypto did not fuse everything, and strict=True: {causes}")
-    if causes:
-        warnings.warn(f"torch_pypto did not fuse everything: {causes}", FusionWarning, stacklevel=2)
+    if not (causes := "; ".join(dict.fromkeys(map(str, refusals)))):
+        return
+    if strict:
+        raise FusionError(
+            f"torch_pypto did not fuse everything, and strict=True: {causes}. "
+            "Without strict, that part takes a slower way."
+        )
+    message = f"torch_pypto did not fuse everything: {causes}. The result is right, only slower."
+    warnings.warn(message, FusionWarning, stacklevel=2)

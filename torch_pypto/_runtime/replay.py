@@ -116,7 +116,10 @@ class Replayer:
         self._seen.append(key)
         self._misses += 1
         if self._misses == _MOST_GRAPHS:
-            _warn("its sizes or addresses keep changing, as those of a DynamicCache do")
+            _warn(
+                "its sizes or addresses keep changing, as those of a DynamicCache do: "
+                "use a PagedCache or a StaticCache"
+            )
         return results
 
     def _again(

@@ -334,3 +334,14 @@ def test_a_profiler_sees_the_ops_of_a_decode_step(through):
     with torch.profiler.profile() as profile:
         assert torch.equal(fused(ids).logits, unwatched)
     assert "pypto::decode_layer" in {event.name for event in profile.events()}
+
+
+@pytest.mark.filterwarnings("ignore:While compiling")
+def test_an_exported_model_keeps_its_ops(ran):
+    ids, model = torch.tensor([[5, 6, 7]]), patch(tiny(), strict=True)
+    arguments = model, (ids,), {"use_cache": False}
+    with pytest.raises(FusionError, match="follows a patched model only with strict=True"):
+        torch.export.export(*arguments, strict=False)
+    exported = torch.export.export(*arguments, strict=True).module()
+    assert_close_in_fp32(exported(ids, use_cache=False).logits, tiny()(ids).logits)
+    assert ran.launches == step(op="prefill_layer")

@@ -113,6 +113,7 @@ def remove_unused(graph: Graph) -> None:
     for node in reversed(graph.nodes):
         is_ours = getattr(node.target, "__module__", "").startswith("torch_pypto")
         is_pure = not node.is_impure() and (name(node) or is_ours)
+        is_pure = is_pure or name(node) == "_assert_tensor_metadata"  # which tracing has checked
         if node.op == "call_function" and not node.users and is_pure and not written(node):
             graph.erase_node(node)
 

@@ -40,7 +40,7 @@ def _spans(graph: Graph, meshes: dict[Node, Any]) -> Iterator[list[Node]]:
         if node.op == "placeholder" or not (touches or span):
             continue
         if node.op == "output":
-            raise NotImplementedError("it returns a DTensor")
+            raise NotImplementedError("it returns a DTensor: return a plain tensor")
         span.append(node)
         awaited.discard(node)
         awaited.update(node.users if _is_split(_example(node)) else ())

@@ -214,7 +214,9 @@ def quantized_experts(
         return None
     hidden, chosen, weights, formats, *stacks, limit = nodes.arguments(e.node).values()
     if any(x.op not in ("placeholder", "get_attr") for stack in stacks for x in stack if x):
-        raise mismatch("the experts' weights are computed in the graph", e)
+        raise mismatch(
+            "the experts' weights are computed in the graph: store them as they are used", e
+        )
     slot, depth = Axis("slot", nodes.shape(chosen)[1]), Axis("depth", width.size)
     x, expert, weight = (
         tracer.source(e.moved(arg, 1, axis.at))

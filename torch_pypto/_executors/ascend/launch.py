@@ -82,7 +82,7 @@ def _with_padding(hidden: Tensor, previous: Tensor | None) -> Tensor:
 def declines(contract: Contract, call: Operands) -> str | None:
     device = call.first().device
     if device.type != "npu":
-        return f"the tensors are on {device}"
+        return f"the tensors are on {device}: move the model to npu, or use `sim` without a card"
     return card.problem(device) or lowering.declines(contract, call) or card.claim(device)
 
 

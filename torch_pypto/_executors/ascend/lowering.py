@@ -54,7 +54,10 @@ def _has_product(format: str) -> bool:
 def _weight_problem(weight: Weight) -> str | None:
     values = weight.values
     if not _has_product(weight.format.name):
-        return f"is {weight.format.name}, for which there is no PyPTO kernel"
+        return (
+            f"is {weight.format.name}, for which there is no PyPTO kernel: "
+            "convert the checkpoint with `torch-pypto quantize`"
+        )
     if weight.adapter is not None:
         return "has an adapter, for which there is no PyPTO kernel"
     if not values.is_contiguous():
@@ -71,7 +74,10 @@ def declines(contract: Contract, call: Operands) -> str | None:
     if (family := _FAMILIES.get(FAMILY_OF[contract.name])) is None:
         return "there is no PyPTO kernel for this op"
     if call.dtype() not in (torch.bfloat16, torch.float16):
-        return f"the PyPTO kernels take bfloat16 and float16, not {call.dtype()}"
+        return (
+            f"the PyPTO kernels take bfloat16 and float16, not {call.dtype()}: "
+            "load the model in one of those"
+        )
     if reason := family.declines(contract, call):
         return reason
     for name, weight in call.weights().items():

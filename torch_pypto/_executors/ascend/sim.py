@@ -78,7 +78,7 @@ def interpret(spec: KernelSpec, tensors: dict[str, Tensor]) -> None:
 def declines(contract: Contract, call: Operands) -> str | None:
     device = call.first().device
     if device.type != "cpu":
-        return f"the tensors are on {device}"
+        return f"the tensors are on {device}: move the model to cpu"
     return lowering.declines(contract, call)
 
 

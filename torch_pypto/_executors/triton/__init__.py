@@ -62,7 +62,10 @@ def declines(contract: Contract, call: Operands) -> str | None:
     if contract.name not in OPS:
         return "it has no kernel for this op"
     if first.dtype not in (torch.bfloat16, torch.float16):
-        return f"its kernels take bfloat16 and float16, not {first.dtype}"
+        return (
+            f"its kernels take bfloat16 and float16, not {first.dtype}: "
+            "load the model in one of those"
+        )
     for name, weight in call.weights().items():
         if weight.format not in FORMATS[first.device.type]:
             return f"{name}_weight is {weight.format}, which it does not take on {first.device}"

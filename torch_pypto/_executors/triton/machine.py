@@ -23,14 +23,14 @@ def _backends() -> list[str] | None:
 def problem(device: torch.device) -> str | None:
     """Why no kernel can run on this device, if none can."""
     if device.type not in ("cuda", "npu", "cpu"):
-        return f"the tensors are on {device}"
+        return f"the tensors are on {device}: move the model to cuda or npu"
     if device.type == "cpu" and not is_interpreting():
         return "the tensors are on cpu, and TRITON_INTERPRET=1 is not set"
     backends = _backends()
     if device.type == "npu":
         return None if backends and "ascend" in backends else "triton-ascend is not installed"
     if backends is None:
-        return "triton is not installed"
+        return "triton is not installed: install torch_pypto's `triton` extra"
     if device.type == "cuda" and "nvidia" not in backends:
         return "the installed triton has no CUDA backend"
     if device.type == "cuda" and torch.cuda.get_device_capability(device) < (8, 0):

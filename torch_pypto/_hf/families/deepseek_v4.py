@@ -142,7 +142,11 @@ def read(r: Reading, layer: Any) -> Layer:
     r.expect(attention, num_key_value_groups=heads, head_dim=width, **{"config.o_groups": groups})
     r.expect(grouped, n_groups=groups)
     if r.implementation != "eager":
-        raise DeclinedError(Reason.MODULE, f"{r.implementation} attention may leave out the sinks")
+        raise DeclinedError(
+            Reason.MODULE,
+            f"{r.implementation} attention may leave out the sinks: "
+            "load the model with eager attention",
+        )
     mixture = feed_forward.read(r, layer)
     second = joined(_connection(r, layer, "ffn_hc", "post_attention_layernorm"), mixture.call)
     window, rope = (

@@ -40,7 +40,10 @@ def _registered(registry: Any, name: str, watch: Watch) -> Any:
 
 
 def _unknown(what: str, name: str) -> DeclinedError:
-    return DeclinedError(Reason.MODULE, f"the {what} implementation {name!r} is not a known one")
+    return DeclinedError(
+        Reason.MODULE,
+        f"the {what} implementation {name!r} is not a known one: load the model with the default",
+    )
 
 
 def attention(name: str, watch: Watch) -> list[Code]:

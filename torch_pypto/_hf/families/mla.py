@@ -49,7 +49,9 @@ def _indexer(r: Reading, attention: Any) -> Operands:
 def read(r: Reading, layer: Any, complex_rope: bool = False, shares_choice: bool = False) -> Layer:
     attention = r.attention(layer)
     if not hasattr(attention, "expand_kv"):
-        raise DeclinedError(Reason.CACHE, "this version of transformers caches expanded keys")
+        raise DeclinedError(
+            Reason.CACHE, "this version of transformers caches expanded keys: upgrade to 5.27"
+        )
     is_sparse = r.reads(attention, "indexer")
     has_indexer = is_sparse and not (shares_choice and r.get(attention, "indexer") is None)
     norm, (low, q_up) = r.norm(attention, "kv_a_layernorm"), _queries(r, attention)

@@ -17,6 +17,7 @@ from ..quantization.modules import BiasedRMSNorm, QuantizedLinear, QuantizedModu
 from . import implementations, lora
 
 _MISSING = object()
+OFFLOADED = "is offloaded: give it a device in device_map, or quantise the model to fit"
 
 
 class Norm(NamedTuple):
@@ -48,12 +49,12 @@ def has_hook(module: nn.Module) -> bool:
 def _interference(module: Any, style: str | None) -> str | None:
     """What would go unnoticed if the module were not called."""
     if has_hook(module):
-        return "has a hook"
+        return "has a hook, which a fused layer would not call: remove it, or hook the whole layer"
     if provenance.has_own_forward(module) or only_moves_inputs(module, module.forward):
         return None
     if (found := parallel.style_of(module)) is not None:
         return None if found == style else f"is split over ranks as {found}"
-    return "is offloaded" if hasattr(module, "_hf_hook") else "has its own forward"
+    return OFFLOADED if hasattr(module, "_hf_hook") else "has its own forward"
 
 
 class Reading:
@@ -148,7 +149,9 @@ class Reading:
         if not self.is_a(module, *kinds):
             lora.check_not_wrapped(module, name)
             kind = f"{type(module).__module__}.{type(module).__name__}"
-            raise DeclinedError(Reason.MODULE, f"{name} is a {kind}")
+            names = (x.__name__ if isinstance(x, type) else f"this model's own {x}" for x in kinds)
+            known = " or ".join(dict.fromkeys(names))
+            raise DeclinedError(Reason.MODULE, f"{name} is a {kind}, and only {known} fuses")
         self.enter(module)
         if (why := _interference(module, style)) is not None:
             raise DeclinedError(Reason.MODULE, f"{name} {why}")
@@ -162,12 +165,21 @@ class Reading:
         if parallel.is_split(tensor):
             tensor = self.split.local(tensor)
         if type(tensor) not in (nn.Parameter, Tensor) or tensor.layout is not torch.strided:
-            raise DeclinedError(Reason.MODULE, f"a weight is a {type(tensor).__name__}")
+            raise DeclinedError(
+                Reason.MODULE,
+                f"a weight is a {type(tensor).__name__}, and the ops take plain tensors: "
+                "to quantise, use torch_pypto.quantize",
+            )
         self.device = self.device or tensor.device
         if tensor.device != self.device or tensor.is_meta:
-            raise DeclinedError(Reason.DTYPE, f"a layer has a weight on {tensor.device}")
+            raise DeclinedError(
+                Reason.DTYPE,
+                f"a layer has a weight on {tensor.device}: load all of a layer onto one device",
+            )
         if tensor.is_neg():
-            raise DeclinedError(Reason.MODULE, "a weight is a negated view")
+            raise DeclinedError(
+                Reason.MODULE, "a weight is a negated view: call resolve_neg() on it"
+            )
         if tensor.is_contiguous():
             end = tensor.storage_offset() * tensor.itemsize + tensor.nbytes
             if tensor.untyped_storage().nbytes() < end:
@@ -199,7 +211,10 @@ class Reading:
             is_float = tensor.is_floating_point() or not name.endswith("_weight")
             dtypes = self.dtype, *[torch.float32] * (SPECS[name].kind is not Kind.MODEL)
             if is_float and SPECS[name].kind is not Kind.OF_FORMAT and tensor.dtype not in dtypes:
-                raise DeclinedError(Reason.DTYPE, f"a weight is {tensor.dtype}, not {self.dtype}")
+                raise DeclinedError(
+                    Reason.DTYPE,
+                    f"a weight is {tensor.dtype}, not {self.dtype}: give the model one dtype",
+                )
 
     def linear(self, owner: Any, name: str, style: str | None = None) -> Weight:
         module, adapter = lora.unwrap(self, self.get(owner, name), name)
@@ -222,7 +237,9 @@ class Reading:
     def attention(self, layer: Any) -> Any:
         module = self.child(layer, "self_attn", "Attention")
         if self.value(module, "attention_dropout") and self.value(module, "training"):
-            raise DeclinedError(Reason.MODULE, "attention has dropout in training mode")
+            raise DeclinedError(
+                Reason.MODULE, "attention has dropout in training mode: call model.eval()"
+            )
         self.ignore(module, "training")
         self.expect(module, is_causal=True)
         self.implementation = self.value(module, "config._attn_implementation")
@@ -237,7 +254,10 @@ class Reading:
         for name, stand_in in stand_ins.items():
             self.watch.module(stand_in)
             if provenance.kernel_function(stand_in) is None:
-                raise DeclinedError(Reason.MODULE, f"{name} was replaced by a kernel from the Hub")
+                raise DeclinedError(
+                    Reason.MODULE,
+                    f"{name} was replaced by a kernel from the Hub: load without use_kernels",
+                )
 
 
 def joined(*parts: Operands) -> Operands:

@@ -61,7 +61,8 @@ def patch(
     decoders = list(filter(is_known_decoder, model.modules()))
     if not decoders:
         known = ", ".join(DECODERS)
-        settings.refuse([Refusal(Reason.MODULE, f"{type(model).__name__} holds none of {known}")])
+        detail = f"{type(model).__name__} holds none of {known}, the decoders that patch knows"
+        settings.refuse([Refusal(Reason.MODULE, f"{detail}: try model.compile(backend='pypto')")])
     for decoder in decoders:
         if split := getattr(decoder.config, "distributed_config", None):
             check_divides(decoder.config, split)

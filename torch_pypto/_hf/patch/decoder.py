@@ -188,7 +188,10 @@ class DecoderForward(Override):
         elif torch.compiler.is_compiling():
             why = replay.PAGED_AND_COMPILED
         else:
-            why = "a layer is not fused, has a hook, is spread over devices or returns its result"
+            why = (
+                "a layer is not fused, has a hook, "
+                "is spread over devices or gives output_hidden_states"
+            )
         self.settings.refuse([replay.refusal(why)] if why else [])
 
     def _no_mask(self, found: Plan, call: DecoderCall, device: torch.device) -> Any:

@@ -136,9 +136,17 @@ def padding(
     if plan.layout[0].needs_pages and not (
         is_as_stored and torch.equal(mask[:, : past + tokens], shown.to(mask.dtype))
     ):
-        return Refusal(Reason.MASK, "the mask hides a cached token, or is not of 0 and 1")
+        return Refusal(
+            Reason.MASK,
+            "the mask hides a cached token, or is not of 0 and 1, "
+            "which this model's ops cannot follow: hide only padding",
+        )
     if new is not None and _has_a_blind_token(plan, shown, past):
-        return Refusal(Reason.MASK, "with eager attention, a padding token sees no token")
+        return Refusal(
+            Reason.MASK,
+            "with eager attention, a padding token sees no token: "
+            "load the model with sdpa attention",
+        )
     return Padding(new, shown if applied is None and not is_as_stored else applied)
 
 

@@ -25,7 +25,11 @@ from .metadata import Tokens
 from .plan import Plan
 from .settings import Settings
 
-_LEFT_PAGES = Refusal(Reason.CACHE, "pages cannot hold what the PagedCache holds now")
+_LEFT_PAGES = Refusal(
+    Reason.CACHE,
+    "the PagedCache holds what its pages cannot, "
+    "such as layers of unequal length or another model's keys: reset it",
+)
 
 
 @dataclass(frozen=True)
@@ -198,17 +202,26 @@ def _of_call(plan: Plan, call: DecoderCall) -> Refusal | None:
 def _of_pages(plan: Plan, call: DecoderCall) -> Refusal | None:
     cache, layer = call.cache, plan.members[0].layer
     if type(cache).update is not PagedCache.update or "update" in vars(cache):
-        return Refusal(Reason.CACHE, f"a {type(cache).__name__} has its own update")
+        return Refusal(
+            Reason.CACHE, f"a {type(cache).__name__} has its own update: use a plain PagedCache"
+        )
     if plan.has_states and (refusal := refusals.of_state_methods(cache)):
         return refusal
     if not call.has_columns:
-        return Refusal(Reason.MASK, "pages follow only an attention_mask of two dimensions")
+        return Refusal(
+            Reason.MASK,
+            "pages follow only an attention_mask of two dimensions: pass it as [batch, tokens]",
+        )
     if plan.has_states and min((cache.undoable or 0) + 1, call.count) > MOST_KEPT:
         detail = f"a step can be taken back by {MOST_KEPT - 1} tokens at most: draft fewer"
         return Refusal(Reason.CACHE, detail)
     if torch.compiler.is_compiling():
         if plan.shows_arguments or (plan.is_hooked and layer.shares_choice):
-            return Refusal(Reason.MODULE, "a graph cannot tell if a hook changes its arguments")
+            return Refusal(
+                Reason.MODULE,
+                "a graph cannot tell if a hook changes its arguments: "
+                "register it without with_kwargs, or do not compile",
+            )
         can_return = not (layer.layout.needs_pages or plan.has_states or plan.is_hooked)
         return None if cache.is_paged or can_return else _LEFT_PAGES
     columns, positions = compat.cache_position(call.kwargs), call.positions
@@ -216,13 +229,17 @@ def _of_pages(plan: Plan, call: DecoderCall) -> Refusal | None:
     if columns is not None and host_copies.of(columns).tolist() != [
         *range(past, past + call.count)
     ]:
-        return Refusal(Reason.CACHE, "cache_position is not the end of the cache")
+        return Refusal(
+            Reason.CACHE, "cache_position is not the end of the cache: crop the cache instead"
+        )
     # Flash attention finds packed sequences even where there is a cache.
     is_flash = plan.implementation in FLASH and masks.is_packed(positions)
     if (is_flash and (call.mask is None or call.mask.all())) or (
         layer.layout.window and call.is_packed
     ):
-        return Refusal(Reason.MASK, "position_ids packs several sequences into a row")
+        return Refusal(
+            Reason.MASK, "position_ids packs several sequences into a row: give each a row"
+        )
     return None
 
 
@@ -281,7 +298,7 @@ def _of_transformers_cache(plan: Plan, call: DecoderCall) -> Refusal | None:
     for refusal in cache_refusals(plan, call.cache):
         return refusal
     if plan.is_hooked:
-        return Refusal(Reason.MODULE, "a hook might change the cache")
+        return Refusal(Reason.MODULE, "a hook might change the cache: with hooks, use a PagedCache")
     if compat.is_batching_cache(call.cache):
         return None
     given = () if call.has_columns else _given_masks(plan, call)
@@ -289,7 +306,7 @@ def _of_transformers_cache(plan: Plan, call: DecoderCall) -> Refusal | None:
         if (found := refusals.of_mask(mask, group.layer, call.batch, call.count)) is not None:
             return found
     if call.cache is not None and not _is_regular(plan, call):
-        return Refusal(Reason.CACHE, "the cache's layers are not alike")
+        return Refusal(Reason.CACHE, "the cache's layers are not alike: use a PagedCache")
     return None
 
 

@@ -13,7 +13,7 @@ from .. import compat, provenance
 from ..cache.layout import Layout
 from ..families import DECODERS, implementations
 from ..families.layer import Layer
-from ..families.reading import Reading, has_hook, only_moves_inputs
+from ..families.reading import OFFLOADED, Reading, has_hook, only_moves_inputs
 from ..provenance import Code
 
 T = TypeVar("T")
@@ -86,7 +86,8 @@ def attempt(read: Callable[[], T]) -> tuple[T | None, Refusal | None]:
         return None, declined.refusal
     except (LookupError, AttributeError, TypeError, ArithmeticError) as error:
         return None, Refusal(
-            Reason.MODULE, f"a module is not built as transformers does: {error!r}"
+            Reason.MODULE,
+            f"a module is not built as transformers builds it, and reading it raised {error!r}",
         )
 
 
@@ -106,7 +107,7 @@ def _read_layer(r: Reading, kind: type, module: Any, displaced: Any) -> Layer:
     if not r.is_a(module, "DecoderLayer"):
         raise DeclinedError(Reason.MODULE, "a decoder layer was replaced or wrapped")
     if displaced is not None and not only_moves_inputs(module, displaced):
-        what = "is offloaded" if hasattr(module, "_hf_hook") else "has its own forward"
+        what = OFFLOADED if hasattr(module, "_hf_hook") else "has its own forward"
         raise DeclinedError(Reason.MODULE, f"a decoder layer {what}")
     r.enter(module)
     layer = DECODERS[kind.__name__].read(r, module)
@@ -157,16 +158,24 @@ def _group(r: Reading, decoder: Any, module: Any, layer: Layer, index: int) -> G
     # A layer that can be a step of its own takes whatever a hook makes of its arguments.
     is_alone = not (layer.layout.needs_pages or layer.shares_choice) and _shows_arguments(module)
     if is_alone or (index == 0 and module._forward_pre_hooks_with_kwargs):
-        raise DeclinedError(Reason.MODULE, "a decoder layer has a hook that takes its arguments")
+        raise DeclinedError(
+            Reason.MODULE,
+            "a decoder layer has a hook that takes its arguments: register it without with_kwargs",
+        )
     if module._compiled_call_impl is not None:
-        raise DeclinedError(Reason.MODULE, "a decoder layer is compiled on its own")
+        raise DeclinedError(
+            Reason.MODULE,
+            "a decoder layer is compiled on its own: compile the whole model, or none of it",
+        )
     if index == 0 and layer.shares_choice and not layer.chooses:
         raise DeclinedError(Reason.PATTERN, "the first layer has no indexer")
     if layer.index != index:
         raise DeclinedError(Reason.CACHE, f"layer {index} has the layer_idx {layer.index}")
     if layer.implementation not in ("", r.value(decoder, "config._attn_implementation")):
         raise DeclinedError(
-            Reason.MASK, "a layer's attention is not the one that masks are made for"
+            Reason.MASK,
+            "a layer's attention is not the one that masks are made for: "
+            "change it with set_attn_implementation",
         )
     is_flash = layer.implementation in implementations.FLASH
     if (layer.layout.window or window) != window or (is_flash and layer.own_window != window):

@@ -50,7 +50,10 @@ def claim(device: torch.device) -> str | None:
     """
     if (first := _claimed.setdefault("card", device)) == device:
         return None
-    return f"PyPTO drives one card in a process, which is {first}, and the tensors are on {device}"
+    return (
+        f"PyPTO drives one card in a process, which is {first}, and the tensors are on {device}: "
+        "use torchrun for several cards"
+    )
 
 
 def check_formats(tensors: Mapping[str, Tensor]) -> None:
