@@ -12,7 +12,7 @@ class Temporary(NamedTuple):
     name: str
     of_a_token: tuple[int, ...]  # the shape. Tokens follow one another along `axis`
     dtype: str = ""  # the model's, until `KernelSpec.temporaries` fills it in
-    axis: int = 0
+    axis: int | None = 0  # None where there is one for all the tokens
 
     def shape(self, tokens: int) -> list[int]:
         return [n * tokens if axis == self.axis else n for axis, n in enumerate(self.of_a_token)]

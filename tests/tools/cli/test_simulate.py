@@ -81,13 +81,13 @@ def test_a_config_alone_gives_figures_and_a_swimlane(cli):
         (["qwen3-32b", "--tp", 2, "--unfused"], "cannot be priced unfused"),
         (["./missing"], "is not a folder"),
         (["gpt2"], "and this is gpt2"),
-        (["wide"], "head_dim is 256"),
+        (["wide"], "head_dim is 512"),
         (["typed"], "'hidden_size' expected int"),
     ],
 )
 def test_refusals(arguments, cause, cli):
     GPT2Config().save_pretrained("gpt2")
-    Qwen3Config(**TINY | {"head_dim": 256}).save_pretrained("wide")
+    Qwen3Config(**TINY | {"head_dim": 512}).save_pretrained("wide")
     Path("typed").mkdir()
     Path("typed/config.json").write_text('{"model_type": "qwen3", "hidden_size": "128"}')
     done = cli("simulate", *arguments)

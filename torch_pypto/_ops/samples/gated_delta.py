@@ -20,6 +20,20 @@ class DeltaWidths:
     taps: int = 4
     inner: int = 320
 
+    def sizes(self, packed: bool) -> dict[str, int]:
+        """Of the ops' axes."""
+        values = self.value_heads * self.value_dim
+        channels = 2 * self.key_heads * self.key_dim + values
+        return vars(self) | {
+            "channels": channels,
+            "q_width": values,
+            "in_qkv_width": channels + values * packed,
+            "in_z_width": values,
+            "in_b_width": self.value_heads * (1 + packed),
+            "in_a_width": self.value_heads,
+            "projected_width": channels + values + 2 * self.value_heads,
+        }
+
 
 @dataclass(frozen=True)
 class DeltaSample:
@@ -41,7 +55,7 @@ class DeltaSample:
 
     def operands(self, contract: Contract) -> Operands:
         maker = Maker(contract, self.contexts, self.new_tokens, self.dtype, self.seed)
-        w, sizes = self.widths, self._sizes()
+        w, sizes = self.widths, self.widths.sizes(self.packed)
         given = self._states(maker, sizes["channels"]) | Operands(
             query_starts=maker.query_starts,
             packed=self.packed,
@@ -56,20 +70,6 @@ class DeltaSample:
         )
         absent = ["in_z_weight", "in_a_weight"] * self.packed
         return maker.complete(given, absent, sizes, formats, self.wide)
-
-    def _sizes(self) -> dict[str, int]:
-        w = self.widths
-        values = w.value_heads * w.value_dim
-        channels = 2 * w.key_heads * w.key_dim + values
-        return vars(w) | {
-            "channels": channels,
-            "q_width": values,
-            "in_qkv_width": channels + values * self.packed,
-            "in_z_width": values,
-            "in_b_width": w.value_heads * (1 + self.packed),
-            "in_a_width": w.value_heads,
-            "projected_width": channels + values + 2 * w.value_heads,
-        }
 
     def _states(self, maker: Maker, channels: int) -> Operands:
         """Slots are shuffled, and those that no sequence starts from hold NaN."""

@@ -77,7 +77,8 @@ def _shape(name: str) -> Shape:
 
 def _show(result: Simulation) -> None:
     rows: list[list[object]] = [["stage", "cycles", "floor", "ratio"]]
-    total = "layer" if result.workload.whole else "all", result.cycles, result.floor_cycles
+    is_layer = result.workload.whole and not result.workload.others
+    total = "layer" if is_layer else "all", result.cycles, result.floor_cycles
     for name, cycles, floor in (*result.stages, total):
         rows.append([name, f"{cycles:>9,}", f"{floor:>9,}", f"{cycles / floor:5.2f}"])
     print(result.timeline.title, "", *table(rows), "", sep="\n")
@@ -88,7 +89,7 @@ def _show(result: Simulation) -> None:
     if result.ms_per_token is not None:
         print(
             f"Modelled time per token: {result.ms_per_token:.1f} ms "
-            f"({result.workload.layers} such layers, and the LM head at its floor)."
+            f"({result.layers} such layers, and the LM head at its floor)."
         )
 
 

@@ -20,12 +20,19 @@ class Stage(NamedTuple):
     floor_cycles: int
 
 
+def _capped(stages: list[Stage]) -> int:
+    return sum(max(stage.cycles, stage.floor_cycles) for stage in stages)
+
+
 @dataclass(frozen=True)
 class Simulation:
+    """Of one layer, or of one of each kind."""
+
     workload: Workload
     stages: list[Stage]
     timeline: Timeline
     bytes_per_cycle: int
+    layer_cycles: int  # of all the layers, each capped
 
     @property
     def cycles(self) -> int:
@@ -38,16 +45,19 @@ class Simulation:
     @property
     def capped_cycles(self) -> int:
         """The model does not limit the memory's bandwidth. Here no stage beats its own floor."""
-        return sum(max(stage.cycles, stage.floor_cycles) for stage in self.stages)
+        return _capped(self.stages)
+
+    @property
+    def layers(self) -> int:
+        return sum(each.layers for each in (self.workload, *self.workload.others))
 
     @property
     def ms_per_token(self) -> float | None:
         """Every layer at `capped_cycles`, and the LM head at its floor."""
         if not self.workload.whole:
             return None
-        layers = self.workload.layers * self.capped_cycles
         head = self.workload.head_bytes / self.bytes_per_cycle
-        return (layers + head) / CYCLES_PER_MICROSECOND / 1000
+        return (self.layer_cycles + head) / CYCLES_PER_MICROSECOND / 1000
 
     def figures(self) -> dict[str, Any]:
         return {
@@ -57,7 +67,7 @@ class Simulation:
             "ratio": self.cycles / self.floor_cycles,
             "capped_cycles": self.capped_cycles,
             "stages": [stage._asdict() for stage in self.stages],
-            "layers": self.workload.layers,
+            "layers": self.layers,
             "ms_per_token": self.ms_per_token,
         }
 
@@ -77,6 +87,29 @@ def _stages(workload: Workload, ends: list[int], bytes_per_cycle: int) -> list[S
     return stages
 
 
+def _price(
+    workload: Workload, level: Level, keep: cost_model.Keep | None, cores: int
+) -> tuple[list[Stage], Timeline]:
+    timeline, cycles = Timeline(""), 0
+    ends, keeps = [], [keep] * len(workload.kernels)
+    if keep is not None and workload.by_kernel:  # several may be of one op
+        keeps = [_within(keep, name) for name in workload.stage_bytes]
+    for kernel, kept in zip(workload.kernels, keeps, strict=True):
+        spec = replace(kernel.spec, cube_cores=cores)
+        price = cost_model.price(kernel._replace(spec=spec), level, kept)
+        timeline.extend(price.timeline, cycles / CYCLES_PER_MICROSECOND)
+        cycles += price.cycles
+        ends.append(cycles)
+    if not workload.by_kernel:
+        ends = [*(_end_of(name, timeline) for name in list(workload.stage_bytes)[:-1]), cycles]
+    return _stages(workload, ends, _BYTES_PER_CYCLE * cores), timeline
+
+
+def _within(keep: cost_model.Keep, name: str) -> cost_model.Keep:
+    keep.folder.mkdir(exist_ok=True)
+    return keep._replace(folder=keep.folder / name)
+
+
 def simulate(
     workload: Workload,
     title: str,
@@ -87,18 +120,12 @@ def simulate(
     """A kernel starts in the cycle in which the one before ends: a launch itself is not priced."""
     cores = CUBE_CORES[chip]
     title += "" if chip == DEFAULT_CHIP else f", on the {cores} cube cores of an {chip}"
-    timeline, cycles = Timeline(f"{title}: {cost_model.CAVEAT}"), 0
-    ends, keeps = [], [keep] * len(workload.kernels)
-    if keep is not None and workload.by_kernel:  # several may be of one op
-        keep.folder.mkdir(exist_ok=True)
-        keeps = [keep._replace(folder=keep.folder / name) for name in workload.stage_bytes]
-    for kernel, kept in zip(workload.kernels, keeps, strict=True):
-        spec = replace(kernel.spec, cube_cores=cores)
-        price = cost_model.price(kernel._replace(spec=spec), level, kept)
-        timeline.extend(price.timeline, cycles / CYCLES_PER_MICROSECOND)
-        cycles += price.cycles
-        ends.append(cycles)
-    if not workload.by_kernel:
-        ends = [*(_end_of(name, timeline) for name in list(workload.stage_bytes)[:-1]), cycles]
-    rate = _BYTES_PER_CYCLE * cores
-    return Simulation(workload, _stages(workload, ends, rate), timeline, rate)
+    timeline, layer_cycles = Timeline(f"{title}: {cost_model.CAVEAT}"), 0
+    stages: list[Stage] = []
+    for each in (workload, *workload.others):
+        kept = _within(keep, each.kind) if keep is not None and each.kind else keep
+        own, spans = _price(each, level, kept, cores)
+        timeline.extend(spans, sum(stage.cycles for stage in stages) / CYCLES_PER_MICROSECOND)
+        stages += [x._replace(name=f"{each.kind}: {x.name}") if each.kind else x for x in own]
+        layer_cycles += each.layers * _capped(own)
+    return Simulation(workload, stages, timeline, _BYTES_PER_CYCLE * cores, layer_cycles)

@@ -97,6 +97,8 @@ class Workload(NamedTuple):
     notes: tuple[str, ...] = ()  # what a reader of the figures must know
     whole: bool = True  # the kernels are all of a layer
     by_kernel: bool = False  # each stage is one whole kernel, whatever its labels
+    kind: str = ""  # of layer, in a model that has several
+    others: tuple["Workload", ...] = ()  # the model's other kinds
 
 
 class Shape(Protocol):

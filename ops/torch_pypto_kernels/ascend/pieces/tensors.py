@@ -33,12 +33,13 @@ def most(a: Scalar, b: Scalar) -> Scalar:
 
 
 def after_earlier_work(t: Tensors) -> Scalar:
-    """Zero, for the address of some task that comes before any loop over `t.lengths`.
+    """Zero, for the address of some task that comes before any loop over `t.lengths` or `t.spans`.
 
     In a captured graph the AI CPU waits for earlier work before it reads an input for an address,
     and not before it reads one for a loop's bound.
     """
-    return least(most(t.lengths[0, 0], 0), 0)
+    indices = t.spans if t.lengths is None else t.lengths
+    return least(most(indices[0, 0], 0), 0)
 
 
 class Rows(NamedTuple):
@@ -70,6 +71,11 @@ def columns_of(x: Tensor, rows: Rows, first: int, count: int) -> Tensor:
 def in_turn(name: str, barrier: bool = False) -> Iterable[object]:
     """A loop of one turn. Its body is a function of its own, whose inputs come from memory."""
     return pypto.loop(1, name=name, idx_name=name, submit_before_loop=barrier)
+
+
+def if_positive(value: Scalar, name: str) -> Iterable[object]:
+    """As `in_turn`, or else no turn. Unlike a `pypto.cond`, it compiles nothing twice."""
+    return pypto.loop(least(most(value, 0), 1), name=name, idx_name=name)
 
 
 def step(name: str, label: str = "", apart: bool = True, barrier: bool = True) -> Iterator[None]:

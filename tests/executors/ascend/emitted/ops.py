@@ -13,9 +13,11 @@ from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, 
 from tests.executors.ascend.kernels import test_hyper, test_int8, test_latent, test_tiles
 from tests.helpers.calls import UNSPLIT, sample
 from tests.ops.cases.deepseek_v4 import COMPRESSED, HEAVY
+from tests.ops.cases.gated_delta import SMALL as DELTA
 from tests.ops.cases.gqa import GATED
 from tests.ops.cases.moe import MIXTURES
-from torch_pypto._ops.families import CONTRACTS, deepseek_v4, gqa, mla, moe
+from torch_pypto._ops.families import CONTRACTS, deepseek_v4, gated_delta, gqa, mla, moe
+from torch_pypto._ops.samples.gated_delta import DeltaSample, DeltaWidths
 from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 
 SMALL = Widths(hidden=64, heads=4, kv_heads=2, head_dim=64, inner=96, vocab=100)
@@ -38,7 +40,13 @@ def gqa_sample(contract, tokens, **values):
     return Sample(SMALL, **prompt(tokens) if packed else {"contexts": batch(tokens)}, **values)
 
 
+def delta_step(tokens, **values):
+    return replace(DELTA, contexts=batch(tokens), new_tokens=None, **values)
+
+
 def any_sample(contract, tokens, int8=False):
+    if contract in gated_delta.CONTRACTS:
+        return delta_step(tokens, int8=int8)
     if contract.name in (*UNSPLIT, "attention_block", "mlp_block"):
         return gqa_sample(contract, tokens, int8=PROJECTIONS if int8 else ())
     widths = FEW_EXPERTS | {"top_k": 16}
@@ -50,6 +58,10 @@ def any_sample(contract, tokens, int8=False):
 QUICK = {
     **{name: (each, any_sample(each, 1)) for name, each in CONTRACTS.items()},
     "int8": (gqa.OUTPUT_MLP, gqa_sample(gqa.OUTPUT_MLP, 3, int8=PROJECTIONS)),
+    "the delta rule in spans": (
+        gated_delta.DELTA_FRONT,
+        replace(DELTA, contexts=(131, 2), new_tokens=(67, 2), kept=2),
+    ),
     # Each of these was right in the interpreter, and wrong as emitted.
     "temporaries of 129 tokens": (gqa.PREFILL_LAYER, gqa_sample(gqa.PREFILL_LAYER, 129)),
     "experts in groups": (moe.MOE_BLOCK, MIXTURES["grouped"]),
@@ -62,6 +74,7 @@ QUICK = {
 
 LAYERS = (gqa.DECODE_LAYER, gqa.PREFILL_LAYER, mla.MLA_BLOCK, moe.OUTPUT_MOE)
 WHOLE = (*LAYERS, gqa.LM_HEAD, deepseek_v4.HYPER_ATTENTION, deepseek_v4.HYPER_MOE)
+WHOLE += (gated_delta.DELTA_LAYER,)
 # The other ops are made of these ones' pieces, so they skip the buckets that differ only in size.
 BUCKETS = {
     f"{name}, {tokens} tokens": (each, any_sample(each, tokens))
@@ -105,8 +118,27 @@ GATES = {
         for tokens in (1, 17)
     },
 }
+DELTAS = {
+    "a packed step": (gated_delta.DELTA_FRONT, DeltaSample(packed=True, in_place=False, wide=True)),
+    "a packed prompt": (
+        gated_delta.DELTA_LAYER,
+        DeltaSample(new_tokens=(140, 1, 64), packed=True, masked=True, dtype=torch.float16),
+    ),
+    "a prompt of one token": (gated_delta.DELTA_OUTPUT, replace(DELTA, **prompt(1))),
+    "a rollback of 64 tokens": (gated_delta.DELTA_OUTPUT, replace(DELTA, **prompt(70), kept=64)),
+    "100 prompts": (gated_delta.DELTA_LAYER, replace(delta_step(100), new_tokens=(1,) * 100)),
+    **{
+        f"states of {widths.key_dim} by {widths.value_dim}, {name}": (
+            gated_delta.DELTA_OUTPUT,
+            DeltaSample(widths, contexts=(9, 1), new_tokens=new_tokens),
+        )
+        for widths in (DeltaWidths(64, 1, 1, 16, 16, 1), DeltaWidths(64, 1, 2, 112, 80, 3))
+        for name, new_tokens in (("a step", None), ("a prompt", (2, 1)))
+    },
+}
 TILES = {
     **GATES,
+    **{f"delta rule: {name}": case for name, case in DELTAS.items()},
     **{name: (gqa.PAGED_ATTENTION, each) for name, each in test_tiles.ATTENTION.items()},
     **{f"int8: {name}": case for name, case in test_int8.CASES.items() if name not in CONTRACTS},
     **test_latent.CASES,

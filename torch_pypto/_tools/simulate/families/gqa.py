@@ -8,6 +8,7 @@ from ...._executors.ascend.pypto.cost_model import kernel_for
 from ...._ops.contract import Contract
 from ...._ops.families.gqa import (
     ATTENTION_BLOCK,
+    ATTENTION_FRONT,
     DECODE_LAYER,
     MLP_BLOCK,
     OUTPUT_MLP,
@@ -18,7 +19,6 @@ from ...._ops.operands import Operands
 from ...._ops.samples.gqa import Widths
 from ..workload import Step, Workload, bytes_of
 
-_STAGES = (QKV_ROPE_CACHE, PAGED_ATTENTION, OUTPUT_MLP)
 _BLOCKS = (ATTENTION_BLOCK, MLP_BLOCK)
 
 
@@ -29,6 +29,7 @@ class Gqa:
     optional: tuple[str, ...] = ("q_norm", "k_norm")  # the ops' arguments that it has
     window: int = 0
     turned: float = 1.0  # the part of a head that RoPE turns
+    gated: bool = False  # as Qwen3.5's is, with norms by 1 + weight
 
     def call(self, contract: Contract, step: Step) -> Operands:
         w = self.widths
@@ -40,11 +41,12 @@ class Gqa:
             "inner": step.share(w.inner, "intermediate_size"),
             "outputs": w.inner,
             "rope_dim": int(w.head_dim * self.turned),
-            "q_rows": heads * w.head_dim,
+            "q_rows": heads * w.head_dim * (1 + self.gated),
             "q_width": heads * w.head_dim,
             "kv_width": kv_heads * w.head_dim,
         }
-        return step.call(contract, sizes, (*self.optional, "final_norm"), window=self.window)
+        scalars = {"window": self.window, "q_gated": self.gated, "zero_centered": self.gated}
+        return step.call(contract, sizes, (*self.optional, "final_norm"), **scalars)
 
     def front(self, contracts: Sequence[Contract], step: Step) -> Workload:
         """Kernels that start with the layer, and the stages up to the output projection."""
@@ -56,15 +58,26 @@ class Gqa:
         }
         if output := sum(bytes_of(call, "o") for call in calls):
             stage_bytes["output"] = output
-        head_bytes = self.widths.vocab * calls[0].hidden[0].nbytes // step.tp
         kernels = list(map(kernel_for, contracts, calls))
-        return Workload(kernels, stage_bytes, self.layers, head_bytes)
+        return Workload(kernels, stage_bytes, self.layers, self.head_bytes(step))
+
+    def mlp_bytes(self, step: Step) -> dict[str, int]:
+        call = self.call(MLP_BLOCK, step)
+        return {"gate_up": bytes_of(call, "gate", "up"), "down": bytes_of(call, "down")}
+
+    def head_bytes(self, step: Step) -> int:
+        return 2 * self.widths.vocab * self.widths.hidden // step.tp
+
+    @property
+    def stages(self) -> tuple[Contract, ...]:
+        """The ops before the output projection, where that is in another."""
+        return (ATTENTION_FRONT,) if self.gated else (QKV_ROPE_CACHE, PAGED_ATTENTION)
 
     def workload(self, step: Step) -> Workload:
-        contracts = _BLOCKS if step.tp > 1 else _STAGES if step.unfused else (DECODE_LAYER,)
-        front, call = self.front(contracts, step), self.call(MLP_BLOCK, step)
-        mlp = {"gate_up": bytes_of(call, "gate", "up"), "down": bytes_of(call, "down")}
-        return front._replace(stage_bytes=front.stage_bytes | mlp)
+        apart = (*self.stages, OUTPUT_MLP)
+        contracts = _BLOCKS if step.tp > 1 else apart if step.unfused else (DECODE_LAYER,)
+        front = self.front(contracts, step)
+        return front._replace(stage_bytes=front.stage_bytes | self.mlp_bytes(step))
 
 
 PRESETS = {
@@ -88,7 +101,7 @@ def from_config(config: Any) -> Gqa:
         heads,
         config.num_key_value_heads,
         getattr(config, "head_dim", None) or config.hidden_size // heads,
-        config.intermediate_size,
+        getattr(config, "intermediate_size", 0),
         config.vocab_size,
     )
     kind, has_biases = config.model_type, getattr(config, "attention_bias", False)

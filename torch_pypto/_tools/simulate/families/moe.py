@@ -6,7 +6,7 @@ from typing import Any
 from torch_pypto_kernels.ascend.spec import MOST_ELEMENTS
 
 from ...._executors.ascend.pypto.cost_model import kernel_for
-from ...._ops.families.gqa import ATTENTION_BLOCK, PAGED_ATTENTION, QKV_ROPE_CACHE
+from ...._ops.families.gqa import ATTENTION_BLOCK
 from ...._ops.families.moe import MOE_BLOCK, OUTPUT_MOE
 from ...._ops.samples.gqa import Widths
 from ..workload import Step, Workload, bytes_of
@@ -23,6 +23,7 @@ class Mixture:
     groups: tuple[int, int] | None = None  # the best so many of so many, by sigmoid scores
     by_best: bool = False  # or else by each group's best softmax score
     gated: bool = False  # the shared expert has a gate
+    zero_centered: bool = False
 
     @property
     def fits_one_kernel(self) -> bool:
@@ -30,7 +31,8 @@ class Mixture:
 
     def after(self, front: Workload, q_width: int, step: Step) -> Workload:
         """`front` ends before the output projection, or on a rank's shard after it."""
-        held = step.share(self.experts, "the number of experts")
+        share = step.share(self.experts, "the number of experts")
+        held = min(share, MOST_ELEMENTS // (2 * self.expert_inner * self.hidden))
         sizes = vars(self) | {
             "held": held,
             "inner": step.share(self.inner, "the shared expert's width"),
@@ -50,6 +52,7 @@ class Mixture:
             top_experts=self.top_experts,
             scoring="sigmoid" if is_sigmoid else "softmax",
             normalize=True,
+            zero_centered=self.zero_centered,
             ranked_by=1 if self.by_best else 2,
             groups=groups,
             top_groups=top_groups,
@@ -61,6 +64,8 @@ class Mixture:
         stage_bytes["router"] = bytes_of(call, "router")
         stage_bytes["experts"] = routed + bytes_of(call, "gate", "up", "down")
         worst = f"Routing is at its worst: the step reads {read} of the {held} experts held."
+        if held < share:
+            worst += f" At these widths a PyPTO kernel holds no more, of this rank's {share}."
         return front._replace(
             kernels=[*front.kernels, kernel_for(contract, call)],
             stage_bytes=stage_bytes,
@@ -74,7 +79,7 @@ class Moe:
     mixture: Mixture
 
     def workload(self, step: Step) -> Workload:
-        contracts = (ATTENTION_BLOCK,) if step.tp > 1 else (QKV_ROPE_CACHE, PAGED_ATTENTION)
+        contracts = (ATTENTION_BLOCK,) if step.tp > 1 else self.attention.stages
         widths = self.attention.widths
         front = self.attention.front(contracts, step)
         return self.mixture.after(front, widths.heads * widths.head_dim, step)

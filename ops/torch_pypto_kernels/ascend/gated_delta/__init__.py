@@ -1,0 +1,1 @@
+"""Gated DeltaNet: a short causal convolution, then the gated delta rule."""
