@@ -24,6 +24,16 @@ def adapted(contract, call, ranks=(16, 8, 5, 40), dtypes=(torch.float32,), only=
     return call
 
 
+class Adapted:
+    """A sample whose calls have adapters."""
+
+    def __init__(self, sample, **options):
+        self.sample, self.options = sample, options
+
+    def operands(self, contract):
+        return adapted(contract, self.sample.operands(contract), **self.options)
+
+
 def with_lora(model, name="default", seed=1, **options):
     """As PEFT leaves it for inference. Ranks and scalings differ between projections."""
     import peft

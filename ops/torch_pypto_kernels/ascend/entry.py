@@ -12,6 +12,7 @@ import pypto
 from . import queueing
 from .loads import bound_loads
 from .pieces import tiles
+from .pieces.adapters import Adapter
 from .pieces.projections import Weight
 from .pieces.tensors import Tensors
 from .spec import KernelSpec, Parameter
@@ -42,6 +43,9 @@ def _with_weights(spec: KernelSpec, given: dict[str, pypto.Tensor]) -> Tensors:
     for each in spec.weights:
         parts = (given.pop(each.name + x, None) for x in ("_weight", "_weight_scale", "_bias"))
         weights[each.name] = Weight(each.format, each.quantizes_inputs, dtype, *parts)
+    for name, scale in spec.adapters:
+        adapter = Adapter(given.pop(f"{name}_adapter_a"), given.pop(f"{name}_adapter_b"), scale)
+        weights[name] = weights[name]._replace(adapter=adapter)
     return Tensors(**given, **weights)
 
 

@@ -47,6 +47,8 @@ class KernelSpec:
     eps: float
     residual: bool
     zero_centered: bool
+    # Each one's weight and scale. Its matrices are `{weight}_adapter_a` and `{weight}_adapter_b`.
+    adapters: tuple[tuple[str, float], ...] = ()
 
     @property
     def chunked(self) -> bool:

@@ -40,7 +40,7 @@ def _files(pattern):
     "selection",
     [
         pytest.param(_files("cases/*"), id="cases"),
-        pytest.param(_files("emitted/ops"), id="ops as emitted"),
+        pytest.param([*_files("emitted/ops"), *_files("emitted/adapters")], id="ops as emitted"),
         pytest.param(
             [*_files("emitted/models"), *_files("emitted/faults")], id="models as emitted"
         ),

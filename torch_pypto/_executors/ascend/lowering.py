@@ -26,6 +26,7 @@ from .buckets import bucket, padded, padded_count
 from .npu.chips import CUBE_CORES, DEFAULT_CHIP
 from .pypto import package
 
+_MOST_RANK = 1024
 _FAMILIES: dict[str, families.Family] = modules_in(families.__name__)
 
 
@@ -58,8 +59,8 @@ def _weight_problem(weight: Weight) -> str | None:
             f"is {weight.format.name}, for which there is no PyPTO kernel: "
             "convert the checkpoint with `torch-pypto quantize`"
         )
-    if weight.adapter is not None:
-        return "has an adapter, for which there is no PyPTO kernel"
+    if weight.adapter is not None and (rank := len(weight.adapter.a)) > _MOST_RANK:
+        return f"has an adapter of rank {rank}, and the PyPTO kernels take {_MOST_RANK}"
     if not values.is_contiguous():
         return "is not contiguous"
     if (depth := values.shape[-1]) % 16 or depth > MOST_DEPTH:
@@ -161,6 +162,7 @@ class Lowering:
             eps=call.eps,
             residual=call.residual,
             zero_centered=call.zero_centered,
+            adapters=tuple((name, each.scale) for name, each in call.given_adapters().items()),
         )
         return family.spec(self._contract, call, self._sizes, common)
 

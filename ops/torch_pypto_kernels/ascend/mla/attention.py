@@ -11,6 +11,7 @@ import pypto
 from pypto import DT_FP32, Tensor
 
 from ..pieces import cache, tiles
+from ..pieces.adapters import adapted
 from ..pieces.paged_rows import Selection, gather
 from ..pieces.rowwise import round_like
 from ..pieces.softmax import LOWEST, Softmax
@@ -86,16 +87,18 @@ def _up_project(t: Tensors, spec: MlaSpec, x: Tensor, out: Tensor, to_values: bo
     # After the indexer's barrier the queries are whole, and they are absorbed while it sorts.
     for rows in chunks(tokens, spec.rows, name, barrier=to_values or not spec.top_k):
         pypto.set_semantic_label(name)
-        tiles.for_columns(rows.size, columns)
-        row_tiles.for_each_head(rows.size, spec.heads, depth, columns)
         for head in range(spec.heads):
+            tiles.for_columns(rows.size, columns)
+            row_tiles.for_each_head(rows.size, spec.heads, depth, columns)
             if to_values:
                 part = Rows(rows.first + head * tokens, rows.size).of(x)
             else:
                 part = columns_of(x, rows, head * spec.head_dim, depth)
             row = head * per_head + first or after_earlier_work(t)
-            weight = pypto.view(t.kv_up.values, [count, rank], [row, 0])
-            y = pypto.matmul(part, weight, out.dtype, b_trans=to_values)
+            weight = t.kv_up.part(row, count)
+            dtype = out.dtype if weight.adapter is None else DT_FP32
+            y = pypto.matmul(part, weight.values, dtype, b_trans=to_values)
+            y = round_like(adapted(y, part, weight.adapter, columns, backwards=not to_values), out)
             pypto.assemble(y, [rows.first, head * columns], out)
 
 

@@ -9,6 +9,7 @@ from pypto import DT_FP16, DT_FP32, DT_INT8, DT_INT32, CastMode, DataType, Tenso
 
 from .. import formats
 from . import tiles
+from .adapters import Adapter, adapted
 from .rowwise import plus, round_like, total, widen
 from .tensors import Scalar
 
@@ -22,6 +23,7 @@ class Weight(NamedTuple):
     values: Tensor  # [outputs, inputs]
     scale: Tensor | None  # [n, outputs]
     bias: Tensor | None  # [1, outputs]
+    adapter: Adapter | None = None
 
     @property
     def outputs(self) -> int:
@@ -42,6 +44,10 @@ class Weight(NamedTuple):
             return pypto.view(x, shape, corner, valid_shape=shape if computed else None)
 
         values = view(self.values, [count, self.values.shape[1]], [first, 0])
+        if (adapter := self.adapter) is not None:
+            rows = view(adapter.b, [count, adapter.b.shape[1]], [first, 0])
+            plain = self._replace(adapter=None).part(first, count, computed)
+            return plain._replace(adapter=adapter._replace(b=rows))
         bias, scale = (
             None if x is None else view(x, [x.shape[0], count], [0, first])
             for x in (self.bias, self.scale)
@@ -74,7 +80,8 @@ class Input(NamedTuple):
     def of(cls, x: Tensor, *weights: Weight) -> "Input":
         """`x` is rounded in the vector tile that made it, or quantised, once for all of them."""
         quantizes = [weight.quantizes_inputs for weight in weights]
-        rounded = None if all(quantizes) else round_like(x, weights[0])
+        is_adapted = any(weight.adapter is not None for weight in weights)
+        rounded = None if all(quantizes) and not is_adapted else round_like(x, weights[0])
         if not any(quantizes):
             return cls(x.shape[0], rounded, None)
         with tiles.for_quantizing(x.shape[1]):
@@ -126,7 +133,8 @@ def multiply(
 def apply(x: Input, weight: Weight, columns: int, used: Scalar = 1) -> Tensor:
     """Scales and biases are applied in the vector tile that is set."""
     product = import_module(f"{formats.__name__}.{weight.format}").product
-    return plus(product(x, weight, columns, used), weight.bias)
+    y = product(x, weight, columns, used)
+    return plus(adapted(y, x.rounded, weight.adapter, columns), weight.bias)
 
 
 def project(
@@ -154,6 +162,8 @@ def project_narrow(x: Tensor, weight: Weight) -> Tensor:
     """Onto a few outputs, by floats that may be fp32. `x` is rounded as for any other weight."""
     rows, depth = x.shape
     tiles.for_whole_rows(depth)
-    x = round_like(round_like(x, weight), weight.values)
+    rounded = round_like(x, weight)
+    x = round_like(rounded, weight.values)
     parts = tiles.narrow_depths_for(rows, depth)
-    return _split_k(x, weight.values, parts, lambda _: tiles.for_narrow_projection(rows), DT_FP32)
+    y = _split_k(x, weight.values, parts, lambda _: tiles.for_narrow_projection(rows), DT_FP32)
+    return adapted(y, rounded, weight.adapter, 16)

@@ -141,6 +141,13 @@ def for_narrow_projection(rows: int, columns: int = 16) -> None:
     pypto.set_cube_tile_shapes([rows, rows], [near, 4 * near], [columns, columns])
 
 
+def for_adapter(rows: int, rank: int, columns: int) -> None:
+    """Back up from an adapter's rank, perhaps in fp32."""
+    rows, deep = cube_rows(rows), min(rank + -rank % 16, 64)
+    columns = min(columns + -columns % 16, 512 if rows <= 32 else 256)
+    pypto.set_cube_tile_shapes([rows, rows], [16, deep], [columns, columns])
+
+
 def for_whole_rows(width: int) -> None:
     """For a reduction along the row."""
     pypto.set_vec_tile_shapes(1, even(width, VECTOR_ELEMENTS, 16))

@@ -3,7 +3,7 @@
 import copy
 import gc
 import weakref
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from types import SimpleNamespace
 
 import pytest
@@ -19,6 +19,7 @@ from tests.executors.ascend.stand_in.inputs import (
 )
 from tests.executors.ascend.stand_in.plugin import CARD, no_waiting
 from tests.helpers import models
+from tests.helpers.adapters import with_lora
 from torch_pypto import FusionError, FusionWarning, PagedCache, patch, unpatch
 from torch_pypto._ops.families.gqa import DECODE_LAYER
 from torch_pypto._ops.samples.gqa import Sample
@@ -98,6 +99,28 @@ def test_a_replay_never_waits_for_the_card(executor):
     with no_waiting(), counting() as count:
         step(), step(), step()
     assert count.replays == 3
+
+
+@pytest.mark.parametrize("executor", ["ascend", "ascend-cann"])
+def test_a_change_of_adapter_takes_effect_at_the_next_replay(executor):
+    plain = with_lora(with_lora(models.tiny(dtype=torch.bfloat16)), "other", 2, lora_alpha=5)
+    replayed, launching = (
+        patch(copy.deepcopy(plain).to(CARD), executor, True, mode) for mode in (MODE, None)
+    )
+    steps = [prefilled(x, 129, cache=PagedCache(max_pages=4)) for x in (replayed, launching)]
+    changes = [
+        lambda model: None,
+        lambda model: model.set_adapter("other"),
+        lambda model: model.disable_adapter(),
+        lambda model: model.set_adapter("default"),
+        lambda model: model.merge_adapter(),
+    ]
+    with counting() as count:
+        for change in changes:
+            with change(replayed) or nullcontext(), change(launching) or nullcontext():
+                for _ in range(2):
+                    assert torch.equal(*(step().logits.cpu() for step in steps))
+    assert (count.captures, count.replays) == (3, 7)
 
 
 def steps_of(model, count=5, **kwargs):
