@@ -20,7 +20,7 @@ from .timing import Contender, Times, interleave
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DECODE = {"batch1": (1, 128), "batch16": (16, 128), "long": (1, 4096)}
-CASES = (*DECODE, "int8", "growth", "prefill", "generate", "compile", "memory")
+CASES = (*DECODE, "int8", "lora", "growth", "prefill", "generate", "compile", "memory")
 CONTENDERS = ("patch", "backend", "llama.cpp", "inductor", "eager")
 
 
@@ -94,6 +94,25 @@ def int8_case(model: Any, options: argparse.Namespace, folder: Path) -> None:
     show(title, interleave(contenders, options.rounds, "int8"), sum(t.nbytes for t in tensors))
 
 
+def lora_case(model: Any, options: argparse.Namespace) -> None:
+    """With an unmerged adapter on every projection, over the same model without one."""
+    int8 = torch_pypto.quantize(pytorch.twin(model), lm_head=True)
+    rows: list[list[object]] = [["", "", "base, ms", "with LoRA, ms", "ratio"]]
+    for label, base, case in (
+        ("bf16", model, "batch1"),
+        ("bf16", model, "batch16"),
+        ("int8", int8, "batch1"),
+    ):
+        pair = {"base": base, "lora": pytorch.with_lora(base)}
+        for name in (each for each in options.contenders if each in ("patch", "backend")):
+            torch.compiler.reset()
+            steps = {key: pytorch.decoder(name, each, *DECODE[case]) for key, each in pair.items()}
+            times = interleave(steps, options.rounds, "lora")
+            medians = [f"{times.quartiles_ms(key)[1]:.1f}" for key in pair]
+            rows.append([f"{label}, {case}", name, *medians, f"{times.ratio('lora', 'base'):.2f}"])
+    print("Qwen3-0.6B's shape with an fp32 adapter of rank 16", *table(rows), "", sep="\n")
+
+
 def growth_case(model: Any, rounds: int) -> None:
     """Equal steps of context should add equal times."""
     steps = {f"{n:,}": pytorch.decoder("patch", model, 1, n) for n in (1024, 5632, 10240)}
@@ -140,6 +159,8 @@ def main() -> None:
         results = decode_cases(model, options, Path(folder))
         if "int8" in options.cases:
             int8_case(model, options, Path(folder))
+        if "lora" in options.cases:
+            lora_case(model, options)
         if "growth" in options.cases:
             growth_case(model, options.rounds)
         other_cases(model, options)

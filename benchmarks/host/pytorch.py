@@ -41,6 +41,14 @@ def twin(model: Any) -> Any:
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
 
 
+def with_lora(model: Any) -> Any:
+    """A twin with PEFT's defaults, which keep the adapter in fp32."""
+    import peft
+
+    config = peft.LoraConfig(r=16, target_modules="all-linear", init_lora_weights=False)
+    return peft.get_peft_model(twin(model), config).eval().get_base_model()
+
+
 def cache_shape(model: Any, batch: int, context: int) -> tuple[int, ...]:
     return batch, model.config.num_key_value_heads, context, model.config.head_dim
 
