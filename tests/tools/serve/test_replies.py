@@ -1,5 +1,6 @@
 """What OpenAI's own client gets."""
 
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 
@@ -11,6 +12,7 @@ import transformers
 
 from tests.helpers.chats import MODELS, THINKING, chatting, continued, replied
 from tests.helpers.models import tiny
+from torch_pypto._runtime import events
 
 PLAIN = tiny("llama")
 
@@ -32,6 +34,13 @@ def ask(server, messages, stream=False, **fields):
     )
     text = "".join(chunk.choices[0].delta.content or "" for chunk in chunks)
     return text, chunks[-1].choices[0].finish_reason, last.usage.completion_tokens
+
+
+def wait_until(is_so):
+    deadline = time.monotonic() + 60
+    while not is_so():
+        assert time.monotonic() < deadline
+        time.sleep(0.01)
 
 
 def at_once(function, *arguments):
@@ -107,14 +116,37 @@ def test_requests_wait_for_a_full_cache(serve):
     assert got == [replied(PLAIN, messages, 12) for messages in asked]
 
 
+def test_an_evicted_request_goes_on_when_the_other_is_dropped(serve):
+    server, messages = serve(tiny("llama"), cache_tokens=256), user("w8 " * 120)
+    runner, create = server.engine.runner, server.api.chat.completions.create
+    scheduler, steps = runner.manager.batch_processor.scheduler, threading.Semaphore(0)
+
+    def one_at_a_time(launch, run):
+        assert launch.contract.name != "lm_head" or steps.acquire(timeout=60)
+        return run()
+
+    with events.intercept(one_at_a_time):
+        streams = [
+            create(model="tiny", messages=x, stream=True, max_tokens=40)
+            for x in (messages, messages)
+        ]
+        wait_until(lambda: len(runner.active_requests) == 2)
+        wait_until(lambda: scheduler.block_new_requests or (not steps._value and steps.release()))
+        [running] = map(int, scheduler.active_requests)
+        streams.pop(running).close()
+        wait_until(lambda: running not in runner.active_requests)
+        steps.release(100)
+        text = "".join(chunk.choices[0].delta.content or "" for chunk in streams[0])
+    assert text == replied(PLAIN, messages, 40)
+
+
 def test_a_dropped_stream_frees_its_pages_and_its_turn(server, ran):
     with server.api.chat.completions.create(
         model="tiny", messages=user("w7"), stream=True
     ) as chunks:
         next(chunks), next(chunks)
-    runner, deadline = server.engine.runner, time.monotonic() + 60
-    while runner.state()[:2] != (0, 0) and time.monotonic() < deadline:
-        time.sleep(0.01)
+    runner = server.engine.runner
+    wait_until(lambda: runner.state()[:2] == (0, 0))
     assert ask(server, user("w8"))[0] == replied(PLAIN, user("w8"), 12)
     assert ran.launches.count(("lm_head", "cpu")) < 1000  # of the 2,045 that it had room for
     if server.engine.served.is_batched:

@@ -1,12 +1,12 @@
 """Serve a model through OpenAI's API."""
 
 import argparse
+import atexit
 import json
 import multiprocessing
 import os
 import signal
 import socket
-import sys
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from importlib.util import find_spec
@@ -107,9 +107,8 @@ def _engine(options: argparse.Namespace, results: Any) -> "Engine":
     loading.end_with_the_turn(model, tokenizer)
     utils.set_torch_threads_for_serving(model.device)
     limits = loading.positions(model), options.max_batch, options.cache_tokens
-    engine = Engine(model, options.model, *limits, results)
     utils.freeze_garbage_collector()
-    return engine
+    return Engine(model, options.model, *limits, results)
 
 
 def _announce(engine: "Engine", listener: socket.socket, options: argparse.Namespace) -> None:
@@ -138,6 +137,11 @@ def _end(process: Any) -> None:
     process.join()
 
 
+def _on_signals(handler: Any) -> None:
+    for number in (signal.SIGINT, signal.SIGTERM):
+        signal.signal(number, handler)
+
+
 def _lead(options: argparse.Namespace, stack: ExitStack) -> "Engine":
     """Serves until a signal comes."""
     key, listener = _key(options), stack.enter_context(_bound(options.host, options.port))
@@ -150,12 +154,11 @@ def _lead(options: argparse.Namespace, stack: ExitStack) -> "Engine":
     stack.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
     process.start()
     stack.callback(_end, process)
-    signal.signal(signal.SIGINT, signal.default_int_handler)
+    stack.callback(signal.signal, signal.SIGTERM, signal.getsignal(signal.SIGTERM))
+    _on_signals(signal.default_int_handler)
     engine, signals = _engine(options, results), list[int]()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        before = signal.signal(number, lambda number, _: signals.append(number))
-        stack.callback(signal.signal, number, before)
     stack.callback(engine.runner.stop)
+    _on_signals(lambda number, _: signals.append(number))
     listener.listen(socket.SOMAXCONN)
     _announce(engine, listener, options)
     writer.send(engine.served)
@@ -170,13 +173,12 @@ def run(options: argparse.Namespace) -> int:
     _check_packages(options.model)
     if not ranks.is_first():
         engine = _engine(options, None)
-        for number in (signal.SIGINT, signal.SIGTERM):  # the first rank says when to stop
-            signal.signal(number, signal.SIG_IGN)
+        _on_signals(signal.SIG_IGN)  # the first rank says when to stop
         engine.follow()
         return 0
     with ExitStack() as stack:
         engine = _lead(options, stack)
     if not engine.runner.has_stopped(_GRACE_SECONDS):
-        sys.stderr.flush()
+        atexit._run_exitfuncs()
         os._exit(0)  # a long step cannot be interrupted
     return 0

@@ -8,6 +8,7 @@ from torch import Tensor
 from transformers import ContinuousBatchingConfig, GenerationConfig, LogitsProcessorList
 from transformers.cli.serving.utils import CBGenerateRunner
 from transformers.generation.continuous_batching import cb_logits_processors as processors
+from transformers.generation.continuous_batching.scheduler import FIFOScheduler
 
 from ..explain import FusedLayers, observe
 from .jobs import Job
@@ -45,6 +46,17 @@ class _Sampler(processors.ContinuousBatchingLogitsProcessor):
 
     def __call__(self, scores: Tensor, tensor_arg: Tensor) -> Tensor:
         return choose(scores, self._rows)
+
+
+class _Scheduler(FIFOScheduler):
+    """After an eviction, transformers admits no request until one has finished. It would wait
+    for ever if those that were running are all cancelled."""
+
+    def clear_cancelled_requests(self) -> list[Any]:
+        cancelled = super().clear_cancelled_requests()
+        if cancelled or not self.active_requests:
+            self.block_new_requests = False
+        return cancelled
 
 
 def _step_tokens(model: Any, most_requests: int) -> int:
@@ -109,6 +121,7 @@ class Batched(CBGenerateRunner):
         )
         manager.logit_processor.tensors_required = 1
         manager.warmup()
+        manager.batch_processor.scheduler.__class__ = _Scheduler
         if is_all_fused:  # then no layer reads the mask, which is built anew at each step
             manager.batch_processor.inputs_and_outputs.attention_mask = None
         model._cached_continuous_batching_manager = manager  # where the runner's own call finds it
