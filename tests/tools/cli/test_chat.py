@@ -5,8 +5,10 @@ import sys
 
 import pytest
 import torch
+from transformers import AutoTokenizer
 
-from tests.helpers.chats import MODELS, PLAIN, THINKING, continued, replied, saved
+from tests.helpers import published
+from tests.helpers.chats import MODELS, PLAIN, THINKING, chatting, continued, replied, saved
 from tests.helpers.models import tiny
 from torch_pypto._runtime import events
 
@@ -61,6 +63,17 @@ def test_a_reply_that_stays_is_not_read_again(family, chat, tmp_path):
     done = chat(saved(plain, tmp_path, template), "w7\nw8\n")
     assert_replies(done.replies, plain, ["w7", "w8"], 6, template)
     assert done.replies[1]["cached_tokens"] == 3 + 5
+
+
+def test_a_model_with_a_vision_tower(chat, tmp_path, monkeypatch):
+    # For this type, transformers reads any tokenizer.json as Qwen's.
+    monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda *_, **__: chatting(THINKING))
+    plain, lines = published.tiny("qwen3_5"), ["w7 w8 w9", "w10"]
+    done = chat(saved(plain, tmp_path, THINKING), "\n".join(lines))
+    assert done.status == 0, done.err
+    assert_replies(done.replies, plain, lines, 6, THINKING)
+    last = done.replies[1]
+    assert (last["cached_tokens"], last["layers_fused"]) == (5, last["layers"])
 
 
 def test_ctrl_c_ends_the_reply_and_keeps_the_conversation(chat, tmp_path):

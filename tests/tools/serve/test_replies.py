@@ -10,8 +10,11 @@ import tokenizers
 import torch
 import transformers
 
+from tests.helpers import published
 from tests.helpers.chats import MODELS, THINKING, chatting, continued, replied
+from tests.helpers.checkpoints import WRITERS
 from tests.helpers.models import tiny
+from torch_pypto import from_pretrained
 from torch_pypto._runtime import events
 
 PLAIN = tiny("llama")
@@ -174,6 +177,21 @@ def test_each_family_is_served_fused(family, why_single, serve):
         assert text == replied(plain, messages, 6, THINKING)
         messages += [{"role": "assistant", "content": text}, *user("w10")]
     assert why_single is None or engine.runner.prefixes.reused == 5  # all before its reply
+
+
+@pytest.mark.parametrize(("name", "writer"), [("qwen3_5", "fp8"), ("qwen3_vl", None)])
+def test_a_published_checkpoint_with_a_vision_tower_is_served_as_text(
+    name, writer, serve, tmp_path
+):
+    oracle = published.write(name, tmp_path, WRITERS.get(writer), "language_model")
+    server = serve(from_pretrained(tmp_path, dtype=torch.float32), chatting(THINKING))
+    messages, fused = user("w7 w8 w9"), server.engine.fused
+    assert (fused.layers_fused, fused.executors) == (fused.layers, ["cpu"])
+    assert server.engine.served.is_batched == (name == "qwen3_vl")
+    for _ in range(2):
+        texts = [x[0] for x in at_once(ask, [server] * 2, [messages] * 2, [False, True])]
+        assert texts == [replied(oracle, messages, 12, THINKING)] * 2
+        messages += [{"role": "assistant", "content": texts[0]}, *user("w10")]
 
 
 def test_a_model_that_does_not_fuse_is_served_too(serve):

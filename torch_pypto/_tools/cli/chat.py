@@ -81,6 +81,8 @@ class _Conversation:
         encode = partial(replying.encode, self.tokenizer, options=self.options)
         messages = [*self.messages, {"role": "user", "content": said}]
         prompt, limit = encode(messages), loading.positions(self.model)
+        if not prompt:
+            return f"the tokenizer of {self.options.model} makes no tokens of this message"
         if len(prompt) >= limit:
             return (
                 f"with this message the conversation has {len(prompt):,} tokens, and the model "
