@@ -13,14 +13,13 @@ from typing import Any
 import torch
 import transformers
 from torch import Tensor
-from transformers.initialization import no_init_weights
 
 import torch_pypto
 from torch_pypto._ops.families.mla import LIGHTNING_INDEXER, MLA_FRONT
 from torch_pypto._runtime import events
 
 from .host.__main__ import show
-from .host.pytorch import assert_fused, reader, twin
+from .host.pytorch import assert_fused, reader, twin, wide_model
 from .host.timing import Contender, interleave
 
 TOKEN = torch.ones(1, 1, dtype=torch.long)
@@ -57,20 +56,6 @@ NARROW = {
     "o_groups": 1,
 }
 CASES = ("v3.2", *V4_LAYERS, "moe")
-
-
-def random_model(shape: dict[str, Any]) -> Any:
-    """Weights repeat after a prime number of elements, since drawing billions takes minutes."""
-    config = transformers.AutoConfig.for_model(**shape, vocab_size=16)
-    with no_init_weights():
-        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    torch.manual_seed(0)
-    noise = (0.02 * torch.randn(1_000_003)).bfloat16()
-    for name, weight in model.named_parameters():
-        for part in weight.view(-1).split(len(noise)):
-            part.copy_(noise[: len(part)])
-        weight += "norm" in name
-    return model.eval()
 
 
 def eager(model: Any, context: int, filler: Any) -> Contender:
@@ -121,10 +106,10 @@ def measure(title: str, model: Any, steps: dict[str, Contender], rounds: int) ->
 
 
 def v32(rounds: int) -> None:
-    model, near, far = random_model(V32), 4096, 40960
+    model, near, far = wide_model(V32), 4096, 40960
     steps = {
         "patch": patched(model, near, "mla_front"),
-        "eager": eager(model, near, random_model(V32 | NARROW)),
+        "eager": eager(model, near, wide_model(V32 | NARROW)),
     }
     measure(f"DeepSeek V3.2, one attention layer, context {near:,}", model, steps, rounds)
 
@@ -136,17 +121,17 @@ def v32(rounds: int) -> None:
 
 def v4(case: str, rounds: int) -> None:
     shape, context = V4 | {"layer_types": [V4_LAYERS[case]]}, 8192
-    model = random_model(shape)
+    model = wide_model(shape)
     steps = {
         "patch": patched(model, context, "hyper_attention"),
-        "eager": eager(model, context, random_model(shape | NARROW)),
+        "eager": eager(model, context, wide_model(shape | NARROW)),
     }
     title = f"DeepSeek V4-Flash, one {case.upper()} attention layer, position {context:,}"
     measure(title, model, steps, rounds)
 
 
 def moe(rounds: int) -> None:
-    model, context = random_model(QWEN3_30B_A3B), 128
+    model, context = wide_model(QWEN3_30B_A3B), 128
     steps = {"patch": patched(model, context, "output_moe"), "eager": eager(model, context, model)}
     measure(f"Four layers of Qwen3-30B-A3B's shape, context {context}", model, steps, rounds)
 

@@ -36,6 +36,22 @@ def random_model() -> Any:
     return transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).eval()
 
 
+def wide_model(shape: dict[str, Any]) -> Any:
+    """Weights repeat after a prime number of elements, since drawing billions takes minutes."""
+    from transformers.initialization import no_init_weights  # which transformers 4 has elsewhere
+
+    config = transformers.AutoConfig.for_model(**shape, vocab_size=16)
+    with no_init_weights():
+        model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
+    torch.manual_seed(0)
+    noise = (0.02 * torch.randn(1_000_003)).bfloat16()
+    for name, weight in model.named_parameters():
+        for part in weight.view(-1).split(len(noise)):
+            part.copy_(noise[: len(part)])
+        weight += "norm" in name
+    return model.eval()
+
+
 def twin(model: Any) -> Any:
     """Another model on the same weights."""
     return copy.deepcopy(model, {id(weight): weight for weight in model.parameters()})
@@ -104,7 +120,7 @@ def prepared(name: str, model: Any) -> Any:
 
 
 def prefiller(name: str, model: Any, tokens: int) -> Contender:
-    model, ids = prepared(name, model), torch.randint(1000, (1, tokens))
+    model, ids = prepared(name, model), torch.randint(model.config.vocab_size, (1, tokens))
 
     def run() -> None:
         model(
