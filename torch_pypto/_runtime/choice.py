@@ -81,28 +81,11 @@ def fall_back(
     return attempt("reference")
 
 
-_LACKING = {
-    #
-    "triton",
-}
-
-
-def _not_yet(name: str, contract: Contract, call: Operands) -> str | None:
-    is_new = contract.name.startswith(("delta", "attention_front"))
-    is_partial = call.q is not None and call.cos.shape[1] != call.key_cache.shape[3]
-    is_new = (
-        is_new or is_partial or call.zero_centered or call.q_gated or call.shared_gate is not None
-    )
-    return "it has no kernel for this op" if name in _LACKING and is_new else None
-
-
 def choose(contract: Contract, call: Operands, refuse: Callable[[list[Refusal]], None]) -> str:
     """The executor that takes the call: `call.executor`, or else what that drops to."""
 
     def ask(name: str) -> str:
-        if (
-            why := _not_yet(name, contract, call) or load(name).declines(contract, call)
-        ) is not None:
+        if (why := load(name).declines(contract, call)) is not None:
             raise ExecutorError(f"the {name} executor cannot run {contract.name}: {why}")
         return name
 

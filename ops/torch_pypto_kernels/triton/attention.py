@@ -7,15 +7,10 @@ a prefill they are one head of a sequence's tokens.
 import triton
 import triton.language as tl
 
-from .numbers import dot, narrow, read, write
+from .numbers import clamp, dot, narrow, read, sigmoid, write
 
 # Where the running maximum starts. With -inf, a row that sees nothing would be inf - inf.
 _LOWEST = tl.constexpr(-3.4028234663852886e38)
-
-
-@triton.jit
-def _clamp(x: tl.tensor, most: tl.tensor) -> tl.tensor:
-    return tl.minimum(tl.maximum(x, 0), most).to(tl.int32)
 
 
 @triton.jit
@@ -28,12 +23,12 @@ def _tile_of_tokens(
     """
     tile, sequence = tl.program_id(0), 0
     for later in range(1, sequences):
-        begun = _clamp(tl.load(starts + later), tokens) // ROWS + later <= tile
+        begun = clamp(tl.load(starts + later), tokens) // ROWS + later <= tile
         sequence = tl.where(begun, later, sequence)
-    start = _clamp(tl.load(starts + sequence), tokens)
-    stop = _clamp(tl.load(starts + sequence + 1), tokens)
-    token = _clamp(start + (tile - start // ROWS - sequence) * ROWS, tokens)
-    return sequence, token, _clamp(stop - token, ROWS)
+    start = clamp(tl.load(starts + sequence), tokens)
+    stop = clamp(tl.load(starts + sequence + 1), tokens)
+    token = clamp(start + (tile - start // ROWS - sequence) * ROWS, tokens)
+    return sequence, token, clamp(stop - token, ROWS)
 
 
 @triton.jit(
@@ -53,6 +48,7 @@ def attend(
     lengths: tl.tensor,
     starts: tl.tensor,
     mask: tl.tensor,
+    gates: tl.tensor,
     out: tl.tensor,
     peaks: tl.tensor,
     totals: tl.tensor,
@@ -74,14 +70,15 @@ def attend(
     """query: [tokens, HEADS, HEAD_DIM]; mask: [tokens, context]; out: [splits, *query's shape]
 
     Grid: (tokens, KV heads, splits), or with `starts` (tokens // ROWS + sequences, HEADS, 1).
-    With `peaks` and `totals` [splits, tokens, HEADS], `out` is left for `merge` to divide.
+    With `peaks` and `totals` [splits, tokens, HEADS], `out` is left for `merge` to divide and gate.
+    gates: [tokens, HEADS, 2, HEAD_DIM], whose second halves are the logits of the output's gates.
     """
     rows, steps, lanes = tl.arange(0, ROWS), tl.arange(0, BLOCK), tl.arange(0, LANES)[None, :]
     most = tl.minimum(table_width * page_size, context)
     if starts is None:
         sequence, token, count = tl.program_id(0), tl.program_id(0), GROUP
         head, row_stride = tl.program_id(1) * GROUP, HEAD_DIM
-        length = _clamp(tl.load(lengths + token), 2**30)
+        length = clamp(tl.load(lengths + token), 2**30)
         begin, end = length - WINDOW, length
     else:
         sequence, token, count = _tile_of_tokens(starts, sequences, tokens, ROWS)
@@ -90,7 +87,7 @@ def attend(
         length = read(lengths + token + rows, rows < count)
         begin = tl.min(tl.where(length > 0, length, 2.0**30)).to(tl.int32) - WINDOW
         end = tl.minimum(tl.max(length), 2.0**30).to(tl.int32)
-    begin, end = _clamp(begin if WINDOW else 0, most), _clamp(end, most)
+    begin, end = clamp(begin if WINDOW else 0, most), clamp(end, most)
 
     row = token.to(tl.int64) * HEADS + head
     block = rows[:, None] * row_stride + lanes
@@ -110,7 +107,7 @@ def attend(
     mixed = tl.zeros([ROWS, LANES], tl.float32)
     for chunk in range(first, tl.minimum(first + share, last)):
         entry = chunk // per_page
-        page = _clamp(tl.load(table + sequence * table_width + entry), pages - 1).to(tl.int64)
+        page = clamp(tl.load(table + sequence * table_width + entry), pages - 1).to(tl.int64)
         origin, stop = entry * page_size, tl.minimum((chunk % per_page + 1) * BLOCK, page_size)
         position = tl.maximum(origin + chunk % per_page * BLOCK, begin)
         size, offset = tl.minimum(origin + stop, end) - position, (position - origin).to(tl.int64)
@@ -143,6 +140,9 @@ def attend(
 
     if peaks is None:
         mixed /= tl.where(total == 0, 1.0, total)[:, None]
+        if gates is not None:
+            logits = gates + (2 * row + 1) * HEAD_DIM + rows[:, None] * 2 * row_stride + lanes
+            mixed *= sigmoid(read(logits, inside))
     else:
         row += tl.program_id(2) * tokens * HEADS
         tl.store(peaks + row + rows, peak, rows < count)
@@ -152,6 +152,7 @@ def attend(
 
 @triton.jit
 def merge(
+    gates: tl.tensor,
     parts: tl.tensor,
     peaks: tl.tensor,
     totals: tl.tensor,
@@ -168,4 +169,6 @@ def merge(
     total = tl.sum(tl.load(totals + at) * fade)
     part = read(parts + at[:, None] * HEAD_DIM + lanes[None, :], lanes[None, :] < HEAD_DIM)
     mixed = tl.sum(part * fade[:, None], 0) / tl.where(total == 0, 1.0, total)
+    if gates is not None:
+        mixed *= sigmoid(read(gates + (2 * row + 1) * HEAD_DIM + lanes, lanes < HEAD_DIM))
     write(out + row * HEAD_DIM + lanes, mixed, lanes < HEAD_DIM)

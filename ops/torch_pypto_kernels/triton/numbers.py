@@ -1,4 +1,4 @@
-"""Rounding and multiplying.
+"""Rounding, multiplying and other arithmetic.
 
 Triton's interpreter holds bf16 in integers: it multiplies their bits, and truncates on the way from
 fp32. `narrow` and `dot` make up for that, and no kernel does other arithmetic in 16 bits.
@@ -36,6 +36,17 @@ def nearest(x: tl.tensor) -> tl.tensor:
     below = tl.floor(x)
     is_odd = tl.floor(below * 0.5) * 2 != below
     return tl.where((x - below > 0.5) | ((x - below == 0.5) & is_odd), below + 1, below)
+
+
+@triton.jit
+def clamp(x: tl.tensor, most: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, 0), most).to(tl.int32)
+
+
+@triton.jit
+def sigmoid(x: tl.tensor) -> tl.tensor:
+    """With no overflow, about which the interpreter would warn."""
+    return 1 / (1 + tl.exp(tl.where(x < -88.0, 88.0, -x)))
 
 
 @triton.jit

@@ -1,8 +1,8 @@
 """Projections by `[out, in]` weights. A program makes ROWS tokens by COLUMNS outputs.
 
 Each takes its input as `codes` [tokens, WIDTH] and `scales` [tokens] for weights whose FORMAT is
-"int8", and else as `x` [tokens, WIDTH]. With ROWS = 1 it applies the RMSNorm `norm` too. GROUP is 0
-unless the format has groups.
+"int8", and else as `x` [tokens, WIDTH]. With ROWS = 1 it applies an RMSNorm too, whose gain is
+`centre + norm`. GROUP is 0 unless the format has groups.
 Grid: (tiles of tokens * tiles of outputs,), with the tiles that share weights side by side.
 """
 
@@ -64,6 +64,7 @@ def _project(
     codes: tl.tensor,
     scales: tl.tensor,
     norm: tl.tensor,
+    centre: tl.tensor,
     eps: tl.tensor,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
@@ -93,7 +94,7 @@ def _project(
             if norm is not None:
                 own = vector if order is None else read(x + token * WIDTH + at, at < WIDTH)
                 squares += own * own
-                vector *= read(norm + inputs, at < WIDTH)
+                vector *= read(norm + inputs, at < WIDTH) + centre
             if GROUP:
                 w = expand(
                     FORMAT, GROUP, weight, stride, weight_scale,
@@ -141,6 +142,7 @@ def linear(
     codes: tl.tensor,
     scales: tl.tensor,
     norm: tl.tensor,
+    centre: tl.tensor,
     eps: tl.tensor,
     FORMAT: tl.constexpr,
     GROUP: tl.constexpr,
@@ -162,7 +164,7 @@ def linear(
     token, tile = _place(tokens, ROWS)
     first = tile * COLUMNS
     y = _project(
-        x, codes, scales, norm, eps,
+        x, codes, scales, norm, centre, eps,
         FORMAT, GROUP, weight, stride, weight_scale, bias, order,
         token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
     )  # fmt: skip
@@ -178,6 +180,7 @@ def swiglu(
     codes: tl.tensor,
     scales: tl.tensor,
     norm: tl.tensor,
+    centre: tl.tensor,
     eps: tl.tensor,
     GATE_FORMAT: tl.constexpr,
     GATE_GROUP: tl.constexpr,
@@ -205,12 +208,12 @@ def swiglu(
     token, tile = _place(tokens, ROWS)
     first = tile * COLUMNS
     gate = _project(
-        x, codes, scales, norm, eps,
+        x, codes, scales, norm, centre, eps,
         GATE_FORMAT, GATE_GROUP, gate_weight, gate_stride, gate_scale, gate_bias, gate_order,
         token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
     )  # fmt: skip
     up = _project(
-        x, codes, scales, norm, eps,
+        x, codes, scales, norm, centre, eps,
         UP_FORMAT, UP_GROUP, up_weight, up_stride, up_scale, up_bias, up_order,
         token, tokens, first, OUTPUTS, WIDTH, ROWS, COLUMNS, DEPTH,
     )  # fmt: skip
@@ -223,6 +226,7 @@ def qkv(
     codes: tl.tensor,
     scales: tl.tensor,
     norm: tl.tensor,
+    centre: tl.tensor,
     eps: tl.tensor,
     Q_FORMAT: tl.constexpr,
     Q_GROUP: tl.constexpr,
@@ -250,34 +254,35 @@ def qkv(
     v: tl.tensor,
     tokens: tl.tensor,
     Q_WIDTH: tl.constexpr,
-    KV_WIDTH: tl.constexpr,
+    K_WIDTH: tl.constexpr,
+    V_WIDTH: tl.constexpr,
     WIDTH: tl.constexpr,
     ROWS: tl.constexpr,
     COLUMNS: tl.constexpr,
     DEPTH: tl.constexpr,
 ) -> None:
-    """q: [tokens, Q_WIDTH]; k, v: [tokens, KV_WIDTH]. Their tiles follow one another."""
+    """q: [tokens, Q_WIDTH]; k: [tokens, K_WIDTH]; v: [tokens, V_WIDTH]. Their tiles go in turn."""
     token, tile = _place(tokens, ROWS)
     k_tile = tile - (Q_WIDTH + COLUMNS - 1) // COLUMNS
-    v_tile = k_tile - (KV_WIDTH + COLUMNS - 1) // COLUMNS
+    v_tile = k_tile - (K_WIDTH + COLUMNS - 1) // COLUMNS
     if k_tile < 0:
         y = _project(
-            x, codes, scales, norm, eps,
+            x, codes, scales, norm, centre, eps,
             Q_FORMAT, Q_GROUP, q_weight, q_stride, q_scale, q_bias, q_order,
             token, tokens, tile * COLUMNS, Q_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
         _put(q, y, token, tokens, tile * COLUMNS, Q_WIDTH)
     if (k_tile >= 0) & (v_tile < 0):
         y = _project(
-            x, codes, scales, norm, eps,
+            x, codes, scales, norm, centre, eps,
             K_FORMAT, K_GROUP, k_weight, k_stride, k_scale, k_bias, k_order,
-            token, tokens, k_tile * COLUMNS, KV_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
+            token, tokens, k_tile * COLUMNS, K_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
-        _put(k, y, token, tokens, k_tile * COLUMNS, KV_WIDTH)
+        _put(k, y, token, tokens, k_tile * COLUMNS, K_WIDTH)
     if v_tile >= 0:
         y = _project(
-            x, codes, scales, norm, eps,
+            x, codes, scales, norm, centre, eps,
             V_FORMAT, V_GROUP, v_weight, v_stride, v_scale, v_bias, v_order,
-            token, tokens, v_tile * COLUMNS, KV_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
+            token, tokens, v_tile * COLUMNS, V_WIDTH, WIDTH, ROWS, COLUMNS, DEPTH,
         )  # fmt: skip
-        _put(v, y, token, tokens, v_tile * COLUMNS, KV_WIDTH)
+        _put(v, y, token, tokens, v_tile * COLUMNS, V_WIDTH)

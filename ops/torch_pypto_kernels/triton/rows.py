@@ -10,6 +10,7 @@ from .numbers import nearest, read, write
 def _normed(
     x: tl.tensor,
     norm: tl.tensor,
+    centre: tl.tensor,
     bias: tl.tensor,
     factor: tl.tensor,
     at: tl.tensor,
@@ -17,7 +18,7 @@ def _normed(
 ) -> tl.tensor:
     y = read(x + at, at < WIDTH)
     if norm is not None:
-        y = y * factor * read(norm + at, at < WIDTH)
+        y = y * factor * (read(norm + at, at < WIDTH) + centre)
     if bias is not None:
         y += read(bias + at, at < WIDTH)
     return y
@@ -27,7 +28,9 @@ def _normed(
 def prepare_rows(
     x: tl.tensor,
     norm: tl.tensor,
+    centre: tl.tensor,
     bias: tl.tensor,
+    factors: tl.tensor,
     rounded: tl.tensor,
     codes: tl.tensor,
     scales: tl.tensor,
@@ -35,7 +38,10 @@ def prepare_rows(
     WIDTH: tl.constexpr,
     BLOCK: tl.constexpr,
 ) -> None:
-    """x, rounded, codes: [tokens, WIDTH]; scales: [tokens]. Grid: (tokens,)"""
+    """x, rounded, codes: [tokens, WIDTH]; factors, scales: [tokens]. Grid: (tokens,)
+
+    The norm's gain is `centre + norm`, times the token's factor.
+    """
     token = tl.program_id(0).to(tl.int64)
     row, lanes = x + token * WIDTH, tl.arange(0, BLOCK)
     factor = 1.0
@@ -45,11 +51,13 @@ def prepare_rows(
             y = read(row + start + lanes, start + lanes < WIDTH)
             squares += y * y
         factor = tl.rsqrt(tl.sum(squares) / WIDTH + eps)
+        if factors is not None:
+            factor *= tl.load(factors + token)
 
     peaks, poison = tl.zeros([BLOCK], tl.float32), tl.zeros([BLOCK], tl.float32)
     for start in range(0, WIDTH, BLOCK):
         at = start + lanes
-        y = _normed(row, norm, bias, factor, at, WIDTH)
+        y = _normed(row, norm, centre, bias, factor, at, WIDTH)
         peaks = tl.maximum(peaks, tl.abs(y))
         poison += y * 0.0  # a maximum skips NaN, and a code cannot hold it
         if rounded is not None:
@@ -62,5 +70,5 @@ def prepare_rows(
         tl.store(scales + token, scale + tl.sum(poison))
         for start in range(0, WIDTH, BLOCK):
             at = start + lanes
-            y = nearest(tl.div_rn(_normed(row, norm, bias, factor, at, WIDTH), scale))
+            y = nearest(tl.div_rn(_normed(row, norm, centre, bias, factor, at, WIDTH), scale))
             tl.store(codes + token * WIDTH + at, y.to(tl.int8), at < WIDTH)

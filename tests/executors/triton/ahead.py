@@ -1,4 +1,4 @@
-"""Compiles what the ops launch at Qwen3-14B's shape, with no card, and prints a line of JSON each.
+"""Compiles what the ops launch at real models' shapes, with no card, and prints a line of JSON each.
 
     python tests/executors/triton/ahead.py cuda|npu
 
@@ -16,7 +16,8 @@ from triton.backends import backends
 from triton.backends.compiler import GPUTarget
 
 from torch_pypto._executors.triton import stages, tiles
-from torch_pypto._ops.families import gqa
+from torch_pypto._ops.families import gated_delta, gqa
+from torch_pypto._ops.samples.gated_delta import DeltaSample, DeltaWidths
 from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 from torch_pypto._ops.samples.making import Maker
 
@@ -29,11 +30,18 @@ def weightless(maker, name, shape):
     return torch.empty(shape, device="meta")
 
 
+# Qwen3-14B
 ONE = Sample(Widths(5120, 40, 8, 128, 17408, 151936), contexts=(4096,))
 BATCH = replace(ONE, contexts=(300,) * 16)
 INT8 = replace(BATCH, int8=PROJECTIONS, dtype=torch.float16, biases=True, norm_biases=True)
 OPTIONS = {"masked": True, "window": 128, "interleaved": True}
 PACKED = replace(ONE, contexts=(600, 9), new_tokens=(512, 2))
+# Qwen3.5-27B
+GATED = replace(ONE, widths=Widths(5120, 24, 4, 256), rope_dim=64, zero_centered=True, q_gated=True)
+DELTA = DeltaSample(DeltaWidths(5120, 16, 48, 128, 128, 4, 17408), contexts=(9,))
+DELTA_PACKED = replace(
+    DELTA, contexts=(99, 9), new_tokens=(50, 2), packed=True, masked=True, kept=2
+)
 CALLS = [
     (gqa.DECODE_LAYER, ONE),
     (gqa.DECODE_LAYER, BATCH),
@@ -42,7 +50,12 @@ CALLS = [
     (gqa.LM_HEAD, replace(INT8, contexts=(1,) * 70)),
     (gqa.PREFILL_LAYER, replace(PACKED, new_tokens=(50, 2))),
     (gqa.PAGED_ATTENTION, replace(PACKED, **OPTIONS)),
+    (gqa.ATTENTION_FRONT, GATED),
+    (gqa.ATTENTION_FRONT, replace(GATED, contexts=(600, 9), new_tokens=(50, 2))),
+    (gated_delta.DELTA_FRONT, DELTA),
+    (gated_delta.DELTA_FRONT, DELTA_PACKED),
     # The executor's limits.
+    (gated_delta.DELTA_FRONT, replace(DELTA_PACKED, widths=DeltaWidths(64, 16, 16, 256, 256))),
     (gqa.PAGED_ATTENTION, replace(ONE, widths=Widths(heads=32, kv_heads=1, head_dim=256))),
     (gqa.PAGED_ATTENTION, replace(PACKED, widths=Widths(head_dim=256))),
 ]

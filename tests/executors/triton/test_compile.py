@@ -1,4 +1,4 @@
-"""Each kernel through each real compiler, at Qwen3-14B's shape. `make triton` installs them."""
+"""Each kernel through each real compiler, at real models' shapes. `make triton` installs them."""
 
 import json
 import os
@@ -13,6 +13,7 @@ from tests.helpers.skips import NotHere
 pytestmark = pytest.mark.slow
 
 KERNELS = {"prepare_rows", "qkv", "rope_cache", "attend", "merge", "linear", "swiglu"}
+KERNELS |= {"convolve", "delta_rule", "gated_norm"}
 
 
 def compiled(device, variable, cache):

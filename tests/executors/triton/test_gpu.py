@@ -7,6 +7,8 @@ import torch
 
 from tests.helpers.calls import assert_conforms, launch, placed
 from torch_pypto._ops.families import gqa
+from torch_pypto._ops.families.gated_delta import DELTA_LAYER
+from torch_pypto._ops.samples.gated_delta import DeltaSample, DeltaWidths
 from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 
 pytestmark = pytest.mark.cuda
@@ -25,6 +27,12 @@ CALLS = {
 @pytest.mark.parametrize(("contract", "sample"), CALLS.values(), ids=CALLS)
 def test_at_qwen3_8bs_shape(contract, sample):
     assert_conforms(contract, lambda: sample.operands(contract), "triton")
+
+
+@pytest.mark.parametrize("new_tokens", [None, (100, 1, 9)])
+def test_a_delta_layer_at_qwen3_5_27bs_shape(new_tokens):
+    sample = DeltaSample(DeltaWidths(5120, 16, 48, 128, 128, 4, 17408), new_tokens=new_tokens)
+    assert_conforms(DELTA_LAYER, lambda: sample.operands(DELTA_LAYER), "triton")
 
 
 @pytest.mark.parametrize("contract", gqa.CONTRACTS, ids=lambda contract: contract.name)

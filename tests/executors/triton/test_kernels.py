@@ -10,6 +10,8 @@ from tests.helpers.calls import ON_TRITON, assert_conforms, bits, changed, launc
 from torch_pypto._executors import triton
 from torch_pypto._executors.triton import tiles
 from torch_pypto._ops.families import CONTRACTS, gqa
+from torch_pypto._ops.families.gated_delta import DELTA_FRONT, DELTA_OUTPUT
+from torch_pypto._ops.samples.gated_delta import DeltaSample, DeltaWidths
 from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 from torch_pypto._ops.tolerance import TOLERANCE, error
 from torch_pypto._runtime import dispatch
@@ -26,10 +28,15 @@ SAMPLES = {
     "int8": replace(SMALL, int8=PROJECTIONS, biases=True, norm_biases=True),
     "some_int8": replace(SMALL, int8=("k", "up", "o"), dtype=torch.float16),
     "odd": replace(SMALL, widths=Widths(67, 5, 5, 24, 131, 77), page_size=7, contexts=(30, 3)),
+    "one_token_gated": replace(
+        ONE, rope_dim=10, interleaved=True, zero_centered=True, q_gated=True
+    ),
+    "gated": replace(SMALL, contexts=(20, 3), rope_dim=8, zero_centered=True, q_gated=True),
     "widest_heads": replace(
         SMALL, widths=Widths(64, 32, 1, 256, 64), contexts=(70,), new_tokens=None
     ),
 }
+DELTA = DeltaSample(DeltaWidths(40, 2, 4, 20, 18), contexts=(9, 4, 1), new_tokens=(3, 0, 1), kept=2)
 
 
 def conforms(contract, sample):
@@ -58,7 +65,7 @@ def test_half_a_layer(contract, residual):
     assert_conforms(contract, lambda: changed(ONE.operands(contract), residual=residual), "triton")
 
 
-@pytest.mark.parametrize("name", ["int8", "odd"])
+@pytest.mark.parametrize("name", ["int8", "odd", "gated"])
 def test_a_short_prefill(name):
     conforms(gqa.PREFILL_LAYER, SAMPLES[name])
 
@@ -150,6 +157,45 @@ def test_indices_that_nothing_has_checked_stay_within_the_cache(contract):
     out = OPS[contract.name](call, tiles.BY_DEVICE[whole.device.type])
     assert error(out, contract.reference(before)) <= TOLERANCE[SMALL.dtype]
     assert torch.equal(bits(whole), untouched)
+
+
+def test_a_packed_and_masked_delta_layer_with_odd_heads():
+    conforms(DELTA_FRONT, replace(DELTA, packed=True, masked=True, dtype=torch.float16, wide=True))
+
+
+def test_a_state_in_several_blocks_of_columns():
+    wide = DeltaSample(
+        DeltaWidths(40, 1, 1, 130, 40), contexts=(9,), new_tokens=(2,), in_place=False
+    )
+    conforms(DELTA_OUTPUT, wide)
+
+
+def test_state_slots_that_nothing_has_checked_stay_within_the_caches():
+    from torch_pypto._executors.triton.stages import OPS
+
+    call = replace(DELTA, contexts=(9, 4), new_tokens=(2, 1)).operands(DELTA_OUTPUT)
+    slots = len(call.conv_cache)
+    call.states_from = torch.tensor([slots, -2])
+    call.states_to = torch.tensor([[slots, -2], [2**40, 0]])
+    call.query_starts = torch.tensor([-5, 2, 2**40])
+    expected = DELTA_OUTPUT.reference(changed(call, query_starts=torch.tensor([0, 2, 3])))
+    call, wholes = placed(call, "triton"), []
+    for name in DELTA_OUTPUT.written:
+        cache = getattr(call, name)
+        wholes.append(cache.new_full((3, *cache.shape), math.nan))
+        setattr(call, name, wholes[-1][1])
+    out = OPS[DELTA_OUTPUT.name](call, tiles.BY_DEVICE[call.projected.device.type])
+    assert error(out, expected) <= TOLERANCE[DELTA.dtype]
+    assert all(whole.isnan().all() for whole in wholes)
+
+
+@pytest.mark.parametrize(
+    ("widths", "cause"),
+    [(DeltaWidths(taps=3), "conv_kernel has 3 taps"), (DeltaWidths(key_dim=257), "heads of 257")],
+)
+def test_declines_a_delta_layer_with_the_cause(widths, cause):
+    with pytest.raises(ValueError, match=f"triton executor cannot run delta_front: .*{cause}"):
+        run(DELTA_FRONT, replace(DELTA, widths=widths).operands(DELTA_FRONT))
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,4 @@
-"""A small Qwen3 from end to end, and how `auto` comes to this executor."""
+"""A small Qwen3 and Qwen3.5 from end to end, and how `auto` comes to this executor."""
 
 import copy
 import json
@@ -6,7 +6,7 @@ import json
 import pytest
 import torch
 
-from tests.helpers import models
+from tests.helpers import gated_delta, models
 from tests.helpers.calls import ON_TRITON, TRITON_DEVICE, placed
 from tests.helpers.int8 import assert_right_in_int8, tiny_int8
 from tests.helpers.skips import NotHere
@@ -49,6 +49,17 @@ def test_patch(dtype, lengths, cache, ran):
     plain = models.tiny(dtype=dtype)
     actual = logits(patch(on_device(plain), **OPTIONS), lengths, cache=cache)
     assert ran.launches == models.step("triton", "prefill_layer") + STEPS * models.step("triton")
+    models.assert_right(actual, plain, lambda model: logits(model, lengths))
+
+
+def test_qwen3_5(ran):
+    kinds, lengths = [gated_delta.LINEAR, gated_delta.FULL], (4, 2)
+    narrow = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_hidden_layers": 2}
+    plain = gated_delta.tiny(dtype=torch.bfloat16, layer_types=kinds, **narrow)
+    actual = logits(patch(on_device(plain), **OPTIONS), lengths, cache="paged")
+    assert {executor for _, executor in ran.launches} == {"triton"}
+    layers = [op for op, _ in ran.launches if op != "lm_head"]
+    assert layers == ["delta_layer", "prefill_layer", *STEPS * ["delta_layer", "decode_layer"]]
     models.assert_right(actual, plain, lambda model: logits(model, lengths))
 
 

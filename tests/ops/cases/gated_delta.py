@@ -33,3 +33,15 @@ SAMPLES = {
     gated_delta.DELTA_OUTPUT: STAGES,
 }
 DECLINED = {}
+# Triton's interpreter takes a tenth of a second a token. tests/executors/triton has smaller calls.
+THOROUGH = {
+    "triton": [
+        *("*-in_*", "*-ragged", "*-batch_17", "*-kept", "*-long", "delta_front-*"),
+        *(
+            "delta_layer-packed_fp16",
+            "delta_layer-int8",
+            "delta_layer-decode",
+            "delta_output-[pi]*",
+        ),
+    ]
+}

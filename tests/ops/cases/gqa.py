@@ -73,5 +73,8 @@ DECLINED = {
 }
 # Triton has one product for all ops, so `int8_linear` and the LM head stand for them in CI.
 THOROUGH = {
-    "triton": ["*-packed_int8", "*_layer-in_*", "*_block-in_*", "qkv*-in_*", "output*-in_*"]
+    "triton": [
+        *("*-packed_int8", "*_layer-in_*", "*_block-in_*", "qkv*-in_*", "output*-in_*"),
+        *("prefill_layer-gated", "*-gated_ragged"),
+    ]
 }

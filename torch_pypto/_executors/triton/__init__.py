@@ -17,6 +17,7 @@ from .tiles import BY_DEVICE, Tiles
 
 _MOST_HEAD_DIM = 256
 _MOST_GROUP = 32
+_TAPS = 4
 _MOST_POSITIONS = 2**24  # they are compared in fp32
 
 _interpreting = threading.Lock()  # the interpreter patches triton.language while it runs
@@ -30,7 +31,7 @@ def _size_problem(call: Operands, tokens: int, tiles: Tiles) -> str | None:
     tensors = call.tensors()
     columns = tiles.many_tokens.columns
     outputs = {name: (len(x.values) - 1) // columns + 1 for name, x in call.weights().items()}
-    qkv = sum(outputs.get(name, 0) for name in "qkv")
+    qkv = sum(outputs.get(name, 0) for name in ("q", "k", "v", "in_z", "in_b", "in_a"))
     grids = [((tokens - 1) // tiles.many_tokens.rows + 1) * n for n in (qkv, *outputs.values())]
     if "key_cache" in tensors and (head_dim := call.key_cache.shape[3]) > _MOST_HEAD_DIM:
         return f"head_dim is {head_dim}, and the most is {_MOST_HEAD_DIM}"
@@ -40,6 +41,7 @@ def _size_problem(call: Operands, tokens: int, tiles: Tiles) -> str | None:
         _, page_size, kv_heads, head_dim = call.key_cache.shape
         sequences, width = call.block_table.shape
         heads = call.query.shape[1] if "query" in tensors else call.q.values.shape[0] // head_dim
+        heads //= 1 + call.q_gated
         if heads // kv_heads > _MOST_GROUP:
             return f"{heads // kv_heads} heads share a KV head, and the most is {_MOST_GROUP}"
         if tokens > 0 and sequences == 0:
@@ -47,6 +49,16 @@ def _size_problem(call: Operands, tokens: int, tiles: Tiles) -> str | None:
         if width * page_size > _MOST_POSITIONS:
             return f"block_table spans more than {_MOST_POSITIONS} positions"
         grids.append((tokens // tiles.query_rows(head_dim) + sequences) * heads)
+    if "recurrent_cache" in tensors:
+        (_, heads, key_dim, value_dim), sequences = call.recurrent_cache.shape, len(call.states_to)
+        if (taps := call.conv_kernel.shape[1]) != _TAPS:
+            return f"conv_kernel has {taps} taps, and its convolution has {_TAPS}"
+        if (widest := max(key_dim, value_dim)) > _MOST_HEAD_DIM:
+            return f"recurrent_cache has heads of {widest}, and the most is {_MOST_HEAD_DIM}"
+        blocks = (value_dim - 1) // tiles.state_columns(key_dim, value_dim) + 1
+        key_heads = (len(call.conv_kernel) - heads * value_dim) // (2 * key_dim)
+        grids += [sequences * (2 * key_heads + heads), sequences * heads * blocks]
+        grids.append(tokens * heads // key_heads)
     if any(programs > tiles.most_programs for programs in grids):
         return f"{tokens} tokens need more than the {tiles.most_programs} programs of one launch"
     return None

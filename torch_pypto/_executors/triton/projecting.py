@@ -25,18 +25,20 @@ class _Input(NamedTuple):
     codes: Tensor | None
     scales: Tensor | None
     norm: Tensor | None
+    centre: float
     eps: float
 
 
 def _arguments(weight: Weight) -> tuple[object, ...]:
-    form, values, scale, *rest = weight
+    form, values, scale = weight.format, weight.values, weight.scale
     group = weight.inputs // scale.shape[1] if scale is not None and form is not INT8 else 0
-    return form.name, group, values, values.stride(0), scale, *rest
+    return form.name, group, values, values.stride(0), scale, weight.bias, weight.order
 
 
 class Projection:
     """Of x [tokens, width] by `weights`, after an RMSNorm if there is a `gain`.
 
+    The norm's result is multiplied by `factors` [tokens], or has `bias` added.
     With `in_fp32` the vendor's product is not used, as that is rounded to 16 bits.
     """
 
@@ -48,16 +50,18 @@ class Projection:
         *weights: Weight,
         gain: Tensor | None = None,
         bias: Tensor | None = None,
+        factors: Tensor | None = None,
         in_fp32: bool = False,
     ) -> None:
-        self._weights, self._x, self._dtype = weights, x, call.hidden.dtype
+        self._weights, self._x, self._dtype = weights, x, call.dtype()
         coded = [weight.format.quantizes_inputs for weight in weights]
         are_floats = all(weight.format is FLOAT for weight in weights)
         tokens, width = x.shape
         self._by_vendor = tokens > tiles.vendor_tokens and are_floats and not in_fp32
         self._tile = tiles.few_tokens if tokens <= tiles.few_tokens.rows else tiles.many_tokens
-        self._input = _Input(x, None, None, gain, call.eps)
-        if tokens == 1 and tiles.one_token and not any(coded) and bias is None:
+        centre = float(call.zero_centered)
+        self._input = _Input(x, None, None, gain, centre, call.eps)
+        if tokens == 1 and tiles.one_token and not any(coded) and bias is None and factors is None:
             self._tile = tiles.one_token
         elif gain is not None or any(coded):
             self._input = _Input(
@@ -65,34 +69,44 @@ class Projection:
                 self._new(width, torch.int8) if any(coded) else None,
                 self._new(1, torch.float32) if any(coded) else None,
                 None,
+                centre,
                 call.eps,
             )
             block = min(next_power_of_2(width), tiles.row_elements)
-            rows.prepare_rows[tokens,](x, gain, bias, *self._input[:3], call.eps, width, block)
+            rows.prepare_rows[tokens,](
+                x, gain, centre, bias, factors, *self._input[:3], call.eps, width, block
+            )
 
     def linear(self, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
         if self._by_vendor:
             (y,) = self._vendor_products()
             return (y if residual is None else residual.float() + y).to(dtype)
-        out = self._new(outputs := len(self._weights[0].values), dtype)
-        self._launch(projections.linear, [outputs], residual, out, len(out), outputs)
-        return out
+        return self._linear(self._weights[0], dtype, residual)
 
     def swiglu(self, dtype: torch.dtype) -> Tensor:
         if self._by_vendor:
             gate, up = self._vendor_products()
             return F.silu(gate.float(), inplace=True).mul_(up).to(dtype)
         out = self._new(outputs := len(self._weights[0].values), dtype)
-        self._launch(projections.swiglu, [outputs], out, len(out), outputs)
+        self._launch(projections.swiglu, self._weights, [outputs], out, len(out), outputs)
         return out
 
-    def qkv(self) -> list[Tensor]:
+    def each(self, dtype: torch.dtype) -> list[Tensor]:
+        """In `dtype`, or the model's if by the vendor. The last three weights share a launch."""
         if self._by_vendor:
             return self._vendor_products()
-        widths = [len(weight.values) for weight in self._weights]
-        outs = [self._new(width, torch.float32) for width in widths]
-        self._launch(projections.qkv, widths, *outs, len(self._x), *widths[:2])
-        return outs
+        if len(self._weights) < 3:
+            return [self._linear(weight, dtype) for weight in self._weights]
+        alone, together = self._weights[:-3], self._weights[-3:]
+        widths = [len(weight.values) for weight in together]
+        outs = [self._new(width, dtype) for width in widths]
+        self._launch(projections.qkv, together, widths, *outs, len(self._x), *widths)
+        return [*(self._linear(weight, dtype) for weight in alone), *outs]
+
+    def _linear(self, weight: Weight, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
+        out = self._new(outputs := len(weight.values), dtype)
+        self._launch(projections.linear, (weight,), [outputs], residual, out, len(out), outputs)
+        return out
 
     def _new(self, width: int, dtype: torch.dtype) -> Tensor:
         return self._x.new_empty((len(self._x), width), dtype=dtype)
@@ -102,9 +116,11 @@ class Projection:
         with torch.autocast(self._x.device.type, enabled=False):
             return [F.linear(self._input.x, each.values, each.bias) for each in self._weights]
 
-    def _launch(self, kernel: Any, widths: list[int], *rest: Any) -> None:
+    def _launch(
+        self, kernel: Any, weights: tuple[Weight, ...], widths: list[int], *rest: Any
+    ) -> None:
         (tokens, width), (height, columns, depth_bytes) = self._x.shape, self._tile
         programs = cdiv(tokens, height) * sum(cdiv(outputs, columns) for outputs in widths)
         depth = depth_bytes // (1 if self._input.x is None else self._dtype.itemsize)
-        weights = (x for weight in self._weights for x in _arguments(weight))
-        kernel[programs,](*self._input, *weights, *rest, width, height, columns, depth)
+        arguments = (x for weight in weights for x in _arguments(weight))
+        kernel[programs,](*self._input, *arguments, *rest, width, height, columns, depth)

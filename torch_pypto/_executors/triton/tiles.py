@@ -21,6 +21,7 @@ class Tiles:
     row_elements: int  # of one step along a row
     keys: int  # in one chunk of the context, for heads of up to 128
     queries: int  # of one prefill program, likewise
+    state_elements: int  # of a recurrent state that one program holds
     programs: int  # that keep the device busy; attention is split until it has as many
     most_programs: int  # of a launch
 
@@ -29,6 +30,10 @@ class Tiles:
 
     def query_rows(self, head_dim: int) -> int:
         return self.queries if head_dim <= 128 else self.queries // 2
+
+    def state_columns(self, key_dim: int, value_dim: int) -> int:
+        rows, columns = (1 << int(size - 1).bit_length() for size in (key_dim, value_dim))
+        return min(self.state_elements // rows, columns)
 
 
 # Each kernel fits the 99 KB of shared memory that the smallest cards since Ampere give a block.
@@ -40,6 +45,7 @@ CUDA = Tiles(
     row_elements=4096,
     keys=64,
     queries=64,
+    state_elements=4096,
     programs=256,
     most_programs=2**31 - 1,
 )
@@ -52,6 +58,7 @@ ASCEND = Tiles(
     row_elements=2048,
     keys=128,
     queries=32,
+    state_elements=8192,
     programs=48,
     most_programs=65535,
 )
