@@ -1,4 +1,4 @@
-"""Compiles what the ops launch at real models' shapes, with no card, and prints a line of JSON each.
+"""Compiles what the ops launch at real models' shapes, with no card. Prints a line of JSON each.
 
     python tests/executors/triton/ahead.py cuda|npu
 

@@ -53,7 +53,7 @@ def test_patch(dtype, lengths, cache, ran):
 
 
 def test_qwen3_5(ran):
-    kinds, lengths = [gated_delta.LINEAR, gated_delta.FULL], (4, 2)
+    kinds, lengths = [gated_delta.LINEAR, gated_delta.FULL], (7, 5)
     narrow = {"linear_num_key_heads": 1, "linear_num_value_heads": 2, "num_hidden_layers": 2}
     plain = gated_delta.tiny(dtype=torch.bfloat16, layer_types=kinds, **narrow)
     actual = logits(patch(on_device(plain), **OPTIONS), lengths, cache="paged")
