@@ -88,7 +88,7 @@ class Engine:
             self._check_runner()
             with suppress(queue.Empty):
                 method, *arguments = requests.get(timeout=0.1)
-                {"start": self.runner.start, "cancel": self.runner.cancel}[method](*arguments)
+                getattr(self.runner, method)(*arguments)  # `start` or `cancel`
 
     def follow(self) -> None:
         """What another rank does, until the first stops."""
