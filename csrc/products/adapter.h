@@ -42,6 +42,7 @@ ALWAYS_INLINE void transpose(Vec (&square)[kLanes]) {
 template <class T>
 void add_square(const Adapter& adapter, Range outputs, Index first_rank, const Matrix& low,
                 Range tokens, const Matrix& out) {
+  constexpr Index kRowsAhead = 64;
   const Matrix& b = adapter.b;
   const Index depth = b.cols - first_rank, count = outputs.size();
   // A whole vector may reach into the next row, whose lanes go unused, but not past the last.
@@ -56,7 +57,10 @@ void add_square(const Adapter& adapter, Range outputs, Index first_rank, const M
   }
   Vec square[kLanes];
 #pragma GCC unroll 16
-  for (int r = 0; r < kLanes; ++r) square[r] = load(is_inside ? from + r * b.stride : padded[r]);
+  for (int r = 0; r < kLanes; ++r) {
+    prefetch<Level::kL1>(std::uintptr_t(from) + (kRowsAhead + r) * b.stride * sizeof(T), 1);
+    square[r] = load(is_inside ? from + r * b.stride : padded[r]);
+  }
   transpose(square);
   const float scale = adapter.scale;
   for (Index token = tokens.first; token < tokens.last; ++token) {

@@ -84,6 +84,12 @@ def test_triton_declines(case, executor):
         launch(gqa.OUTPUT_MLP, placed(operands(case), executor), executor)
 
 
+@pytest.mark.parametrize("case", ["prefill_layer-ragged", "lm_head-int8", "mla_front-packed_fp16"])
+def test_threads_share_the_outputs(case, threads):
+    threads(3)
+    assert_conforms(CASES[case][0], lambda: operands(case), "cpu")
+
+
 def test_every_op_that_takes_adapters_has_a_case():
     taking = {contract for contract in CONTRACTS.values() if contract.adaptable}
     assert {CASES[case][0] for case in ADAPTED} == taking

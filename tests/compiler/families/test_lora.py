@@ -11,7 +11,7 @@ from tests.helpers.adapters import linear_layers, with_lora
 from tests.helpers.coded import coded
 from tests.helpers.models import assert_close_in_fp32, forced_logits, prompts, rms
 from tests.helpers.twins import fused_layers, generated_logits
-from torch_pypto import FusionWarning
+from torch_pypto import FusionWarning, patch
 from torch_pypto._ops.weights import INT4
 
 pytestmark = pytest.mark.slow
@@ -98,3 +98,13 @@ def test_an_adapter_of_another_input_is_right_and_left_out(ran):
     with pytest.warns(FusionWarning, match="gate and up are not projections"):
         assert_close_in_fp32(compiled(model, strict=False)(IDS).logits, model(IDS).logits)
     assert fused_layers(ran) == 0
+
+
+def test_a_patched_model_traces_with_its_adapters(ran):
+    plain = with_lora(tiny())
+    model = patch(copy.deepcopy(plain), strict=True)
+    traced = torch.compile(model.get_base_model(), backend="eager", fullgraph=True)
+    for change in (nullcontext, lambda model: model.disable_adapter()):
+        with change(model), change(plain):
+            assert_close_in_fp32(traced(IDS).logits, plain(IDS).logits)
+    assert ran.launches == PREFILL * 2

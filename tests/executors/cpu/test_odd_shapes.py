@@ -7,8 +7,10 @@ from functools import partial
 import pytest
 import torch
 
+from tests.helpers.adapters import Adapted
 from tests.helpers.calls import INSTRUCTION_SETS, assert_conforms, launch, use_instruction_set
-from torch_pypto._ops.families import gqa
+from torch_pypto._ops.families import gqa, mla
+from torch_pypto._ops.samples.deepseek import DeepseekSample, DeepseekWidths
 from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample, Widths
 
 
@@ -61,6 +63,20 @@ def test_odd_shapes_in_int8(seed, name, monkeypatch, threads):
     sample = replace(odd_sample(seed), int8=int8, norm_biases=seed % 3 == 0)
     for contract in gqa.CONTRACTS:
         assert_conforms(contract, lambda contract=contract: sample.operands(contract), "cpu")
+
+
+@pytest.mark.parametrize("name", INSTRUCTION_SETS)
+@pytest.mark.parametrize("seed", range(6))
+def test_odd_shapes_with_adapters(seed, name, monkeypatch, threads):
+    use_instruction_set(monkeypatch, name)
+    threads(1 + seed % 4)
+    ranks, dtypes = random.Random(seed).sample(range(1, 50), 7), (torch.float32, None)[seed % 2 :]
+    sample = Adapted(odd_sample(seed), ranks=ranks, dtypes=dtypes)
+    for contract in (gqa.PREFILL_LAYER, gqa.LM_HEAD):
+        assert_conforms(contract, partial(sample.operands, contract), "cpu")
+    widths = DeepseekWidths(heads=3, kv_rank=21 + seed, plain_dim=13, value_dim=19, top_k=0)
+    latent = Adapted(DeepseekSample(widths, contexts=(5, 2)), ranks=ranks, dtypes=dtypes)
+    assert_conforms(mla.LATENT_ATTENTION, partial(latent.operands, mla.LATENT_ATTENTION), "cpu")
 
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)

@@ -8,7 +8,7 @@ from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, 
 from tests.executors.ascend.emitted.ops import NARROW, SMALL, any_sample, batch
 from tests.helpers.adapters import Adapted
 from tests.helpers.calls import sample
-from torch_pypto._ops.families import deepseek_v4, gqa, mla, moe
+from torch_pypto._ops.families import deepseek_v4, gated_delta, gqa, mla, moe
 from torch_pypto._ops.samples.gqa import Sample, Widths
 
 MIXED = torch.float32, None, None
@@ -27,6 +27,7 @@ THOROUGH = {
         mla.LATENT_ATTENTION,
         Adapted(sample(NARROW | {"top_k": 0}, contexts=batch(17)), ranks=(5,), dtypes=(None,)),
     ),
+    "Gated DeltaNet": case(gated_delta.DELTA_LAYER, 1),
     "experts": case(moe.OUTPUT_MOE, 1),
     "V4": case(deepseek_v4.HYPER_ATTENTION, 1, dtypes=MIXED),
     "a head in waves": (gqa.LM_HEAD, Adapted(Sample(replace(SMALL, vocab=6200), contexts=(1,)))),
