@@ -18,6 +18,7 @@ class Case(NamedTuple):
     model: str
     step: Step
     target: float | None = None  # cycles over the floor
+    capped: bool = False  # the target is for cycles with no stage under its floor
 
     @property
     def name(self) -> str:
@@ -36,6 +37,11 @@ CASES = [
     Case("qwen3-14b", Step(16, int8=True), 1.50),
     Case("qwen3-14b", Step(1, unfused=True)),
     *(Case("qwen3-32b", Step(tp=ranks)) for ranks in (2, 4, 8)),
+    *(
+        Case(f"qwen3.5-27b-{kind}", Step(batch, 4096), 1.30, capped=True)
+        for kind in ("delta", "attention")
+        for batch in (1, 16)
+    ),
     Case("deepseek-v3.2", Step(16, 4096), 1.8),
     Case("deepseek-v3.2", Step(1, 4096, int8=True, tp=8)),
     Case("deepseek-v4-hca", Step(4, 8192), 1.8),
@@ -66,7 +72,8 @@ def main() -> int:
         figures = f"{found.cycles:,}", f"{found.floor_cycles:,}", f"{ratio:.2f}", f"{capped:.2f}"
         per_token = "" if found.ms_per_token is None else f"{found.ms_per_token:.1f}"
         rows.append([case.name, *figures, case.target or "", per_token])
-        missed += [case.name] if case.target and ratio > case.target else []
+        reached = capped if case.capped else ratio
+        missed += [case.name] if case.target and reached > case.target else []
     print("Modelled, not measured", *table(rows), *(f"missed: {n}" for n in missed), sep="\n")
     return bool(missed)
 

@@ -11,7 +11,7 @@ another down its rows. In a decode step each has a row to itself, with the taps 
 import pypto
 from pypto import DT_FP32, Tensor
 
-from ..pieces.rowwise import round_like, sigmoid, silu, softplus, total, widen
+from ..pieces.rowwise import joined, round_like, sigmoid, silu, softplus, total, widen
 from ..pieces.softmax import Queries
 from ..pieces.tensors import Rows, Scalar, Tensors, after_earlier_work, columns_of, in_turn
 from . import rule_tiles
@@ -73,8 +73,7 @@ def store_window(t: Tensors, spec: DeltaSpec, row: Scalar, windows: Tensor, slot
             pypto.view(t.history, [1, blocks.step], _corner(spec, row, tap + 1, first))
             for tap in range(spec.taps)
         ]
-        block = pypto.concat(taps, 1) if spec.taps > 1 else taps[0]
-        block = pypto.gather(block, 1, Rows(1, 1).of(t.orders))
+        block = pypto.gather(joined(taps), 1, Rows(1, 1).of(t.orders))
         pypto.assemble(round_like(block, windows), [slot, first * spec.taps], windows)
 
 
@@ -99,34 +98,40 @@ def pad(t: Tensors, spec: DeltaSpec, live: Scalar) -> None:
         pypto.assemble(filling, [row, 0], tensor)
 
 
-def convolve(t: Tensors, spec: DeltaSpec, rows: Rows) -> None:
-    """Into `t.values` and `t.queries_keys`. Keys have a length of 1, and queries their scale."""
-
-    def mixed(first: int, count: int) -> Tensor:
-        return silu(
-            total(
-                pypto.view(t.history, [rows.size, count], _corner(spec, rows.first, tap + 1, first))
-                * pypto.view(t.taps, [1, count], [tap, first])
-                for tap in range(spec.taps)
-            )
+def _convolved(t: Tensors, spec: DeltaSpec, rows: Rows, first: int, count: int) -> Tensor:
+    # With an op between them, the views of the taps are of one load.
+    taps = pypto.view(t.taps, [spec.taps, count], [0, first]) * 1.0
+    return silu(
+        total(
+            pypto.view(t.history, [rows.size, count], _corner(spec, rows.first, tap + 1, first))
+            * Rows(tap, 1).of(taps)
+            for tap in range(spec.taps)
         )
+    )
 
+
+def convolve(t: Tensors, spec: DeltaSpec, rows: Rows) -> None:
+    """Into `t.values`, and `t.queries_keys`, which has each head's query and then its key.
+
+    Keys have a length of 1, and queries their scale.
+    """
     pypto.set_semantic_label("convolution")
-    rule_tiles.for_convolving(rows.size)
-    for first in range(0, 2 * spec.key_width, spec.key_dim):
-        x = mixed(first, spec.key_dim)
-        length = pypto.sqrt(pypto.sum(x * x, dim=-1, keepdim=True) + _LENGTH_EPS)
-        length = length * spec.key_dim**0.5 if first < spec.key_width else length
-        pypto.assemble(x / length, [rows.first, first], t.queries_keys)
-    rows.store(mixed(2 * spec.key_width, spec.value_width), t.values)
+    rule_tiles.for_convolving(rows.size, size := spec.key_dim)
+    for part, scale in enumerate((size**0.5, 1.0)):
+        heads = _convolved(t, spec, rows, part * spec.key_width, spec.key_width)
+        for first in range(0, spec.key_width, size):
+            x = pypto.view(heads, [rows.size, size], [0, first])
+            length = pypto.sqrt(pypto.sum(x * x, dim=-1, keepdim=True) + _LENGTH_EPS) * scale
+            pypto.assemble(x / length, [rows.first, 2 * first + part * size], t.queries_keys)
+    rows.store(_convolved(t, spec, rows, 2 * spec.key_width, spec.value_width), t.values)
 
 
 def gates(t: Tensors, spec: DeltaSpec, rows: Rows) -> Tensor:
-    """Into `t.betas` and `t.log_decays`, of which it returns these rows."""
+    """Into `t.gates`: every head's beta, and then the logarithm of its decay, which it returns."""
     heads = spec.value_heads
     pypto.set_vec_tile_shapes(min(rows.size, SPAN), 64)
     b, a = (columns_of(t.logits, rows, first, heads) for first in (0, heads))
-    rows.store(sigmoid(b), t.betas)
+    rows.store(sigmoid(b), t.gates)
     log_decays = softplus(a + widen(t.dt_bias)) * (pypto.exp(widen(t.a_log)) * -1.0)
-    rows.store(log_decays, t.log_decays)
+    pypto.assemble(log_decays, [rows.first, heads], t.gates)
     return log_decays

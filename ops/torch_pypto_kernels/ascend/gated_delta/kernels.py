@@ -5,6 +5,9 @@ which may be negative. In a decode step a span is a token. A prefill's also have
 and their number of tokens, which may be 0, and those of a sequence follow one another.
 """
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import pypto
 from pypto import DT_FP32, Tensor
 
@@ -14,7 +17,7 @@ from ..pieces.projections import Input, project
 from ..pieces.rowwise import model_norm, round_like
 from ..pieces.softmax import Queries
 from ..pieces.tensors import Rows, Scalar, Tensors, chunks, if_positive, in_turn, reshaped, step
-from . import convolution, rule
+from . import convolution, rule, rule_tiles
 from .spec import CARRIED, SPAN, ZEROS, DeltaSpec
 
 
@@ -50,6 +53,7 @@ def _decode(t: Tensors, spec: DeltaSpec, out: Tensor) -> None:
     count, tokens = t.spans.shape[0], t.projected.shape[0]
     for token in pypto.loop(count, name="windows", idx_name="windows"):
         source = _slot(t, token, 0)
+        rule_tiles.for_windows(spec)
         windows = None if source is None else t.conv_cache
         convolution.load_window(t, spec, windows, t.spans[token, 0], token)
     for rows in chunks(tokens, spec.rows, "unpack", barrier=True):
@@ -57,15 +61,23 @@ def _decode(t: Tensors, spec: DeltaSpec, out: Tensor) -> None:
     for rows in chunks(tokens, spec.rows, "convolve", barrier=True):
         convolution.convolve(t, spec, rows)
         convolution.gates(t, spec, rows)
-    columns = reshaped(t.queries_keys, [tokens * 2 * spec.key_width, 1], "columns", barrier=True)
-    for token in pypto.loop(count, name="delta_rule", idx_name="token"):
-        source, target = _slot(t, token, 0), _slot(t, token, 1)
+    pairs = reshaped(t.queries_keys, [tokens * 2 * spec.key_width, 1], "pairs", barrier=True)
+    gates = reshaped(t.gates, [tokens * 2 * spec.value_heads, 1], "gates")
+    for index in pypto.loop(count, name="delta_rule", idx_name="token"):
+        token = rule.Token(index, _slot(t, index, 0), _slot(t, index, 1), pairs, gates)
         pypto.set_semantic_label("delta_rule")
         tiles.join_vector_tasks(1)
-        for head in range(spec.value_heads):
-            rule.one_token(t, spec, columns, token, head, (source, target), out)
-        if target is not None:
-            convolution.store_window(t, spec, token, t.conv_cache, target)
+        pypto.set_pass_options(sg_set_scope=1)
+        for heads in rule_tiles.head_groups(spec):
+            rule.one_token(t, spec, token, heads, out)
+        pypto.set_pass_options(sg_set_scope=-1)
+
+
+def _store_windows(t: Tensors, spec: DeltaSpec) -> None:
+    for token in pypto.loop(t.spans.shape[0], name="new_windows", idx_name="new_windows"):
+        for _ in if_positive(t.spans[token, 1] + 1, "kept"):
+            rule_tiles.for_windows(spec)
+            convolution.store_window(t, spec, token, t.conv_cache, t.spans[token, 1])
 
 
 def _copy_state(
@@ -107,26 +119,31 @@ def _span(t: Tensors, spec: DeltaSpec, span: Scalar, out: Tensor) -> None:
             _copy_state(spec, t.carried_state, 0, t.recurrent_cache, target)
 
 
-def _delta_rule(t: Tensors, spec: DeltaSpec, out: Tensor) -> Tensor:
-    """From `t.projected`."""
+@contextmanager
+def _delta_rule(t: Tensors, spec: DeltaSpec, out: Tensor) -> Iterator[Tensor]:
+    """From `t.projected`. A decode step stores its windows beside the last work in the block."""
     convolution.reorder_kernel(t, spec)
-    if not spec.prefill:
+    if spec.prefill:
+        for span in pypto.loop(t.spans.shape[0], name="span", idx_name="span"):
+            for _ in if_positive(t.spans[span, 3], "live"):
+                _span(t, spec, span, out)
+        yield out
+    else:
         _decode(t, spec, out)
-        return out
-    for span in pypto.loop(t.spans.shape[0], name="span", idx_name="span"):
-        for _ in if_positive(t.spans[span, 3], "live"):
-            _span(t, spec, span, out)
-    return out
+        yield out
+        _store_windows(t, spec)
 
 
 def delta_layer(t: Tensors, spec: DeltaSpec) -> None:
     _inputs(t, spec, t.projected)
-    finish_layer(t, spec, _delta_rule(t, spec, t.attended))
+    with _delta_rule(t, spec, t.attended) as attended:
+        finish_layer(t, spec, attended)
 
 
 def delta_front(t: Tensors, spec: DeltaSpec) -> None:
     _inputs(t, spec, t.projected)
-    _delta_rule(t, spec, t.out)
+    with _delta_rule(t, spec, t.out):
+        pass
 
 
 def delta_inputs(t: Tensors, spec: DeltaSpec) -> None:
@@ -134,4 +151,5 @@ def delta_inputs(t: Tensors, spec: DeltaSpec) -> None:
 
 
 def delta_output(t: Tensors, spec: DeltaSpec) -> None:
-    partial_output(t, spec, _delta_rule(t, spec, t.attended))
+    with _delta_rule(t, spec, t.attended) as attended:
+        partial_output(t, spec, attended)

@@ -1,14 +1,15 @@
-"""The gated delta rule for one value head: of one token on vectors, or of a span in products.
+"""The gated delta rule of one token on the vector cores, or of a span in products.
 
 A cache of states is [slots * value_heads * key_dim, value_dim].
 """
 
 from enum import IntEnum
+from typing import NamedTuple
 
 import pypto
 from pypto import DT_FP32, Tensor
 
-from ..pieces.rowwise import rms_norm, round_like, silu, widen
+from ..pieces.rowwise import joined, rms_norm, round_like, silu, widen
 from ..pieces.softmax import Queries
 from ..pieces.tensors import Rows, Scalar, Tensors
 from . import rule_tiles
@@ -30,51 +31,74 @@ def state_of(spec: DeltaSpec, slot: Scalar, head: Scalar = 0, heads: int = 1) ->
     return Rows((slot * spec.value_heads + head) * spec.key_dim, heads * spec.key_dim)
 
 
-def _store_gated(
-    t: Tensors, spec: DeltaSpec, read: Tensor, tokens: Queries, head: Scalar, out: Tensor
-) -> None:
-    """read: [tokens, value_dim]"""
+def _output_gates(t: Tensors, spec: DeltaSpec, tokens: Queries, head: Scalar, heads: int) -> Tensor:
+    """[tokens, heads * value_dim], of heads that share a key."""
     width = spec.value_dim
     column = head * width + spec.channels
     if spec.packed:
         within = head % spec.group * width + (2 * spec.key_dim + spec.group * width)
         column = head // spec.group * spec.packed_width + within
-    z = widen(tokens.of(t.projected, column, width, width))
-    gated = rms_norm(read, t.gated_norm, spec.head_eps) * silu(z)
-    pypto.assemble(round_like(gated, out), [tokens.first, head * width], out)
+    return silu(widen(tokens.of(t.projected, column, heads * width, heads * width)))
 
 
-def one_token(
-    t: Tensors,
-    spec: DeltaSpec,
-    columns: Tensor,
-    token: Scalar,
-    head: int,
-    slots: tuple[Scalar | None, Scalar | None],
-    out: Tensor,
-) -> None:
-    """`columns` is `t.queries_keys` as one column. `slots`: to read and to write, if any.
+def _column_sums(x: Tensor) -> Tensor:
+    """Adding halves is several times cheaper than the reduction."""
+    while x.shape[0] % 2 == 0 and x.shape[0] > 4:
+        half = x.shape[0] // 2
+        x = Rows(0, half).of(x) + Rows(half, half).of(x)
+    return pypto.sum(x, dim=0, keepdim=True)
+
+
+class Token(NamedTuple):
+    """Of a decode step. It may have no slot to read, and none to write."""
+
+    index: Scalar
+    source: Scalar | None
+    target: Scalar | None
+    queries_keys: Tensor  # all tokens', as one column
+    gates: Tensor  # likewise
+
+
+def one_token(t: Tensors, spec: DeltaSpec, token: Token, heads: range, out: Tensor) -> None:
+    """Of heads that share a key. They are one task, which loads what they share once.
 
     PyPTO lets no function both read and write a tensor, so `t.recurrent_before` is the cache again.
     """
-    (source, target), width = slots, spec.value_dim
-    rule_tiles.for_one_token(spec)
-    first = token * (2 * spec.key_width) + head // spec.group * spec.key_dim
-    query, key = (Rows(first + at, spec.key_dim).of(columns) for at in (0, spec.key_width))
-    key = pypto.expand_clone(key, [spec.key_dim, width])
-    value = pypto.view(t.values, [1, width], [token, head * width])
-    beta, log_decay = (pypto.view(x, [1, 1], [token, head]) for x in (t.betas, t.log_decays))
-    if source is None:
-        state = key * (value * beta)
-    else:
-        decay = pypto.exp(pypto.expand_clone(log_decay, [1, width]))
-        state = state_of(spec, source, head).of(t.recurrent_before) * decay
-        state = state + key * ((value - pypto.sum(state * key, dim=0, keepdim=True)) * beta)
-    if target is not None:
-        state_of(spec, target, head).store(state, t.recurrent_cache)
-    read = pypto.sum(state * query, dim=0, keepdim=True)
-    pypto.set_vec_tile_shapes(1, width)
-    _store_gated(t, spec, read, Queries(token, 1, 1), head, out)
+    size, width, columns = spec.key_dim, spec.value_dim, rule_tiles.state_columns(spec)
+    count, row = len(heads), Queries(token.index, 1, 1)
+    # A view of a load is a load of its own, unless there is an op between them.
+    pypto.set_vec_tile_shapes(2 * size, count * width)
+    first = (token.index * spec.key_heads + heads.start // spec.group) * (2 * size)
+    pair = Rows(first, 2 * size).of(token.queries_keys) * 1.0
+    query, key = (pypto.expand_clone(Rows(n, size).of(pair), [size, columns]) for n in (0, size))
+    first = token.index * (2 * spec.value_heads) + heads.start
+    betas, log_decays = (
+        pypto.expand_clone(Rows(first + n, count).of(token.gates), [count, columns])
+        for n in (0, spec.value_heads)
+    )
+    decays, gain = pypto.exp(log_decays), widen(t.gated_norm) * 1.0
+    values = row.of(t.values, heads.start * width, count * width, count * width) * 1.0
+
+    def read(place: int, column: int) -> Tensor:
+        value = pypto.view(values, [1, columns], [0, place * width + column])
+        beta, decay = Rows(place, 1).of(betas), Rows(place, 1).of(decays)
+        if token.source is None:
+            state = key * (value * beta)
+        else:
+            corner = [state_of(spec, token.source, heads[place]).first, column]
+            state = pypto.view(t.recurrent_before, [size, columns], corner) * decay
+            state = state + key * ((value - _column_sums(state * key)) * beta)
+        if token.target is not None:
+            corner = [state_of(spec, token.target, heads[place]).first, column]
+            pypto.assemble(state, corner, t.recurrent_cache)
+        return _column_sums(state * query)
+
+    normed = [
+        rms_norm(joined([read(place, n) for n in range(0, width, columns)]), gain, spec.head_eps)
+        for place in range(count)
+    ]
+    gated = joined(normed) * _output_gates(t, spec, row, heads.start, count)
+    pypto.assemble(round_like(gated, out), [token.index, heads.start * width], out)
 
 
 def _times(a: Tensor, b: Tensor, **transposed: bool) -> Tensor:
@@ -115,15 +139,16 @@ def one_span(t: Tensors, spec: DeltaSpec, tokens: Queries, head: Scalar, out: Te
 
     width, own = spec.value_dim, state_of(spec, 0, head)
     rule_tiles.for_a_span()
-    first = head // spec.group * spec.key_dim
+    first = head // spec.group * (2 * spec.key_dim)
     query, key = (
         pypto.view(t.queries_keys, [SPAN, spec.key_dim], [0, first + at])
-        for at in (0, spec.key_width)
+        for at in (0, spec.key_dim)
     )
     value = pypto.view(t.values, [SPAN, width], [0, head * width])
-    state, beta, so_far = own.of(t.state), column(t.betas), column(t.decays)
+    state, beta, so_far = own.of(t.state), column(t.gates), column(t.decays)
     # Summed for each pair of tokens: a difference of two long sums would lose digits.
-    between = _times(_mask(t, Mask.SO_FAR), _mask(t, Mask.EARLIER) * column(t.log_decays))
+    log_decays = pypto.view(t.gates, [SPAN, 1], [0, head + spec.value_heads])
+    between = _times(_mask(t, Mask.SO_FAR), _mask(t, Mask.EARLIER) * log_decays)
     between = pypto.exp(between) * _mask(t, Mask.SO_FAR)
 
     inverse = _inverse(t, _times(key, key, b_trans=True) * between * beta)
@@ -139,4 +164,6 @@ def one_span(t: Tensors, spec: DeltaSpec, tokens: Queries, head: Scalar, out: Te
     old, new = (
         live.of(_times(*x), 0, width, width) for x in ((query, state), (scores, corrections))
     )
-    _store_gated(t, spec, old * live.of(t.decays, head, 1, 1) + new, tokens, head, out)
+    normed = rms_norm(old * live.of(t.decays, head, 1, 1) + new, t.gated_norm, spec.head_eps)
+    gated = normed * _output_gates(t, spec, tokens, head, 1)
+    pypto.assemble(round_like(gated, out), [tokens.first, head * width], out)

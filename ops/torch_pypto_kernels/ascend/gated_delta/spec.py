@@ -102,8 +102,7 @@ class DeltaSpec(KernelSpec):
             "queries_keys": 2 * self.key_width,
             "values": self.value_width,
             "logits": 2 * self.value_heads,
-            "betas": self.value_heads,
-            "log_decays": self.value_heads,
+            "gates": 2 * self.value_heads,
         }
         yield from (Temporary(name, (rows, n), "float32", axis) for name, n in widths.items())
         if not self.prefill:

@@ -16,6 +16,11 @@ def total(terms: Iterable[Tensor]) -> Tensor:
     return reduce(operator.add, terms)
 
 
+def joined(parts: list[Tensor]) -> Tensor:
+    """Side by side. PyPTO does not vouch for a `concat` of one."""
+    return parts[0] if len(parts) == 1 else pypto.concat(parts, 1)
+
+
 def widen(x: Tensor) -> Tensor:
     # On hardware a cast to the same type is undefined.
     return x if x.dtype == DT_FP32 else pypto.cast(x, DT_FP32)

@@ -8,9 +8,10 @@ from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, 
 from tests.executors.ascend.emitted.ops import batch, prompt
 from tests.helpers.calls import sample
 from torch_pypto._executors.ascend.npu import workspace
-from torch_pypto._ops.families import deepseek_v4, gqa, mla, moe
+from torch_pypto._ops.families import deepseek_v4, gated_delta, gqa, mla, moe
+from torch_pypto._ops.samples.gated_delta import DeltaSample
 from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample
-from torch_pypto._tools.simulate.families.gqa import PRESETS
+from torch_pypto._tools.simulate.families import PRESETS
 
 QWEN3 = {size: PRESETS[f"qwen3-{size}"].widths for size in ("0.6b", "8b", "14b", "32b")}
 SHARD = replace(QWEN3["32b"], heads=8, kv_heads=1, inner=3200)
@@ -51,8 +52,34 @@ HCA = V4 | {"rate": 128, "overlap": False, "top_k": 0}
 A3B = {"hidden": 2048, "heads": 32, "value_dim": 128, "experts": 128, "top_experts": 8}
 A3B |= {"expert_inner": 768, "inner": 0}
 GROUPS = (2304, 7, 128, 1025)
+QWEN3_5 = {size: PRESETS[f"qwen3.5-{size}"] for size in ("27b", "35b-a3b", "397b-a17b")}
+
+
+def gated(size, **values):
+    widths = QWEN3_5[size].attention.widths
+    return Sample(widths, rope_dim=64, zero_centered=True, q_gated=True, **values)
+
 
 CASES = {
+    "Qwen3.5-27B, delta": (
+        gated_delta.DELTA_LAYER,
+        DeltaSample(QWEN3_5["27b"].delta, contexts=batch(16), in_place=False),
+    ),
+    "Qwen3.5-27B, the delta rule of a prompt": (
+        gated_delta.DELTA_OUTPUT,
+        DeltaSample(replace(QWEN3_5["27b"].delta, hidden=640), **prompt(140)),
+    ),
+    "Qwen3.5-27B, attention": (gqa.DECODE_LAYER, gated("27b", contexts=(1100,))),
+    "Qwen3-Next's delta front, int8": (
+        gated_delta.DELTA_FRONT,
+        DeltaSample(QWEN3_5["35b-a3b"].delta, contexts=(9,), packed=True, int8=True),
+    ),
+    "Qwen3.5-35B's attention, a prompt": (gqa.ATTENTION_FRONT, gated("35b-a3b", **prompt(140))),
+    "Qwen3.5-397B's attention": (gqa.ATTENTION_FRONT, gated("397b-a17b", contexts=batch(16))),
+    "Qwen3.5-397B's delta rule, a rank": (
+        gated_delta.DELTA_OUTPUT,
+        DeltaSample(replace(QWEN3_5["397b-a17b"].delta, hidden=512)),
+    ),
     "Qwen3-0.6B": (gqa.DECODE_LAYER, Sample(QWEN3["0.6b"], contexts=(1100,))),
     "Qwen3-0.6B's head": (gqa.LM_HEAD, Sample(QWEN3["0.6b"], contexts=(1,))),
     "Qwen3-14B, batch 16": (gqa.DECODE_LAYER, Sample(QWEN3["14b"], contexts=batch(16))),
