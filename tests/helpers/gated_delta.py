@@ -55,3 +55,24 @@ def tiny(family="qwen3_5_text", dtype=torch.float32, attention="sdpa", seed=0, *
     config = transformers.AutoConfig.for_model(family, **_COMMON | SHAPES[family] | overrides)
     make = transformers.AutoModelForCausalLM.from_config
     return randomize(make(config, dtype=dtype, attn_implementation=attention))
+
+
+_SIZES = "hidden_size num_hidden_layers num_attention_heads num_key_value_heads"
+_EXPERTS = "num_experts num_experts_per_tok moe_intermediate_size shared_expert_intermediate_size"
+# Those sizes, the delta rule's value heads, and then the MLP's width or the experts' sizes.
+PUBLISHED = {
+    "27b": (5120, 64, 24, 4, 48, 17408),
+    "35b-a3b": (2048, 40, 16, 2, 32, 256, 8, 512, 512),
+    "397b-a17b": (4096, 60, 32, 2, 64, 512, 10, 1024, 1024),
+}
+
+
+def published(size):
+    """A config of Qwen3.5, which nests that of its text."""
+    is_dense = size == "27b"
+    names = f"{_SIZES} linear_num_value_heads {'intermediate_size' if is_dense else _EXPERTS}"
+    text = dict(zip(names.split(), PUBLISHED[size], strict=True))
+    text |= {"vocab_size": 248320, "head_dim": 256, "linear_num_key_heads": 16}
+    text |= {"linear_key_head_dim": 128, "linear_value_head_dim": 128}
+    family = "qwen3_5" if is_dense else "qwen3_5_moe"
+    return transformers.AutoConfig.for_model(family, text_config=text)

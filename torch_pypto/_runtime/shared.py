@@ -10,7 +10,10 @@ from torch import Tensor
 T = TypeVar("T")
 
 # The ops' arguments that say where a step's tokens are.
-STEP_TENSORS = ("cos", "sin", "slots", "block_table", "lengths", "query_starts", "mask")
+STEP_TENSORS = (
+    *("cos", "sin", "slots", "block_table", "lengths", "query_starts", "mask"),
+    *("states_from", "states_to", "token_mask"),
+)
 
 
 @dataclass(frozen=True, eq=False)

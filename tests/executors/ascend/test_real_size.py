@@ -1,4 +1,4 @@
-"""The published DeepSeek models, split by transformers' plans, as a rank's kernels get them.
+"""The published models, split by transformers' plans, as a rank's kernels get them.
 
 All weights are views of one buffer that is never touched, and no op is run.
 """
@@ -12,6 +12,7 @@ from torch.testing._internal.distributed.fake_pg import FakeStore
 from transformers.distributed import DistributedConfig
 
 import torch_pypto
+from tests.helpers import gated_delta
 from tests.helpers.coded import codable
 from tests.helpers.models import forced_logits, prompts
 from torch_pypto._executors.ascend import sim
@@ -85,7 +86,7 @@ def local(tensor):
 
 class Untouched:
     def __init__(self):
-        self.buffer = torch.empty(2**31, dtype=torch.uint8)
+        self.buffer = torch.empty(2**32, dtype=torch.uint8)
 
     def tensor(self, shape, dtype, like=None):
         """Split over ranks as `like` is."""
@@ -100,17 +101,16 @@ class Untouched:
         return Weight(form, values, self.tensor([*rows, inputs // (group or inputs)], dtype))
 
 
-def shard(family, projections, experts, ranks):
-    config = transformers.AutoConfig.for_model(family, **COMMON | PUBLISHED[family])
+def shard(config, split, projections=None, experts=None):
+    """In bf16, unless the projections and the experts have a format."""
     with torch.device("meta"):
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    quantized = list(codable(model.model))
+    quantized, memory = list(codable(model.model)) if projections else [], Untouched()
     for _, module, twin in quantized:
         module.__class__ = twin  # before a plan wraps its forward
-    plan, _, meshes = model.prepare_distribute_model(
-        DistributedConfig(tp_plan="auto", tp_size=ranks, ep_size=ranks)
-    )
-    model, memory = model.maybe_distribute_model(model, plan, meshes), Untouched()
+    if split is not None:
+        plan, _, meshes = model.prepare_distribute_model(split)
+        model = model.maybe_distribute_model(model, plan, meshes)
     for name, module, twin in quantized:
         coding = experts if name.endswith(".experts") else projections
         twin.hold(module, {x: memory.weight(getattr(module, x), *coding) for x in twin.WEIGHTS})
@@ -134,16 +134,8 @@ def ranks(request):
     dist.destroy_process_group()
 
 
-@pytest.mark.parametrize(
-    ("family", "projections", "experts", "ranks"),
-    [
-        pytest.param("deepseek_v4", ROWS, ROWS, 8, id="v4-int8"),
-        pytest.param("deepseek_v32", ROWS, ROWS, 16, id="v32-int8", marks=thorough),
-    ],
-    indirect=["ranks"],
-)
-def test_the_kernels_take_every_op(family, projections, experts, ranks, ran):
-    model, declined = shard(family, projections, experts, ranks), set()
+def assert_every_op_is_taken(model, ops, ran):
+    declined = set()
     assert CARD_BYTES / 2 < sum(local(x).nbytes for x in model.parameters()) < CARD_BYTES
 
     def ask(launch, run):
@@ -157,6 +149,43 @@ def test_the_kernels_take_every_op(family, projections, experts, ranks, ran):
         torch_pypto.patch(model, "reference", strict=True)
         forced_logits(model, *prompts(131, 20), 1, torch_pypto.PagedCache())
     assert not declined
-    assert {op for op, _ in ran.launches} == OPS[family]
+    assert {op for op, _ in ran.launches} == ops
     layers = sum(dispatch.OPS[op].contract.ends_layer for op, _ in ran.launches)
     assert layers == 2 * model.config.num_hidden_layers
+
+
+@pytest.mark.parametrize(
+    ("family", "projections", "experts", "ranks"),
+    [
+        pytest.param("deepseek_v4", ROWS, ROWS, 8, id="v4-int8"),
+        pytest.param("deepseek_v32", ROWS, ROWS, 16, id="v32-int8", marks=thorough),
+    ],
+    indirect=["ranks"],
+)
+def test_the_kernels_take_every_op(family, projections, experts, ranks, ran):
+    config = transformers.AutoConfig.for_model(family, **COMMON | PUBLISHED[family])
+    split = DistributedConfig(tp_plan="auto", tp_size=ranks, ep_size=ranks)
+    assert_every_op_is_taken(shard(config, split, projections, experts), OPS[family], ran)
+
+
+@pytest.mark.parametrize(
+    ("size", "ranks", "plan", "ops"),
+    [
+        ("27b", 1, None, "delta_layer prefill_layer decode_layer"),
+        pytest.param(
+            *("35b-a3b", 2, "auto", "delta_inputs delta_output attention_block moe_block"),
+            marks=thorough,
+        ),
+        # Its two KV heads allow no more ranks than two, so only its experts are split.
+        pytest.param(
+            *("397b-a17b", 32, {}, "delta_inputs delta_output attention_block moe_block"),
+            marks=thorough,
+        ),
+    ],
+    indirect=["ranks"],
+    ids=list(gated_delta.PUBLISHED),
+)
+def test_the_kernels_take_every_op_of_qwen3_5(size, ranks, plan, ops, ran):
+    split = DistributedConfig(tp_plan=plan, tp_size=ranks, ep_size=ranks) if ranks > 1 else None
+    model = shard(gated_delta.published(size).get_text_config(), split)
+    assert_every_op_is_taken(model, {*ops.split(), "lm_head"}, ran)

@@ -43,5 +43,7 @@ THOROUGH = {
             "delta_layer-decode",
             "delta_output-[pi]*",
         ),
-    ]
+    ],
+    # `delta_layer` is made of the stages' pieces, and stands for them in CI.
+    "sim": ["delta_[fio]*-packed*", "delta_[fio]*-in*", "delta_layer-in_*"],
 }

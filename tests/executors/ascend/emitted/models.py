@@ -9,7 +9,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from tests.executors.ascend.emitted.checks import SEEDS, in_orders
 from tests.executors.ascend.stand_in import device, kernels
-from tests.helpers import deepseek, models
+from tests.helpers import deepseek, gated_delta, models
 from torch_pypto import PagedCache, patch
 
 STEPS = 8
@@ -69,3 +69,17 @@ def test_a_graph_replays_the_emitted_code(ran):
     actual = on_ascend(plain, ids, mask, ran, cache, mode="reduce-overhead")
     assert device.runtime.stand_in_replays() - before == STEPS - 1
     models.assert_right(actual, plain, lambda model: models.forced_logits(model, ids, mask, STEPS))
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("family", ["qwen3_5_text", "qwen3_5_moe_text"])
+def test_qwen3_5_takes_a_prompt_and_replays_its_steps(family, ran):
+    """Each step writes the slot that the step before it read."""
+    layers = {"num_hidden_layers": 2, "layer_types": [gated_delta.LINEAR, gated_delta.FULL]}
+    plain = gated_delta.tiny(family, torch.bfloat16, **layers)
+    ids, mask = models.prompts(70 + STEPS, 30)
+    before, cache = device.runtime.stand_in_replays(), PagedCache(page_size=16, max_pages=10)
+    actual = on_ascend(plain, ids, mask, ran, cache, mode="reduce-overhead")
+    assert device.runtime.stand_in_replays() - before == STEPS - 1
+    judge = models if family == "qwen3_5_text" else deepseek
+    judge.assert_right(actual, plain, lambda model: models.forced_logits(model, ids, mask, STEPS))

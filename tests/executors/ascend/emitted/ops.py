@@ -10,7 +10,13 @@ import pytest
 import torch
 
 from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, cases
-from tests.executors.ascend.kernels import test_hyper, test_int8, test_latent, test_tiles
+from tests.executors.ascend.kernels import (
+    test_delta,
+    test_hyper,
+    test_int8,
+    test_latent,
+    test_tiles,
+)
 from tests.helpers.calls import UNSPLIT, sample
 from tests.ops.cases.deepseek_v4 import COMPRESSED, HEAVY
 from tests.ops.cases.gated_delta import SMALL as DELTA
@@ -58,11 +64,11 @@ def any_sample(contract, tokens, int8=False):
 QUICK = {
     **{name: (each, any_sample(each, 1)) for name, each in CONTRACTS.items()},
     "int8": (gqa.OUTPUT_MLP, gqa_sample(gqa.OUTPUT_MLP, 3, int8=PROJECTIONS)),
-    "the delta rule in spans": (
+    # Each of these was right in the interpreter, and wrong as emitted.
+    "delta_front": (
         gated_delta.DELTA_FRONT,
         replace(DELTA, contexts=(131, 2), new_tokens=(67, 2), kept=2),
     ),
-    # Each of these was right in the interpreter, and wrong as emitted.
     "temporaries of 129 tokens": (gqa.PREFILL_LAYER, gqa_sample(gqa.PREFILL_LAYER, 129)),
     "experts in groups": (moe.MOE_BLOCK, MIXTURES["grouped"]),
     "a gather of states": (
@@ -119,6 +125,7 @@ GATES = {
     },
 }
 DELTAS = {
+    **{name: (gated_delta.DELTA_OUTPUT, each) for name, each in test_delta.EDGES.items()},
     "a packed step": (gated_delta.DELTA_FRONT, DeltaSample(packed=True, in_place=False, wide=True)),
     "a packed prompt": (
         gated_delta.DELTA_LAYER,
