@@ -15,13 +15,14 @@ from torch_pypto._runtime import events
 FAMILIES = ["qwen3", "qwen2", "llama", *deepseek.SHAPES, "qwen3_5_text", "qwen3_next"]
 # Those whose layers fuse only on a PagedCache.
 COUNTING = ("deepseek_v32", "deepseek_v4")
-NEED_CONFIG = (*COUNTING, *gated_delta.SHAPES)  # to make a DynamicCache
+NEED_CONFIG = (*COUNTING, "glm_moe_dsa", *gated_delta.SHAPES)  # to make a DynamicCache
 WINDOW = {"use_sliding_window": True, "sliding_window": 4, "max_window_layers": 1}
 
 
 def tiny(family, attention=None, **config):
     """No embedding is zero, which would make an indexer's scores tie."""
     make = next((x.tiny for x in (deepseek, gated_delta) if family in x.SHAPES), models.tiny)
+    make = deepseek.tiny if family in deepseek.LOOK_ALIKES else make
     return make(family, attention=attention, pad_token_id=None, **config)
 
 

@@ -79,6 +79,15 @@ def after_loading_a_cache(folder, ids):
     return *logits, str(raised.value)
 
 
+def last_logits(folder, plan, inputs):
+    split = DistributedConfig(tp_plan="auto", **plan)
+    model = torch_pypto.from_pretrained(
+        folder, strict=True, dtype=torch.float32, distributed_config=split
+    )
+    with events.record() as record:
+        return model(**inputs).logits[:, -1], record.launches
+
+
 def unpatched(folder, ids, mask, steps):
     return forced_logits(load_shard(folder), ids, mask, steps)
 

@@ -8,11 +8,12 @@ import pytest
 import torch
 
 import torch_pypto
-from tests.helpers import deepseek, gated_delta, models
+from tests.helpers import deepseek, gated_delta, models, published
 from tests.helpers.checkpoints import WRITERS, write
 from tests.helpers.models import forced_logits, prompts, rms
 from tests.hf.parallel import sharded
 from tests.hf.parallel.conftest import TIMEOUT, Ranks
+from torch_pypto._hf.architecture import decoder_of
 
 pytestmark = pytest.mark.slow
 
@@ -51,6 +52,36 @@ def test_a_dense_model_is_halved(variant, ranks, tmp_path):
     for outcome in outcomes:
         assert outcome.layer_bytes < 0.51 * sharded.layer_bytes(plain)
         assert 2 * outcome.cache_bytes == sharded.cache_bytes(whole)
+
+
+@pytest.mark.parametrize(
+    ("family", "layers"),
+    [
+        ("qwen2_moe", MIXED * 2),
+        ("glm4_moe", DENSE + MIXED),
+        ("deepseek_v2", LATENT),
+        ("glm_moe_dsa", ["lightning_indexer", *LATENT]),
+    ],
+)
+def test_the_look_alikes(family, layers, ranks, tmp_path):
+    plain = deepseek.tiny(family)
+    outcomes = ranks(sharded.patched, saved(plain, tmp_path), BY_EXPERTS, "cpu", IDS, MASK, 5)
+    assert_fused(outcomes, layers, sums=4)
+    deepseek.assert_right(outcomes[0].logits, plain, run)
+
+
+@pytest.mark.parametrize(
+    ("name", "writer", "plan"), [("qwen3_vl", "fp8", {}), ("kimi_k25", None, BY_EXPERTS)]
+)
+def test_a_model_with_a_vision_tower(name, writer, plan, ranks, tmp_path):
+    oracle = published.write(name, tmp_path, WRITERS.get(writer))
+    inputs = published.prompts(oracle, [3, (4, 4), 2], [5])
+    expected = oracle(**inputs).logits[:, -1]
+    for logits, launches in ranks(sharded.last_logits, tmp_path, plan, inputs):
+        assert sum(op.endswith("_block") for op, _ in launches) == 2 * len(
+            decoder_of(oracle).layers
+        )
+        models.assert_close_in_fp32(logits, expected)
 
 
 def test_on_sim(ranks, tmp_path):

@@ -22,6 +22,7 @@ from transformers.models.gemma import modeling_gemma
 from transformers.models.glm import modeling_glm
 from transformers.models.qwen3 import modeling_qwen3
 
+from tests.helpers.deepseek import LOOK_ALIKES
 from tests.helpers.models import assert_close_in_fp32, prompts, rms
 from tests.helpers.twins import (
     FAMILIES,
@@ -90,7 +91,12 @@ def _others(value):
     return [value * -2 + 0.5] if isinstance(value, float) else [2]
 
 
-@pytest.mark.parametrize("family", ["qwen3", "deepseek_v32", "deepseek_v4", "qwen3_next"])
+_LOOK_ALIKES = [pytest.param(each, marks=pytest.mark.thorough) for each in LOOK_ALIKES]
+
+
+@pytest.mark.parametrize(
+    "family", ["qwen3", "deepseek_v32", "deepseek_v4", "qwen3_next", *_LOOK_ALIKES]
+)
 def test_any_attribute_or_setting(family):
     steps, seen, ran = Steps(family, **WINDOW if family == "qwen3" else {}), set(), 0
     plain = steps.models[1]
@@ -113,7 +119,7 @@ def test_any_attribute_or_setting(family):
     assert ran > 40
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", [*FAMILIES, *_LOOK_ALIKES])
 def test_any_function_or_method_of_the_modeling_module(family):
     steps, declined = Steps(family), 0
     source = sys.modules[type(steps.models[1]).__module__]

@@ -104,7 +104,9 @@ def _layer(sequences: Sequences, index: int, extent: _Extent) -> Any:
         return _recurrent(sequences, index, extent.columns)
     if layout.window:
         return _windowed(sequences, index, extent)
-    layer: Any = DynamicLayer() if len(layout.specs) == 2 else cache_utils.DynamicCompressedLayer()
+    # A layer that reuses an earlier indexer's choice is of the first one's class.
+    is_indexed = layout.needs_pages or sequences.pool.layout[0].needs_pages
+    layer: Any = cache_utils.DynamicCompressedLayer() if is_indexed else DynamicLayer()
     if not extent.columns:
         return layer
     keys, values, *indexed = (_rows(sequences, x, extent) for x in sequences.pool.pages(index))

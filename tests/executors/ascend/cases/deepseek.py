@@ -1,4 +1,4 @@
-"""DeepSeek and Qwen3-MoE on the `ascend` executor."""
+"""DeepSeek, GLM and Qwen3-MoE on the `ascend` executor."""
 
 import copy
 
@@ -21,6 +21,7 @@ V4 = {
     "mlp_layer_types": ["hash_moe", "moe"],
 }
 SHAPES = {"qwen3_moe": ONE_LAYER, "deepseek_v32": ONE_LAYER, "deepseek_v4": V4}
+SHAPES |= {"deepseek_v2": ONE_LAYER, "glm_moe_dsa": {"index_topk": 16}}
 
 
 def twins(family, **settings):
@@ -36,7 +37,7 @@ def test_a_padded_decode_step_never_waits_for_the_card(family, ran):
     assert {executor for _, executor in ran.launches} == {"ascend"}
 
 
-@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4"])
+@pytest.mark.parametrize("family", ["deepseek_v32", "deepseek_v4", "glm_moe_dsa"])
 def test_replayed_steps_are_right(family):
     (plain, model), (ids, mask) = twins(family, mode="reduce-overhead"), prompts(17, 9)
     before, cache = device.runtime.stand_in_replays(), PagedCache(page_size=16, max_pages=3)
