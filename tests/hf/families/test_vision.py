@@ -80,6 +80,42 @@ def test_other_ways_to_generate(name, options, ran):
     assert_close_in_fp32(actual, logits(plain, inputs, **options))
 
 
+@pytest.mark.parametrize("is_turned", [False, True])
+def test_fp8_experts_that_are_stored_as_stacks(is_turned, tmp_path, ran):
+    def stack(state):
+        for key in [key for key in state if ".experts.0.down_proj." in key]:
+            owner, _, last = key.partition(".0.down_proj.weight")
+            for name, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
+                keys = [[f"{owner}.{n}.{x}_proj.weight{last}" for x in parts] for n in range(8)]
+                whole = torch.stack([torch.cat([*map(state.pop, each)]) for each in keys])
+                state[f"{owner}.{name}{last}"] = whole.mT.contiguous() if is_turned else whole
+
+    oracle = published.write("qwen3_vl_moe", tmp_path, checkpoints.fp8(block=(32, 64)))
+    checkpoints.edit_tensors(tmp_path / "model.safetensors", stack)
+    model = torch_pypto.from_pretrained(tmp_path, strict=True, dtype=torch.float32)
+    inputs = published.prompts(model, *RAGGED)
+    actual = logits(model, inputs)
+    assert ran.launches.count(("output_moe", "cpu")) == 3 * layers(model)
+    assert_close_in_fp32(actual, logits(oracle, inputs))
+
+
+@pytest.mark.parametrize("lm_head", [False, True])
+def test_a_head_that_is_tied_to_the_embedding(lm_head, tmp_path):
+    """As in the small Qwen3-VL and Qwen3.5 models."""
+    model = published.tiny("qwen3_vl", torch.bfloat16, tie_word_embeddings=True)
+    model.config.tie_word_embeddings = True
+    model.lm_head.weight = model.get_input_embeddings().weight
+    model.save_pretrained(tmp_path / "float")
+    arguments = "quantize", tmp_path / "float", tmp_path / "int8", *["--lm-head"] * lm_head
+    assert main(list(map(str, arguments))) == 0
+    loaded, inputs = (
+        torch_pypto.from_pretrained(tmp_path / "int8", strict=True),
+        published.prompts(model, [5]),
+    )
+    assert (loaded.lm_head.weight is loaded.get_input_embeddings().weight) != lm_head
+    assert logits(loaded, inputs).equal(logits(patch(quantize(model, lm_head=lm_head)), inputs))
+
+
 def test_text_alone_runs_all_of_qwen3_vls_layers_in_one_call(monkeypatch):
     model, called = patch(published.tiny("qwen3_vl"), strict=True), []
     forward = type(model.model.language_model.layers[0].forward)

@@ -9,6 +9,7 @@ from ...._ops.weights import FP4, FP8
 from .files import Tensors
 from .parts import E4M3, E8M0, FLOATS, Options, Parts, bytewise, holders, is_block, unknown_option
 from .projections import Projection
+from .stacks import read_stacks
 
 METHOD = "fp8"
 _SCALES = "weight_scale_inv", "scale", "weight_scale"  # each of which multiplies
@@ -47,6 +48,7 @@ def read(tensors: Tensors, scheme: Options, config: Options) -> Iterator[Project
     block = scheme.get("weight_block_size")
     has_fp4 = "fp4" in (config.get("expert_dtype", "fp4"), scheme.get("expert_dtype"))
     dtypes = *FLOATS, E8M0, *[torch.uint8] * (scheme.get("scale_fmt") == "ue8m0")
+    yield from read_stacks(tensors, block)
     for parts in holders(tensors, "weight"):
         usual = "scale" if ".attn." in parts.name or ".ffn." in parts.name else _SCALES[0]
         scale = next(filter(parts.peek, _SCALES), usual)
