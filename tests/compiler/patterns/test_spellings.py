@@ -31,9 +31,9 @@ def strided_neighbours(x, cos, sin):
     return x * cos.repeat_interleave(2, -1) + turned * sin.repeat_interleave(2, -1)
 
 
-def partly(x, cos, sin):
+def partly(x, cos, sin, rest=torch.clone):
     half = HEAD_DIM // 2
-    return torch.cat([halves(x[..., :half], cos[..., ::2], sin[..., ::2]), x[..., half:]], -1)
+    return torch.cat([halves(x[..., :half], cos[..., ::2], sin[..., ::2]), rest(x[..., half:])], -1)
 
 
 def inverse_rms(x, dim=-1):
@@ -68,6 +68,8 @@ EQUIVALENT = {
     "builtin norm": {"norm": lambda x, w: F.rms_norm(x, (WIDTH,), w, 1e-5)},
     "divide by sqrt": {"norm": lambda x, w: w * x / (x.square().mean(-1, True) + 1e-5).sqrt()},
     "sum and power": {"norm": lambda x, w: x * ((x**2).sum(2, True) / WIDTH + 1e-5) ** -0.5 * w},
+    "one plus weight": {"norm": lambda x, w: x * inverse_rms(x) * (1 + w)},
+    "half rotated": {"rope": partly},
     "rope in halves": {"rope": halves},
     "rope in slices": {"rope": sliced_halves},
     "complex rope": {"rope": as_complex},
@@ -81,7 +83,7 @@ EQUIVALENT = {
     },
 }
 NEARLY = {
-    "one plus weight": ({"norm": lambda x, w: x * inverse_rms(x) * (1 + w)}, "RMSNorm"),
+    "two plus weight": ({"norm": lambda x, w: x * inverse_rms(x) * (2 + w)}, "RMSNorm"),
     "another axis": ({"norm": lambda x, w: x * inverse_rms(x, 0) * w}, "RMSNorm"),
     "eps outside": (
         {"norm": lambda x, w: x / (x.pow(2).mean(-1, True).sqrt() + 0.1) * w},
@@ -89,7 +91,8 @@ NEARLY = {
     ),
     "layer norm": ({"norm": lambda x, w: F.layer_norm(x, (WIDTH,), w)}, "RMSNorm"),
     "sign flipped": ({"rope": lambda x, cos, sin: halves(x, cos, sin, 1)}, "RoPE"),
-    "half rotated": ({"rope": partly}, "RoPE"),
+    "end rotated": ({"rope": lambda x, *t: partly(x.flip(-1), *t).flip(-1)}, "RoPE"),
+    "rest moved": ({"rope": lambda x, *t: partly(x, *t, rest=lambda y: y.roll(1, -1))}, "RoPE"),
     "gelu": ({"gate": lambda gate, up: F.gelu(gate) * up}, "SwiGLU"),
     "another sigmoid": ({"gate": lambda gate, up: gate * torch.sigmoid(1.7 * gate) * up}, "SwiGLU"),
     "soft cap": ({"attend": lambda *qkvm: by_products(*qkvm, cap=0.5)}, "scores"),

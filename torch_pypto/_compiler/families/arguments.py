@@ -170,6 +170,7 @@ def back_arguments(b: Builder, back: Back) -> Arguments:
         mlp_norm=b.parameter(back.norm.weight, dtype),
         mlp_norm_bias=optional(b, back.norm.bias, dtype),
         eps=back.norm.eps,
+        zero_centered=back.norm.zero_centered,
     )
 
 
@@ -207,5 +208,6 @@ def block_arguments(b: Builder, block: Block) -> Arguments:
         mlp_norm=b.parameter(block.norm.weight, block.dtype),
         mlp_norm_bias=optional(b, block.norm.bias, block.dtype),
         eps=block.norm.eps,
+        zero_centered=block.norm.zero_centered,
         residual=False,
     )

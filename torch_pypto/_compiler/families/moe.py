@@ -24,6 +24,7 @@ from .arguments import (
     plain_weight,
     shaped_like,
     token_matrix,
+    weight,
 )
 
 
@@ -54,6 +55,8 @@ def mixture_arguments(
     )
     if shared:
         named |= mlp_arguments(b, shared, dtype)
+    if mixture.shared_gate:
+        named |= Arguments(shared_gate=weight(b, mixture.shared_gate, dtype))
     if isinstance(choice := route.choice, Element):
         return named | Arguments(chosen=token_matrix(b, choice, rows, route.slot, torch.int64))
     return named | Arguments(

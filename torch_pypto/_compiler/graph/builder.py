@@ -67,7 +67,9 @@ class Builder:
         key, inputs = (target, _hashable(args)), list[Node]()
         torch.fx.map_arg(args, inputs.append)
         known = self._shared.get(key)
-        if known is None or not known < self.cursor or any(map(self.timeline.writes, inputs)):
+        writes = (write for node in inputs for write in self.timeline.writes(node))
+        # A write that was erased has moved into an op, and so to a later time.
+        if known is None or not known < self.cursor or any(w._erased or known < w for w in writes):
             known = self._shared[key] = self.call(target, *args)
         return known
 

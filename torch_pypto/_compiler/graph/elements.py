@@ -103,14 +103,15 @@ def _select(e: Element, a: dict[str, Any]) -> Element | None:
 
 def _piece(e: Element, a: dict[str, Any]) -> Element | None:
     whole, which = a["self"], a["index"]
-    if nodes.name(whole) not in ("split", "split_with_sizes", "chunk", "unbind"):
+    if nodes.name(whole) not in nodes.SPLITS:
         return None
     named = nodes.arguments(whole)
     source, dim = named["self"], named["dim"]
     if nodes.name(whole) == "unbind":
         return _insert(e, source, dim, which)
-    before = sum(as_size(piece.shape[dim]) for piece in whole.meta["val"][:which])
-    return e.moved(source, dim, e.at[dim] + before)
+    sizes = [as_size(piece.shape[dim]) for piece in whole.meta["val"]]
+    overlap = nodes.name(whole) == "tensor_split" and sum(sizes) - nodes.shape(source)[dim] != 0
+    return None if overlap else e.moved(source, dim, e.at[dim] + sum(sizes[:which]))
 
 
 def _cat(e: Element, a: dict[str, Any]) -> Element | None:

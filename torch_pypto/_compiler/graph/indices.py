@@ -25,7 +25,7 @@ def at_most(a: Size, b: Size) -> bool:
     return difference >= 0 if isinstance(difference, int) else bool(difference.is_nonnegative)
 
 
-def _quotient(a: Size, b: Size) -> Size | None:
+def quotient(a: Size, b: Size) -> Size | None:
     if isinstance(a, int) and isinstance(b, int):
         return None if a % b else a // b
     ratio = (a / b).cancel()
@@ -105,11 +105,11 @@ def unflatten(flat: Index, shape: tuple[Size, ...]) -> tuple[Index, ...] | None:
 
 def divide(index: Index, by: Size) -> tuple[Index, Index]:
     """(remainder, quotient). They are the true ones if the remainder stays below `by`."""
-    quotients = {axis: _quotient(step, by) for axis, step in index.terms}
+    quotients = {axis: quotient(step, by) for axis, step in index.terms}
     if isinstance(index.offset, int) and isinstance(by, int):
         whole = index.offset // by
     else:
-        whole = _quotient(index.offset, by) or 0
+        whole = quotient(index.offset, by) or 0
     inner = frozenset(term for term in index.terms if quotients[term[0]] is None)
     outer = frozenset(term for term in quotients.items() if term[1] is not None)
     return Index(_simplest(index.offset - whole * by), inner), Index(whole, outer)

@@ -19,6 +19,7 @@ OUT_OF_PLACE = (
     *("add", "sub", "mul", "div", "neg", "silu", "rsqrt", "masked_fill"),
     *("clamp", "index_copy", "scatter", "scatter_add"),
 )
+SPLITS = ("split", "split_with_sizes", "tensor_split", "chunk", "unbind")
 _OTHER_NAMES = {
     "pypto.int8_linear.default": "quantized_linear",
     "_torch_pypto.quantized_experts.default": "quantized_experts",
@@ -85,7 +86,7 @@ def written(node: Node) -> list[Node]:
 
 def is_alias(node: Node) -> bool:
     """Whether the node only makes a view, or asks for a size, and so reads no element."""
-    if name(node) in ("getitem", "split", "split_with_sizes", "chunk", "unbind", "sym_size"):
+    if name(node) in ("getitem", "sym_size", *SPLITS):
         return True
     inputs = node.all_input_nodes
     return (

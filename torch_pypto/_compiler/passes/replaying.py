@@ -35,7 +35,8 @@ def _paged_steps(module: GraphModule) -> list[Node]:
 
 
 def is_decode_step(module: GraphModule) -> bool:
-    decodes = [not each.get("query_starts") for each in launches(module) if "lengths" in each]
+    mixers = [each for each in launches(module) if "lengths" in each or "states_from" in each]
+    decodes = [not each.get("query_starts") for each in mixers]
     decodes += [nodes.shape(step)[1] == 1 for step in _paged_steps(module)]
     return bool(decodes) and all(decodes)
 

@@ -23,11 +23,12 @@ from torch.fx.traceback import preserve_node_meta
 from torch.utils import _pytree as pytree
 
 from ..graph import nodes
-from ..graph.builder import Builder
+from ..graph.builder import Builder, aten
 from ..graph.indices import as_size
-from ..patterns.collectives import merge_sums
+from ..patterns.collectives import merge_gathers, merge_sums
 from . import shards
-from .copies import remove_copies
+from .chunks import fix_padded_lengths
+from .copies import remove_copies, stack_filled
 from .sizes import guard_sizes
 from .vmaps import unbatch
 
@@ -102,6 +103,16 @@ def _detach_zeros(module: GraphModule) -> None:
         like = nodes.value(node)
         node.target, node.args = torch.ops.aten.zeros.default, node.args[1:]
         node.kwargs = {"dtype": like.dtype, "device": like.device}
+
+
+def _detach_copied_zeros(module: GraphModule) -> None:
+    """The same for `zeros_like(x).copy_(x)`, which is how a cache gets its first state."""
+    builder = Builder(module.graph, nodes.Timeline(module.graph))
+    for node in module.graph.find_nodes(op="call_function", target=aten.zeros_like.default):
+        like, builder.cursor = nodes.value(node), node
+        if like.is_contiguous() and [nodes.name(user) for user in node.users] == ["copy_"]:
+            node.target, node.args = aten.zeros.default, ([*map(builder.size, nodes.shape(node))],)
+            node.kwargs = {"dtype": like.dtype, "device": like.device}
 
 
 def _remove_identities(module: GraphModule) -> None:
@@ -207,6 +218,7 @@ def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     _check_derivatives(plain)
     _show_data(plain)
     unbatch(plain)
+    fix_padded_lengths(plain)
     if shards.are_among(example_inputs):
         shards.lower(plain, example_inputs)
         inputs, example_inputs = shards.local(inputs), shards.local(example_inputs)
@@ -225,6 +237,9 @@ def retrace(module: GraphModule, example_inputs: Sequence[Any]) -> GraphModule:
     guard_sizes(traced.graph)
     _equate_sizes(traced)
     _hoist_sizes(traced)
+    stack_filled(traced.graph)
+    _detach_copied_zeros(traced)
+    merge_gathers(traced.graph)
     _remove_identities(traced)
     _merge_tables(traced)
     return traced

@@ -38,6 +38,9 @@ def _refresh_views(module: GraphModule, views: set[Node], changed: set[Node]) ->
 def _launch(builder: Builder, region: Region, executor: str, refusals: list[Refusal]) -> Node:
     contract = region.fusion.contract
     call = region.fusion.arguments(builder) | Operands[Node](executor=executor)
+    for name, value in vars(call).items():
+        if name not in contract.taken and (value is True or isinstance(value, Node)):
+            raise ValueError(f"it takes no {name}")
     fakes = torch.fx.map_arg(contract.positional(call), lambda node: node.meta["val"])
     call.executor = choose(contract, contract.bind(fakes), refusals.extend)
     args = list(contract.positional(call))

@@ -47,8 +47,20 @@ def _equate_columns(masked: Node) -> None:
         _equate(*(nodes.value(side).shape[-1] for side in sides))
 
 
+def _fix_recurrent_states(graph: Graph) -> None:
+    """After a convolution, an input that is overwritten whole is as large as the weights say."""
+    for write in graph.find_nodes(op="call_function", target=torch.ops.aten.copy_.default):
+        target = write.all_input_nodes[0]
+        while nodes.name(target) == "to":
+            target = target.all_input_nodes[0]
+        for size in nodes.value(target).shape[1:] if target.op == "placeholder" else ():
+            guard_scalar(size)
+
+
 def guard_sizes(graph: Graph) -> None:
     """Comes before any `nodes.shape`, which remembers the symbols that it saw."""
+    if any(nodes.name(node) == "conv1d" for node in graph.nodes):
+        _fix_recurrent_states(graph)
     rules = {"unfold": _fix_state, "scatter": _equate_candidates, "add": _equate_columns}
     if any(nodes.name(node) == "unfold" for node in graph.nodes):
         for node in graph.nodes:

@@ -1,19 +1,26 @@
-"""Recognises sums over the ranks of a process group."""
+"""Recognises sums and gathers over the ranks of a process group."""
 
+from collections import defaultdict
 from typing import Any
 
 import torch
 from torch.fx import Graph, Node
 
 from ..graph import nodes
-from ..graph.builder import Builder
+from ..graph.builder import Builder, aten
 from ..graph.elements import Element, Tracer
+from .attention import behind_moves
+from .primitives import is_projection
 
 _RESHAPES = ("view", "reshape", "to")
 
 
 def is_wait(arg: Any) -> bool:
     return isinstance(arg, Node) and str(arg.target) == "_c10d_functional.wait_tensor.default"
+
+
+def is_gather(node: Node) -> bool:
+    return str(node.target) == "_c10d_functional.all_gather_into_tensor.default"
 
 
 def _sum_behind(node: Node) -> Node | None:
@@ -63,3 +70,51 @@ def merge_sums(graph: Graph) -> None:
             wait.replace_all_uses_with(old.all_input_nodes[0])
             graph.erase_node(wait)
             graph.erase_node(old)
+
+
+def _since(node: Node, start: Node) -> set[Node]:
+    """The node and all that it is computed from, as far as they come after `start`."""
+    inputs = (earlier for arg in node.all_input_nodes for earlier in _since(arg, start))
+    return {node, *inputs} if start < node else set()
+
+
+def _merge(gathers: list[Node], builder: Builder) -> None:
+    first, parts = gathers[0], [gather.all_input_nodes[0] for gather in gathers]
+    early = sorted({node for part in parts for node in _since(part, first)})
+    read = {*parts, *(arg for node in early for arg in node.all_input_nodes)}
+    if any(builder.timeline.changes(node, first, gathers[-1]) for node in read):
+        return
+    if not all(is_projection(node) or nodes.is_alias(node) for node in early):
+        return
+    for node in early:
+        first.prepend(node)
+    builder.cursor, start = first, 0
+    joined = builder.call(aten.cat.default, parts, -1)
+    launch = builder.call(
+        torch.ops._c10d_functional.all_gather_into_tensor.default, joined, *first.args[1:]
+    )
+    whole = builder.call(torch.ops._c10d_functional.wait_tensor.default, launch)
+    for gather, part in zip(gathers, parts, strict=True):
+        (wait,), width = gather.users, nodes.shape(part)[-1]
+        piece = builder.call(aten.narrow_copy.default, whole, -1, start, width)
+        piece.meta["val"] = nodes.value(wait)  # whose memory the later views share
+        wait.replace_all_uses_with(piece)
+        start += width
+    for gather in gathers:
+        for node in (*gather.users, gather):
+            builder.graph.erase_node(node)
+
+
+def merge_gathers(graph: Graph) -> None:
+    """Projections of one input are gathered at once, side by side."""
+    alike = defaultdict[Any, list[Node]](list)
+    for gather in filter(is_gather, graph.nodes):
+        part = gather.all_input_nodes[0]
+        projection, (*rows, width) = behind_moves(part), nodes.shape(part) or (0,)
+        is_awaited = [*map(is_wait, gather.users)] == [True]
+        if is_projection(projection) and is_awaited and rows and isinstance(width, int):
+            x = behind_moves(projection.args[0])
+            alike[x, *rows, nodes.value(part).dtype, *gather.args[1:]].append(gather)
+    for gathers in alike.values():
+        if len(gathers) > 1:
+            _merge(gathers, Builder(graph, nodes.Timeline(graph)))

@@ -4,10 +4,19 @@ from dataclasses import dataclass, replace
 
 from ..graph import nodes
 from ..graph.elements import Element, Tracer
-from ..graph.indices import Axis
+from ..graph.indices import ZERO, Axis
+from .attention import behind_moves, is_attention
 from .choices import summed
 from .experts import Experts, experts, is_result, quantized_experts, share
-from .primitives import Linear, both_orders, clamped_swiglu, linear, mismatch, rms_norm
+from .primitives import (
+    Linear,
+    any_rms_norm,
+    both_orders,
+    clamped_swiglu,
+    linear,
+    mismatch,
+    under_sigmoid,
+)
 from .routing import Routing, routing
 
 
@@ -33,12 +42,27 @@ class Mixture:
     experts: Experts
     shared: Mlp | None
     first_expert: int
+    shared_gate: Linear | None = None
+
+
+def _ends_a_mixer(tracer: Tracer, x: Element) -> bool:
+    """Whether the product `x` puts a gate on attention, or on the norm of a few features."""
+    sides = tracer.pair(x, "mul") or ()
+    own = Axis("own", nodes.shape(x.node)[-1])
+    return any(
+        is_attention(behind_moves(side.node))
+        or any_rms_norm(tracer, side.moved(side.node, -1, own.at), own)
+        for side in sides
+        if side.at
+    )
 
 
 def mlp(tracer: Tracer, e: Element, width: Axis) -> Mlp | None:
     """None if `e` is not a projection of a product. If it is and is no MLP, says why."""
     down = linear(tracer, e, width.at, width.size)
-    if not down or tracer.op(down.x) != "mul" or rms_norm(tracer, down.x, down.depth):
+    if not down or tracer.op(down.x) != "mul" or any_rms_norm(tracer, down.x, down.depth):
+        return None
+    if _ends_a_mixer(tracer, down.x):
         return None
     if (gated := clamped_swiglu(tracer, down.x)) is None:
         sides = tracer.pair(down.x, "mul") or (down.x,)
@@ -85,6 +109,14 @@ def _routed(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Mixtur
     return Mixture(found.x, found.depth, route, found, None, first)
 
 
+def gated_by_token(tracer: Tracer, e: Element, width: Axis) -> tuple[Linear, Element] | None:
+    """(gate, x), if `e` is x times the sigmoid of a projection to one number."""
+    for logit, x in under_sigmoid(tracer, e):
+        if (gate := linear(tracer, logit, ZERO, 1)) and not logit.depends_on(width):
+            return gate, x
+    return None
+
+
 def mixture(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Mixture | None:
     """`e`, over `rows` and `width`, as routed experts and perhaps a shared one.
 
@@ -95,6 +127,9 @@ def mixture(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Mixtur
         if (routed := _routed(tracer, branch, rows, width)) is None:
             continue
         found = routed.experts
+        gate, other = (other and gated_by_token(tracer, other, width)) or (None, other)
+        if gate and not (gate.is_plain and (gate.x, gate.depth) == (found.x, found.depth)):
+            raise mismatch("the shared expert's gate is not a float weight on its input", e)
         shared = other and mlp(tracer, other, width)
         if other and not (shared and (shared.x, shared.depth) == (found.x, found.depth)):
             raise mismatch("what is added to the experts is not an MLP of their input", other)
@@ -102,5 +137,5 @@ def mixture(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Mixtur
             shared.limit != found.limit or any(each.weight.bias for each in shared.projections)
         ):
             raise mismatch("the shared expert has a bias, or another limit than the rest", e)
-        return replace(routed, shared=shared)
+        return replace(routed, shared=shared, shared_gate=gate)
     return None

@@ -39,6 +39,7 @@ class Norm(NamedTuple):
     weight: Rows
     eps: float
     bias: Rows | None = None
+    zero_centered: bool = False  # it multiplies by one more than `weight`
 
 
 class Gated(NamedTuple):
@@ -182,8 +183,10 @@ def _power(tracer: Tracer, e: Element) -> tuple[Element, float]:
     return (tracer.input(inner), exponent) if further == 2 else (base, exponent * further)
 
 
-def _mean_square(tracer: Tracer, e: Element, axis: Axis) -> tuple[Element, float] | None:
-    """(x, eps), if `e` is mean(x ** 2) + eps along a dimension that `axis` covers."""
+def _mean_square(
+    tracer: Tracer, e: Element, axis: Axis, summed: bool = False
+) -> tuple[Element, float] | None:
+    """(x, eps), if `e` is eps plus the mean, or the sum, of x ** 2 along all of `axis`."""
     if tracer.op(e) != "add" or e.node.kwargs or not isinstance(eps := e.node.args[1], int | float):
         return None
     factor, total = tracer.scaled(tracer.input(e))
@@ -197,7 +200,8 @@ def _mean_square(tracer: Tracer, e: Element, axis: Axis) -> tuple[Element, float
         or not isinstance(axis.size, int)
     ):
         return None
-    if not math.isclose(factor, 1 if tracer.op(total) == "mean" else 1 / axis.size):
+    on_each = factor / axis.size if tracer.op(total) == "mean" else factor
+    if not math.isclose(on_each, 1 if summed else 1 / axis.size):
         return None
     dim = dims[0] % len(nodes.shape(squares))
     at = (*total.at[:dim], axis.at, *total.at[dim + named["keepdim"] :])
@@ -215,6 +219,16 @@ def _factors(tracer: Tracer, e: Element, sign: int = 1) -> list[tuple[Element, i
     )
 
 
+def _weighted(
+    tracer: Tracer, x: Element, eps: float, gain: Element, axis: Axis, feature: Index
+) -> Norm | None:
+    """The norm of `x`, if its `gain` is a weight, or one more than a weight."""
+    gain = tracer.source(gain)
+    zero_centered = tracer.op(gain) == "add" and not gain.node.kwargs and gain.node.args[1:] == (1,)
+    weight = parameter(tracer, tracer.input(gain) if zero_centered else gain, feature, axis.size)
+    return weight and Norm(x, weight, eps, None, zero_centered)
+
+
 def _normalised(
     tracer: Tracer, factors: list[tuple[Element, int]], axis: Axis, feature: Index
 ) -> Norm | None:
@@ -226,9 +240,9 @@ def _normalised(
             continue
         if found := _mean_square(tracer, base, axis):
             for x, gain in both_orders((others[0], others[1])):
-                weight = parameter(tracer, gain, feature, axis.size)
-                if weight and x == tracer.source(found[0].replace(axis, feature)):
-                    return Norm(found[0], weight, found[1])
+                norm = _weighted(tracer, *found, gain, axis, feature)
+                if norm and x == tracer.source(norm.x.replace(axis, feature)):
+                    return norm
     return None
 
 
@@ -242,13 +256,14 @@ def _builtin_norm(
         return None
     if (gain is None) == (own_gain is None):
         return None
-    weight = parameter(tracer, gain or e.operand(own_gain), feature, axis.size)
-    default_eps = 2.0**-23  # fp32's, in which it computes
+    eps = 2.0**-23 if eps is None else eps  # fp32's, in which it computes
     source = tracer.source(e.moved(x, -1, axis.at))
-    return weight and Norm(source, weight, default_eps if eps is None else eps)
+    return _weighted(tracer, source, eps, gain or e.operand(own_gain), axis, feature)
 
 
-def rms_norm(tracer: Tracer, e: Element, axis: Axis, feature: Index | None = None) -> Norm | None:
+def any_rms_norm(
+    tracer: Tracer, e: Element, axis: Axis, feature: Index | None = None
+) -> Norm | None:
     """`e` as output `feature` of an RMSNorm along `axis`. The result's `x` covers `axis`."""
     e, feature = tracer.source(e), feature or axis.at
     if found := _builtin_norm(tracer, e, None, axis, feature):
@@ -263,34 +278,53 @@ def rms_norm(tracer: Tracer, e: Element, axis: Axis, feature: Index | None = Non
     return None
 
 
-def weightless_norm(tracer: Tracer, e: Element, axis: Axis) -> tuple[Element, float] | None:
-    """(x, eps), if `e` is x over its RMS along `axis`."""
+def rms_norm(tracer: Tracer, e: Element, axis: Axis) -> Norm | None:
+    """Like `any_rms_norm`, for the norms that no op takes zero-centred."""
+    found = any_rms_norm(tracer, e, axis)
+    return None if found is None or found.zero_centered else found
+
+
+def weightless_norm(
+    tracer: Tracer, e: Element, axis: Axis, summed: bool = False
+) -> tuple[Element, float] | None:
+    """(x, eps), if `e` is x over its RMS along `axis` or, if `summed`, over its length."""
     factors = _factors(tracer, tracer.source(e))
     for (x, x_sign), (root, sign) in zip(factors, reversed(factors), strict=True):
         base, exponent = _power(tracer, root)
-        found = _mean_square(tracer, base, axis) if (x_sign, exponent * sign) == (1, -0.5) else None
+        divides = (x_sign, exponent * sign) == (1, -0.5)
+        found = _mean_square(tracer, base, axis, summed) if divides else None
         if found and found[0] == x and not base.depends_on(axis):
             return found
     return None
 
 
 def biased_rms_norm(tracer: Tracer, e: Element, axis: Axis) -> Norm | None:
-    """Like `rms_norm`, where a bias may follow."""
+    """Like `any_rms_norm`, where a bias may follow."""
     for normed, added in both_orders(tracer.pair(tracer.source(e), "add")):
         bias = parameter(tracer, added, axis.at, axis.size)
-        if bias and (found := rms_norm(tracer, normed, axis)):
+        if bias and (found := any_rms_norm(tracer, normed, axis)):
             return found._replace(bias=bias)
-    return rms_norm(tracer, e, axis)
+    return any_rms_norm(tracer, e, axis)
+
+
+def silu(tracer: Tracer, e: Element) -> Element | None:
+    """x, if `e` is silu(x)."""
+    if tracer.op(e := tracer.source(e)) == "silu":
+        return tracer.input(e)
+    return next((x for logit, x in under_sigmoid(tracer, e) if logit == x), None)
+
+
+def under_sigmoid(tracer: Tracer, e: Element) -> list[tuple[Element, Element]]:
+    """Each (logit, x) for which `e` is sigmoid(logit) * x."""
+    sides = both_orders(tracer.pair(tracer.source(e), "mul"))
+    return [(tracer.input(gate), x) for gate, x in sides if tracer.op(gate) == "sigmoid"]
 
 
 def _swiglu(tracer: Tracer, e: Element) -> tuple[Element, Element] | None:
     """(gate, up), if `e` is silu(gate) * up."""
     for activated, up in both_orders(tracer.pair(tracer.source(e), "mul")):
-        if tracer.op(activated) == "silu":
-            return tracer.input(activated), up
-        for gate, sigmoid in both_orders(tracer.pair(activated, "mul")):
-            if tracer.op(sigmoid) == "sigmoid" and tracer.input(sigmoid) == gate:
-                return gate, up
+        if gate := silu(tracer, activated):
+            return gate, up
     return None
 
 

@@ -40,8 +40,8 @@ def _follows_projection(node: Node, depth: int = 24) -> bool:
     """Tells a query or key from a table: only elementwise work lies between it and a reduction."""
     if "projected" not in node.meta:
         op = nodes.name(node)
-        passes = op in MOVES or op in ("add", "mul", "div", "neg", "rms_norm", "split", "chunk")
-        passes |= op in ("split_with_sizes", "unbind", "view_as_complex", "layer_norm")
+        passes = op in MOVES or op in ("add", "mul", "div", "neg", "rms_norm")
+        passes |= op in (*nodes.SPLITS, "view_as_complex", "layer_norm")
         inputs = node.all_input_nodes[:1] if op.endswith("_as") else node.all_input_nodes
         node.meta["projected"] = (
             is_projection(node)

@@ -25,14 +25,20 @@ def _layer(matcher: Matcher, front: stages.Front, found: Attention, end: Node) -
     return fusions.whole_layer(front, found, mask, back, back.block)
 
 
-def _layer_or_stages(matcher: Matcher, node: Node, end: Node | None) -> None:
+def _layer_or_stages(matcher: Matcher, node: Node, after: Node | None, end: Node | None) -> None:
+    """The projection `after` seems to take the attention `node`, and `end` to end its layer."""
     tracer = matcher.tracer(node)
     found, front = attention(tracer, node), None
+    o = after and stages.output_projection(matcher.tracer(after), after, found.axes.rows)
+    gate = after and o and stages.output_gate(matcher.tracer(after), o, found)
     with matcher.attempt(node):
-        front = stages.front(tracer, found)
+        front = stages.front(tracer, found, gate)
         if end is not None:
             return matcher.take(_layer(matcher, front, found, end))
     with matcher.attempt(node):
+        if o and front and front.gate:
+            out, mask = stages.whole_input(o, found.axes.rows), shared_mask(tracer, found)
+            return matcher.take(fusions.attention_front(front, found, mask, out))
         matcher.take(fusions.qkv_rope_cache(front, found) if front else None)
     # A write that is about to move into an op must stay attention's input.
     writers = {front.keys.writer, front.values.writer} if front else set()
@@ -49,7 +55,11 @@ def _match_layers(matcher: Matcher) -> None:
             if back := stages.back(matcher.tracer(node), node):
                 backs[node] = back
     after = {
-        behind_moves(back.o.x.node): node
+        stages.attention_behind(node.all_input_nodes[0]): node
+        for node in matcher.free(lambda node: is_projection(node) and is_fusable(node))
+    }
+    ends = {
+        stages.attention_behind(back.o.x.node): node
         for node, back in backs.items()
         if isinstance(back.block, Mlp)
     }
@@ -57,7 +67,7 @@ def _match_layers(matcher: Matcher) -> None:
         with matcher.attempt(node):
             if not is_fusable(node):
                 raise DeclinedError(Reason.DTYPE, f"no op takes {nodes.value(node).dtype}")
-            _layer_or_stages(matcher, node, after.get(node))
+            _layer_or_stages(matcher, node, after.get(node), ends.get(node))
     for node in matcher.free(backs.__contains__):
         with matcher.attempt(node):
             back, block = backs[node], backs[node].block

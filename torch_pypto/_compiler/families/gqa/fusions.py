@@ -1,9 +1,12 @@
 """Each way to replace a part of the graph with one op: what it covers, and its arguments."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 from torch.fx import Node
 
+from ...._ops.contract import Contract
 from ...._ops.families import gqa
 from ...._runtime.errors import DeclinedError, Reason
 from ...graph import nodes
@@ -54,6 +57,8 @@ def _front_arguments(b: Builder, front: Front, axes: Axes, like: Tensor) -> Argu
         eps=front.norm.eps,
         qk_eps=head_norm.eps if head_norm and head_norm.eps != front.norm.eps else None,
         interleaved=rope.interleaved,
+        zero_centered=front.norm.zero_centered,
+        q_gated=front.gate is not None,
     )
 
 
@@ -74,34 +79,51 @@ def _check_mlp(mlp: Mlp, dtype: torch.dtype) -> None:
     check_dtypes(dtype, *float_weights(*mlp.projections))
 
 
-def _check_back(back: Back, mlp: Mlp, dtype: torch.dtype) -> None:
+def check_back(back: Back, mlp: Mlp, dtype: torch.dtype) -> None:
     _check_mlp(mlp, dtype)
     check_dtypes(dtype, back.out, *float_weights(back.o))
 
 
-def whole_layer(
-    front: Front, attention: Attention, mask: Mask | None, back: Back, mlp: Mlp
+def _through_attention(
+    contract: Contract,
+    front: Front,
+    attention: Attention,
+    mask: Mask | None,
+    out: Node,
+    rest: Callable[[Builder], Arguments],
 ) -> Fusion:
+    """An op that begins a layer, attends, and goes on to `out` with the `rest` of its arguments."""
     like = nodes.value(attention.out.node)
-    _check_back(back, mlp, like.dtype)
 
     def arguments(b: Builder) -> Arguments:
         return (
             _front_arguments(b, front, attention.axes, like)
             | attention_arguments(b, attention, mask, like.device)
-            | back_arguments(b, back)
-            | mlp_arguments(b, mlp, like.dtype)
             | Arguments(scale=attention.scale * front.query_scale)
+            | rest(b)
         )
 
-    return Fusion(
-        gqa.DECODE_LAYER if attention.axes.token.size == 1 else gqa.PREFILL_LAYER,
-        back.out,
-        [front.norm.x.node],
-        _front_operands(front, like.dtype) + ([mask.element.node] if mask else []),
-        arguments,
-        shaped_like(back.out),
-        [front.keys, front.values],
+    operands = _front_operands(front, like.dtype) + ([mask.element.node] if mask else [])
+    writes = [front.keys, front.values]
+    return Fusion(contract, out, [front.norm.x.node], operands, arguments, shaped_like(out), writes)
+
+
+def whole_layer(
+    front: Front, attention: Attention, mask: Mask | None, back: Back, mlp: Mlp
+) -> Fusion:
+    dtype = nodes.value(attention.out.node).dtype
+    check_back(back, mlp, dtype)
+
+    def rest(b: Builder) -> Arguments:
+        return back_arguments(b, back) | mlp_arguments(b, mlp, dtype)
+
+    contract = gqa.DECODE_LAYER if attention.axes.token.size == 1 else gqa.PREFILL_LAYER
+    return _through_attention(contract, front, attention, mask, back.out, rest)
+
+
+def attention_front(front: Front, attention: Attention, mask: Mask | None, out: Node) -> Fusion:
+    return _through_attention(
+        gqa.ATTENTION_FRONT, front, attention, mask, out, lambda _: Arguments()
     )
 
 
@@ -109,6 +131,7 @@ def qkv_rope_cache(front: Front, attention: Attention) -> Fusion | None:
     query, like = attention.query.node, nodes.value(attention.out.node)
     if (
         front.keys.writer is None
+        or front.gate is not None
         or front.query_scale != 1
         or nodes.shape(query) != nodes.shape(attention.out.node)
     ):
@@ -149,7 +172,7 @@ def paged_attention(
 
 def output_mlp(back: Back, mlp: Mlp) -> Fusion:
     dtype = nodes.value(back.out).dtype
-    _check_back(back, mlp, dtype)
+    check_back(back, mlp, dtype)
     return Fusion(
         gqa.OUTPUT_MLP,
         back.out,
@@ -163,27 +186,13 @@ def output_mlp(back: Back, mlp: Mlp) -> Fusion:
 def attention_block(
     front: Front, attention: Attention, mask: Mask | None, o: Linear, out: Node
 ) -> Fusion:
-    like = nodes.value(attention.out.node)
-    check_dtypes(like.dtype, *float_weights(o))
+    dtype = nodes.value(attention.out.node).dtype
+    check_dtypes(dtype, *float_weights(o))
 
-    def arguments(b: Builder) -> Arguments:
-        return (
-            _front_arguments(b, front, attention.axes, like)
-            | attention_arguments(b, attention, mask, like.device)
-            | Arguments(o=weight(b, o, like.dtype))
-            | Arguments(scale=attention.scale * front.query_scale, residual=False)
-        )
+    def rest(b: Builder) -> Arguments:
+        return Arguments(o=weight(b, o, dtype), residual=False)
 
-    operands = _front_operands(front, like.dtype) + ([mask.element.node] if mask else [])
-    return Fusion(
-        gqa.ATTENTION_BLOCK,
-        out,
-        [front.norm.x.node],
-        operands,
-        arguments,
-        shaped_like(out),
-        [front.keys, front.values],
-    )
+    return _through_attention(gqa.ATTENTION_BLOCK, front, attention, mask, out, rest)
 
 
 def mlp_block(block: Block, mlp: Mlp) -> Fusion:
@@ -209,6 +218,7 @@ def lm_head(head: Head) -> Fusion:
             final_norm=b.parameter(head.norm.weight, dtype),
             final_norm_bias=optional(b, head.norm.bias, dtype),
             eps=head.norm.eps,
+            zero_centered=head.norm.zero_centered,
         )
 
     return Fusion(gqa.LM_HEAD, head.out, [head.norm.x.node], [], arguments, shaped_like(head.out))

@@ -102,6 +102,6 @@ def prolog(tracer: Tracer, found: Expansion) -> Prolog:
             raise mismatch("the norms of queries and latents differ in eps", low)
     if k.source != kv_low.down or (q_low and q_low.down.x != x) or x.depends_on(rank):
         raise mismatch("queries, latents and keys are projections of different inputs", x)
-    if (norm := biased_rms_norm(tracer, x, kv_low.down.depth)) is None:
+    if (norm := biased_rms_norm(tracer, x, kv_low.down.depth)) is None or norm.zero_centered:
         raise mismatch("attention's input is not a plain RMSNorm", x)
     return Prolog(norm, q_low, q.source, kv_low, q.rope, q.neighbours, latents, rope_keys, scale)
