@@ -74,6 +74,9 @@ def test_a_wrong_number(name, value):
 @pytest.mark.parametrize(
     ("case", "name", "value", "named"),
     [
+        ("output_moe-grouped", "ranked_by", 3, "ranked_by"),
+        ("mla_front-ragged", "interleaved", True, "deinterleaving"),
+        ("mla_front-ragged", "selected", torch.zeros(3, 32, dtype=torch.int32), "selected"),
         ("mla_front-ragged", "heads", 5, "heads is 5"),
         ("mla_front-ragged", "top_k", 0, "top_k"),
         ("mla_front-ragged", "index_norm", None, "index_norm must be too"),

@@ -149,6 +149,16 @@ def test_the_plain_model_continues_a_cache_with_shared_choices(ran):
     assert_close_in_fp32(actual, forced_logits(plain, ids, mask, 2))
 
 
+def test_a_cache_with_shared_choices_is_saved_and_loaded(tmp_path, ran):
+    plain, (ids, _), cache = tiny("glm_moe_dsa"), prompts(14), PagedCache()
+    model = fused(plain)
+    model(ids[:, :-1], cache=cache)
+    cache.save(tmp_path / "cache")
+    actual = model(ids[:, -1:], cache=PagedCache.load(tmp_path / "cache")).logits
+    assert ran.launches == launches("glm_moe_dsa", 1)
+    assert_close_in_fp32(actual, plain(ids).logits[:, -1:])
+
+
 @pytest.mark.slow
 @pytest.mark.thorough
 @pytest.mark.skipif(package.problem() is not None, reason="needs PyPTO")

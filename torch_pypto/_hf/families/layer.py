@@ -230,8 +230,8 @@ class Layer:
         values = {"hidden": like, "streams": like, **paging._asdict()}
         for spec in self.layout.specs:
             values[spec.name] = like.new_empty(1, 1, *filter(None, [spec.heads]), spec.width)
-        for name, shape, dtype in self.layout.states:
-            values |= {name: like.new_empty(1, *shape, dtype=dtype)}
+        for name, sizes, dtype in self.layout.states:
+            values |= {name: like.new_empty(1, *sizes, dtype=dtype)}
             values |= {"states_from": index, "states_to": index[None]}
         if self.expert_table is not None:
             values["chosen"] = self.expert_table[:1].to("meta")

@@ -53,10 +53,10 @@ def as_the_model_has_it(checkpoint: Checkpoint, skeleton: Any) -> Checkpoint:
     if not any("language_model." in name for name in checkpoint.tensors):
         return checkpoint
     from transformers.conversion_mapping import get_model_conversion_mapping
-    from transformers.core_model_loading import WeightConverter, rename_source_key
+    from transformers.core_model_loading import WeightConverter, WeightRenaming, rename_source_key
 
     rules, wanted = get_model_conversion_mapping(skeleton), skeleton.state_dict()
-    renamings = [rule for rule in rules if not isinstance(rule, WeightConverter)]
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     splits = {
         rule.source_patterns[0]: rule
         for rule in rules
