@@ -4,14 +4,13 @@ import pytest
 import torch
 
 from tests.helpers.adapters import adapted
-from tests.helpers.calls import EXECUTORS, assert_conforms, changed, launch, placed
+from tests.helpers.calls import EXECUTORS, INSTRUCTION_SETS, assert_conforms, changed, launch
 from tests.ops.cases import CASES, reasons_to_decline
 from torch_pypto._ops.families import CONTRACTS, gqa, moe
 from torch_pypto._ops.operands import Operands
 from torch_pypto._ops.samples.gqa import Sample
 from torch_pypto._ops.tolerance import TOLERANCE, error
 from torch_pypto._ops.weights import Adapter
-from torch_pypto._runtime.errors import ExecutorError
 
 # With the dtypes of their adapters, of which None is the model's.
 WIDE, NARROW, MIXED = (torch.float32,), (None,), (torch.float32, None, None)
@@ -45,7 +44,7 @@ ADAPTED = {
     "delta_inputs-int8": WIDE,
     "delta_output-decode": NARROW,
 }
-ON_SIM_IN_CI = "decode_layer-int8", "latent_attention-ragged"
+INTERPRETED_IN_CI = "decode_layer-int8", "latent_attention-ragged"
 
 
 def operands(case):
@@ -54,13 +53,13 @@ def operands(case):
 
 
 def on(case, executor):
-    is_costly = executor == "sim" and case not in ON_SIM_IN_CI
+    is_costly = executor in ("sim", "triton") and case not in INTERPRETED_IN_CI
     marks = [*EXECUTORS[executor], *[pytest.mark.thorough] * is_costly]
     return pytest.param(case, executor, marks=marks)
 
 
 def runs_without_adapters(case, executor):
-    is_wide = CASES[case][1].dtype == torch.float32 and executor in ("sim", "ascend", "ascend-cann")
+    is_wide = CASES[case][1].dtype == torch.float32 and executor not in INSTRUCTION_SETS
     return not is_wide and not reasons_to_decline(case, executor)
 
 
@@ -70,18 +69,12 @@ def runs_without_adapters(case, executor):
         on(case, executor)
         for case in ADAPTED
         for executor in EXECUTORS
-        if executor not in ("reference", "triton") and runs_without_adapters(case, executor)
+        if executor != "reference" and runs_without_adapters(case, executor)
     ],
     indirect=["executor"],
 )
 def test_matches_the_reference(case, executor):
     assert_conforms(CASES[case][0], lambda: operands(case), executor)
-
-
-@pytest.mark.parametrize(("case", "executor"), [on("output_mlp-ragged", "triton")])
-def test_triton_declines(case, executor):
-    with pytest.raises(ExecutorError, match="o has an adapter"):
-        launch(gqa.OUTPUT_MLP, placed(operands(case), executor), executor)
 
 
 @pytest.mark.parametrize("case", ["prefill_layer-ragged", "lm_head-int8", "mla_front-packed_fp16"])

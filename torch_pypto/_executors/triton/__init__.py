@@ -81,8 +81,6 @@ def declines(contract: Contract, call: Operands) -> str | None:
     for name, weight in call.weights().items():
         if weight.format not in FORMATS[first.device.type]:
             return f"{name}_weight is {weight.format}, which it does not take on {first.device}"
-        if weight.adapter is not None:
-            return f"{name} has an adapter, and it has no kernel for one"
     for name, tensor in tensors.items():
         if _is_read_in_place(name) and tensor.stride(-1) != 1:
             return f"the last axis of {name} is not contiguous"

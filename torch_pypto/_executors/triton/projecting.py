@@ -57,15 +57,18 @@ class Projection:
         coded = [weight.format.quantizes_inputs for weight in weights]
         are_floats = all(weight.format is FLOAT for weight in weights)
         tokens, width = x.shape
+        self._is_adapted = any(weight.adapter is not None for weight in weights)
+        in_fp32 |= self._is_adapted  # or the sum with the adapter's part is rounded twice
         self._by_vendor = tokens > tiles.vendor_tokens and are_floats and not in_fp32
         self._tile = tiles.few_tokens if tokens <= tiles.few_tokens.rows else tiles.many_tokens
         centre = float(call.zero_centered)
         self._input = _Input(x, None, None, gain, centre, call.eps)
-        if tokens == 1 and tiles.one_token and not any(coded) and bias is None and factors is None:
+        needs_rows = any(coded) or self._is_adapted
+        if tokens == 1 and tiles.one_token and not needs_rows and bias is None and factors is None:
             self._tile = tiles.one_token
-        elif gain is not None or any(coded):
+        elif gain is not None or needs_rows:
             self._input = _Input(
-                None if all(coded) else self._new(width, self._dtype),
+                None if all(coded) and not self._is_adapted else self._new(width, self._dtype),
                 self._new(width, torch.int8) if any(coded) else None,
                 self._new(1, torch.float32) if any(coded) else None,
                 None,
@@ -78,21 +81,38 @@ class Projection:
             )
 
     def linear(self, dtype: torch.dtype, residual: Tensor | None = None) -> Tensor:
-        if self._by_vendor:
-            (y,) = self._vendor_products()
+        if self._by_vendor or self._is_adapted:
+            (y,) = self.each(torch.float32)
             return (y if residual is None else residual.float() + y).to(dtype)
         return self._linear(self._weights[0], dtype, residual)
 
     def swiglu(self, dtype: torch.dtype) -> Tensor:
-        if self._by_vendor:
-            gate, up = self._vendor_products()
+        if self._by_vendor or self._is_adapted:
+            gate, up = self.each(torch.float32)
             return F.silu(gate.float(), inplace=True).mul_(up).to(dtype)
         out = self._new(outputs := len(self._weights[0].values), dtype)
         self._launch(projections.swiglu, self._weights, [outputs], out, len(out), outputs)
         return out
 
     def each(self, dtype: torch.dtype) -> list[Tensor]:
-        """In `dtype`, or the model's if by the vendor. The last three weights share a launch."""
+        """In `dtype`, or the model's if by the vendor."""
+        if not self._is_adapted:
+            return self._products(dtype)
+        pairs = zip(self._products(torch.float32), self._weights, strict=True)
+        return [self._with_adapter(y, weight).to(dtype) for y, weight in pairs]
+
+    def _with_adapter(self, y: Tensor, weight: Weight) -> Tensor:
+        """By the vendor's products, in fp32."""
+        if weight.adapter is None:
+            return y
+        assert self._input.x is not None
+        a, b, scale = weight.adapter
+        with torch.autocast(y.device.type, enabled=False):
+            low = F.linear(self._input.x.float(), a.float())
+            return y.addmm_(low, b.float().T, alpha=scale)
+
+    def _products(self, dtype: torch.dtype) -> list[Tensor]:
+        """The last three weights share a launch."""
         if self._by_vendor:
             return self._vendor_products()
         if len(self._weights) < 3:
