@@ -6,10 +6,10 @@ from contextlib import nullcontext
 import pytest
 import torch
 
-from tests.helpers import deepseek, models
+from tests.helpers import deepseek, gated_delta, models
 from tests.helpers.adapters import linear_layers, with_lora
 from tests.helpers.coded import coded
-from tests.helpers.models import assert_close_in_fp32, forced_logits, prompts, rms
+from tests.helpers.models import assert_close_in_fp32, forced_logits, prompts
 from tests.helpers.twins import fused_layers, generated_logits
 from torch_pypto import FusionWarning, patch
 from torch_pypto._ops.weights import INT4
@@ -26,6 +26,11 @@ def tiny(**options):
     return models.tiny(num_hidden_layers=1, intermediate_size=192, **options)
 
 
+def hybrid(family, dtype):
+    kinds = [gated_delta.LINEAR, gated_delta.FULL]
+    return gated_delta.tiny(family, dtype, num_hidden_layers=2, layer_types=kinds)
+
+
 def compiled(model, **options):
     return torch.compile(model, backend="pypto", options={"strict": True} | options)
 
@@ -37,11 +42,7 @@ def logits(model, decode=None):
 def test_fp32_adapters_on_every_projection_of_a_bf16_model(ran):
     base = tiny(dtype=torch.bfloat16, attention_bias=True)
     model = with_lora(base, target_modules=[*linear_layers(base), "lm_head"])
-    actual, exact = (
-        logits(model, compiled(model, verify=True)),
-        logits(copy.deepcopy(model).float()),
-    )
-    assert rms(actual - exact) <= 1.5 * rms(logits(model) - exact)
+    models.assert_right(logits(model, compiled(model, verify=True)), model, logits)
     assert ran.launches == STEP
 
 
@@ -59,14 +60,20 @@ def test_generate_on_codes(ran):
     [
         lambda: deepseek.tiny("deepseek_v32", num_hidden_layers=1, first_k_dense_replace=0),
         pytest.param(lambda: deepseek.v4(deepseek.SPARSE), marks=thorough),
+        pytest.param(lambda: hybrid("qwen3_next", torch.float32), marks=thorough),
+        pytest.param(lambda: hybrid("qwen3_5_text", torch.bfloat16), marks=thorough),
+        pytest.param(
+            lambda: deepseek.tiny("deepseek_v3", torch.bfloat16, num_hidden_layers=1),
+            marks=thorough,
+        ),
     ],
-    ids=["v32", "v4"],
+    ids=["v32", "v4", "qwen3_next", "qwen3_5_in_bf16", "v3_in_bf16"],
 )
-def test_every_linear_layer_of_deepseek(make, ran):
+def test_every_linear_layer_of_other_families(make, ran):
     base = make()
     model = with_lora(base, target_modules=linear_layers(base))
-    assert_close_in_fp32(logits(model, compiled(model)), logits(model))
-    assert fused_layers(ran) == 1
+    models.assert_right(logits(model, compiled(model)), model, logits)
+    assert fused_layers(ran) == base.config.num_hidden_layers
 
 
 def test_a_change_of_adapter_takes_effect_at_the_next_call(ran):

@@ -8,7 +8,6 @@ import peft
 import pytest
 import torch
 
-from tests.helpers import gated_delta
 from tests.helpers.adapters import linear_layers, with_lora
 from tests.helpers.coded import coded
 from tests.helpers.int8 import is_same_state, tiny_int8
@@ -29,9 +28,9 @@ def logits(model, cache="dynamic"):
     return forced_logits(model, IDS, MASK, 2, cache)
 
 
-@pytest.mark.parametrize("family", [*FAMILIES, "qwen3_5_text", "qwen3_next"])
+@pytest.mark.parametrize("family", FAMILIES)
 def test_every_linear_layer_of_every_family(family, ran):
-    base = tiny(family) if family in FAMILIES else gated_delta.tiny(family)
+    base = tiny(family)
     unadapted = generated_logits(base, IDS, MASK)[0]
     model, plain = twins(with_lora(base, target_modules=linear_layers(base)))
     expected = generated_logits(plain, IDS, MASK)

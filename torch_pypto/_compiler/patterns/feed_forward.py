@@ -128,7 +128,7 @@ def mixture(tracer: Tracer, e: Element, rows: list[Axis], width: Axis) -> Mixtur
             continue
         found = routed.experts
         gate, other = (other and gated_by_token(tracer, other, width)) or (None, other)
-        if gate and not (gate.is_plain and (gate.x, gate.depth) == (found.x, found.depth)):
+        if gate and not (gate.is_float and (gate.x, gate.depth) == (found.x, found.depth)):
             raise mismatch("the shared expert's gate is not a float weight on its input", e)
         shared = other and mlp(tracer, other, width)
         if other and not (shared and (shared.x, shared.depth) == (found.x, found.depth)):

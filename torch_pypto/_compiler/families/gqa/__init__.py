@@ -54,10 +54,9 @@ def _match_layers(matcher: Matcher) -> None:
         with matcher.attempt(node):
             if back := stages.back(matcher.tracer(node), node):
                 backs[node] = back
-    after = {
-        stages.attention_behind(node.all_input_nodes[0]): node
-        for node in matcher.free(lambda node: is_projection(node) and is_fusable(node))
-    }
+    # The first projection of an attention counts. A second is its adapter's.
+    projections = [*matcher.free(lambda node: is_projection(node) and is_fusable(node))]
+    after = {stages.attention_behind(node.all_input_nodes[0]): node for node in projections[::-1]}
     ends = {
         stages.attention_behind(back.o.x.node): node
         for node, back in backs.items()
