@@ -15,13 +15,18 @@ import transformers
 import torch_pypto
 from torch_pypto._tools.explain import table
 
-from . import pytorch
+from . import generating, pytorch
 from .timing import Contender, Times, interleave
 
 DEMO_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DECODE = {"batch1": (1, 128), "batch16": (16, 128), "long": (1, 4096)}
 CASES = (*DECODE, "int8", "lora", "growth", "prefill", "generate", "compile", "memory")
+CASES += ("sampling", "token")
 CONTENDERS = ("patch", "backend", "llama.cpp", "inductor", "eager")
+
+
+def demo_model() -> Any:
+    return transformers.AutoModelForCausalLM.from_pretrained(DEMO_MODEL, dtype=torch.bfloat16)
 
 
 def show(title: str, times: Times, size: int | None = None) -> None:
@@ -133,7 +138,7 @@ def other_cases(model: Any, options: argparse.Namespace) -> None:
         show("Qwen3-0.6B's shape, a 512-token prefill", times)
     if "generate" in options.cases:
         torch.compiler.reset()
-        small = transformers.AutoModelForCausalLM.from_pretrained(DEMO_MODEL, dtype=torch.bfloat16)
+        small = demo_model()
         contenders = {name: pytorch.generator(name, small, 64) for name in names}
         times = interleave(contenders, options.rounds, "generate", 1)
         show("SmolLM2-135M, generate() of 64 tokens", times)
@@ -161,6 +166,10 @@ def main() -> None:
             int8_case(model, options, Path(folder))
         if "lora" in options.cases:
             lora_case(model, options)
+        if "sampling" in options.cases:
+            generating.sampling_case(model, options.rounds)
+        if "token" in options.cases:
+            generating.token_case(demo_model(), options.rounds, Path(folder))
         if "growth" in options.cases:
             growth_case(model, options.rounds)
         other_cases(model, options)

@@ -1,6 +1,6 @@
 """Registers the contracts as `torch.ops.pypto.*`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -65,24 +65,19 @@ class Op:
         for interceptor in events.interceptors:
             run = partial(interceptor, events.Launch(self.contract, executor, args), run)
         out = run()
-        self._note(args, executor)
+        note([(self, args)], executor)
         return out
 
     def add_to(self, batch: _host.Batch, args: Arguments) -> Tensor | None:
-        """Checks the call and returns its result, which `batch.run` fills. Only `cpu` can."""
+        """Checks the call and returns its result, which `batch.run` fills. Only `cpu` can.
+
+        The caller has to `note` it.
+        """
         if (out := batch.add_planned(self.plans, args)) is None:
             if not isinstance(runner := self._planned(args)[1], _host.Launcher):
                 return None
             out = batch.add(runner, args)
-        self._note(args, "cpu")
         return out
-
-    def _note(self, args: Arguments, executor: str) -> None:
-        for record in events.records:
-            record.launches.append((self.contract.name, executor))
-        torch._C._increment_version(
-            [args[i] for i in self.written if i < len(args) and args[i] is not None]
-        )
 
     def fake(self, *args: Any) -> Tensor:
         call = self.contract.bind(args)
@@ -91,6 +86,14 @@ class Op:
         check_name(call.executor.removesuffix(OR_ANOTHER))
         shape, dtype = self.contract.result_type(call, check(self.contract, call))
         return args[0].new_empty(shape, dtype=dtype)
+
+
+def note(calls: Sequence[tuple[Op, Sequence[Any]]], executor: str) -> None:
+    """Tells the records of these launches, and autograd of what they write."""
+    for record in events.records:
+        record.launches.extend((op.contract.name, executor) for op, _ in calls)
+    written = [args[i] for op, args in calls for i in op.written if i < len(args)]
+    torch._C._increment_version([each for each in written if each is not None])
 
 
 OPS = {name: Op(contract) for name, contract in CONTRACTS.items()}

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from .. import _host
 from . import events, masks
-from .dispatch import OPS
+from .dispatch import OPS, Op, note
 from .errors import ExecutorError
 from .shared import Shared, SharingArguments
 
@@ -75,7 +75,13 @@ def _is_observed() -> bool:
 def run(calls: Sequence[Call], fallback: Fallback | None = None) -> list[Tensor]:
     """Fills in the calls' `args` as it goes."""
     results: list[Tensor] = []
-    batch, threads = _host.Batch(), torch.get_num_threads()
+    batch, added = _host.Batch(), list[tuple[Op, list[Any]]]()
+
+    def flush() -> None:
+        note(added, "cpu")
+        added.clear()
+        batch.run(torch.get_num_threads())
+
     batches = not _is_observed()
     for call in calls:
         name, args, links, shared, then, in_blocks, residual = call
@@ -89,14 +95,17 @@ def run(calls: Sequence[Call], fallback: Fallback | None = None) -> list[Tensor]
             except ExecutorError:
                 if fallback is None:
                     raise
-        if out is None or not is_final:
-            batch.run(threads)
+        if out is not None:
+            added.append((OPS[name], args))
+        if added and (out is None or not is_final):
+            flush()
         if in_blocks:
             out = _in_blocks(name, args, fallback)
         elif out is None:
             out = _alone(name, args, shared, fallback)
         results.append(out if is_final else call.finish(out, results))
-    batch.run(threads)
+    if added:
+        flush()
     return results
 
 

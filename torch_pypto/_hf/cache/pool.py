@@ -31,6 +31,7 @@ class PagePool:
         self.size = self.slots = 0
         self.layout: Layout = ()
         self.layers: dict[int, list[Tensor]] = {}  # [pages, rows, heads, width] or [slots, ...]
+        self._sizes: dict[int, int] = {}  # what each layer has been grown to
         self.__setstate__({})
 
     def __getstate__(self) -> dict[str, object]:
@@ -80,11 +81,11 @@ class PagePool:
 
     def pages(self, layer: int) -> list[Tensor]:
         """The layer's tensors, first grown to the pool's size: one at a time, for a low peak."""
-        pages = self.layers[layer]
-        size = max(self.slots if self.layout[layer].states else self.size, 1)
-        if pages and pages[0].shape[0] < size:
-            pages = self.layers[layer] = [_grown(each, size) for each in pages]
-        return pages
+        size = self.slots if self.layout[layer].states else self.size
+        if self._sizes.get(layer) != size:  # which is quicker to ask than a tensor
+            self.layers[layer] = [_grown(each, max(size, 1)) for each in self.layers[layer]]
+            self._sizes[layer] = size
+        return self.layers[layer]
 
     def open(self, layout: Layout) -> None:
         """While no page is in use."""
@@ -100,7 +101,7 @@ class PagePool:
             shapes = [(self.page_size // s.rate, s.heads or 1, s.width) for s in layer.paged]
             layers[index] = [like.new_empty(0, *shape) for shape in shapes]
             layers[index] += [like.new_empty(0, *s.shape, dtype=s.dtype) for s in layer.states]
-        self.layout, self.layers, self.size, self.slots = layout, layers, 0, 0
+        self.layout, self.layers, self._sizes, self.size, self.slots = layout, layers, {}, 0, 0
 
     def move(self, layout: Layout) -> None:
         """To a layout of the same shapes, which may be on other devices."""
@@ -112,6 +113,8 @@ class PagePool:
 
 
 def _grown(tensor: Tensor, size: int) -> Tensor:
+    if len(tensor) >= size:
+        return tensor
     with torch.inference_mode(False), torch.no_grad():  # it may outlive the mode that it grew in
         grown = torch.empty(size, *tensor.shape[1:], dtype=tensor.dtype, device=tensor.device)
         grown[: len(tensor)] = tensor

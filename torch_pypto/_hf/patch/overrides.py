@@ -10,6 +10,8 @@ from transformers import Cache
 
 from ..._host import Watch
 from ..._ops.families.deepseek_v4 import HYPER_HEAD
+from ..._runtime import program
+from ..._runtime.choice import preferred
 from ..._runtime.errors import Reason, Refusal
 from .. import compat, handles, parallel, provenance
 from ..cache import PagedCache
@@ -203,10 +205,11 @@ class HeadForward(Override):
             or not 0 < input.numel() <= _MOST_HEAD_ROWS * input.shape[-1]
         ):
             return self.plain(input)
-        args = [input.reshape(-1, input.shape[-1]), values, None, bias, 0.0, "", weight.scale]
+        executor = preferred(self.settings.executor, input.device)
+        args = [input.reshape(-1, input.shape[-1]), values, None, bias, 0.0, executor, weight.scale]
         args += [None, weight.format.name, weight.order] if weight.format.is_named else []
-        logits = self.settings.launch(torch.ops.pypto.lm_head.default, "lm_head", args)
-        logits = logits.to(input.dtype)
+        run = program.trace if torch.compiler.is_compiling() else program.run
+        logits = run([program.Call("lm_head", args)], self.settings.launch)[0].to(input.dtype)
         logits = logits if split is None else parallel.gather(split.group, logits.shape[1:], logits)
         return logits.view(*input.shape[:-1], logits.shape[1])
 
