@@ -90,10 +90,10 @@ def declines(contract: Contract, call: Operands) -> str | None:
 def _weight_tensors(name: str, weight: Weight) -> dict[str, Tensor]:
     """An expert's outputs follow the one before's. Scales and biases have a column for each."""
     values = weight.values.flatten(0, -2)
-    lowered = (
+    scale, bias = (
         None if x is None else x.reshape(len(values), -1).T for x in (weight.scale, weight.bias)
     )
-    return Weight(weight.format, values, *lowered).arguments(name)
+    return Weight(weight.format, values, scale, bias).arguments(name)
 
 
 def _as_parameter(tensor: Tensor) -> Tensor:

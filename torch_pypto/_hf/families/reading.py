@@ -203,7 +203,8 @@ class Reading:
         if values.dtype not in ((form.dtype,) if form.dtype else MODEL_DTYPES):
             raise DeclinedError(Reason.DTYPE, f"a {type(module).__name__} holds {values.dtype}")
         parts = f"{name}_scale", "bias", f"{name}_order"
-        return Weight(form, values, *(self.tensor(module, part) for part in parts))
+        scale, bias, order = (self.tensor(module, part) for part in parts)
+        return Weight(form, values, scale, bias, order)
 
     def check_dtypes(self, call: Operands) -> None:
         """A cast of a weight at every step would cost more than fusing saves."""

@@ -170,7 +170,7 @@ class Conversion:
         for start in range(0, rows, step):
             place = slice(start, start + step)
             part = self._encoded(name, place, inputs) if start else first
-            for into, tensor in zip(whole[1:], part[1:], strict=True):
+            for into, tensor in zip(whole[1:-1], part[1:-1], strict=True):
                 if into is not None and tensor is not None:
                     into[place] = tensor
         return whole

@@ -49,7 +49,7 @@ def adapted(
     vector_tile = pypto.get_vec_tile_shapes()
     first, second = (adapter.b, adapter.a) if backwards else (adapter.a, adapter.b)
     low = _like(_down(x, first, not backwards), second)
-    tiles.for_adapter(*low.shape, columns)
+    tiles.for_adapter(low.shape[0], low.shape[1], columns)
     part = pypto.matmul(low, second, DT_FP32, b_trans=not backwards)
     pypto.set_vec_tile_shapes(*vector_tile)
     return y + part * adapter.scale
