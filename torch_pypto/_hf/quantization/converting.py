@@ -135,7 +135,7 @@ class Conversion:
         total = 0
         for name, like in self._skeleton.state_dict().items():
             if name in self._formats:
-                _, *tensors = rounding.blank(like, self._format, self._dtype)
+                tensors = rounding.blank(like, self._format, self._dtype)[1:-1]
                 total += sum(each.nbytes for each in tensors if each is not None)
             elif name != _HEAD or not self._skeleton.config.tie_word_embeddings:
                 dtype = self._float_dtype(name) if like.is_floating_point() else like.dtype
