@@ -2,6 +2,7 @@
 
 from typing import Any
 
+import torch
 import transformers
 from torch import nn
 
@@ -19,6 +20,14 @@ def auto_class(config: Any) -> Any:
     ):
         return transformers.AutoModelForImageTextToText
     return transformers.AutoModelForCausalLM
+
+
+def skeleton_of(config: Any, **arguments: Any) -> Any:
+    """The float model on the meta device. `config` loses its quantization_config."""
+    for each in (config, config.get_text_config()):
+        vars(each).pop("quantization_config", None)
+    with torch.device("meta"):
+        return auto_class(config).from_config(config, **arguments)
 
 
 def path_to_decoder(model: Any) -> list[nn.Module]:

@@ -52,8 +52,10 @@ def from_first(make: Callable[[], T]) -> T:
     return held[0]
 
 
-def distributed_config(config: Any) -> Any:
+def distributed_config(config: Any, ranks: int | None = None) -> Any:
+    """For so many ranks, or for those that torchrun has started."""
     from transformers.distributed.configuration_utils import DistributedConfig
 
-    experts = count() if getattr(config.get_text_config(), "base_model_ep_plan", None) else 1
-    return DistributedConfig(tp_plan="auto", ep_size=experts)
+    ranks = ranks or count()
+    experts = ranks if getattr(config.get_text_config(), "base_model_ep_plan", None) else 1
+    return DistributedConfig(tp_plan="auto", tp_size=ranks, ep_size=experts)

@@ -7,13 +7,16 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 from transformers.distributed import DistributedConfig
 
 import torch_pypto
+from tests.helpers import sizes
 from tests.helpers.models import forced_logits
 from torch_pypto._hf.quantization.loading import load
 from torch_pypto._hf.quantization.readers.files import Stored
 from torch_pypto._runtime import events
+from torch_pypto._tools.ranks import distributed_config
 
 
 class Outcome(NamedTuple):
@@ -86,6 +89,13 @@ def last_logits(folder, plan, inputs):
     )
     with events.record() as record:
         return model(**inputs).logits[:, -1], record.launches
+
+
+def measured(folder, batch, context):
+    config = transformers.AutoConfig.from_pretrained(folder)
+    return sizes.measured(
+        load(folder, distributed_config=distributed_config(config)), batch, context
+    )
 
 
 def unpatched(folder, ids, mask, steps):

@@ -13,7 +13,7 @@ from .. import compat
 from . import files, recurrent
 from .contents import Contents
 from .layers import LayerView, LayerViews, refuse
-from .pool import PagePool
+from .pool import PAGE_SIZE, PagePool
 from .sequences import Sequences
 
 
@@ -34,7 +34,7 @@ class PagedCache(Contents, Cache):
     layer_class_to_replicate = None
     max_cache_len = -1  # PEFT asks any cache that is not a DynamicCache
 
-    def __init__(self, *, page_size: int = 128, max_pages: int | None = None) -> None:
+    def __init__(self, *, page_size: int = PAGE_SIZE, max_pages: int | None = None) -> None:
         _check_sizes(page_size=page_size, max_pages=1 if max_pages is None else max_pages)
         self.__setstate__((Sequences(PagePool(page_size, max_pages)), None, None))
 

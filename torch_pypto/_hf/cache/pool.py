@@ -12,6 +12,8 @@ from torch import Tensor
 from ..._runtime.errors import CacheFullError
 from .layout import Layout
 
+PAGE_SIZE = 128  # by default
+
 
 class Holder(Protocol):
     tables: list[list[int]]

@@ -220,8 +220,15 @@ class Layer:
     def _check(self) -> None:
         """Declines what the ops would refuse, which the plain model may well run."""
         key = _host.signature(tuple(self.held())), self.layout, self.shape, self.rope_dim
-        if key in _checked:
-            return
+        if key not in _checked:
+            self.results()
+            if len(_checked) >= _MOST_CHECKED:
+                _checked.clear()
+            _checked.add(key)
+
+    def results(self) -> list[Tensor]:
+        """What each stage returns for one token, on the meta device."""
+        found = []
         like = torch.empty(1, *self.shape, dtype=self.layout.dtype, device="meta")
         table, index = like.new_empty(1, self.rope_dim).float(), like.new_empty(1).int()
         paging = Paging(table, table, index, index[None], index, window=self.layout.window)
@@ -242,14 +249,13 @@ class Layer:
             if self.shares_choice and "selected" in contract.names:
                 call.selected, call.index_cache = index[None], None
             try:
-                shape, _ = contract.result_type(call, check(contract, call))
+                shape, dtype = contract.result_type(call, check(contract, call))
             except (ValueError, TypeError) as error:
                 raise DeclinedError(Reason.PATTERN, f"{contract.name}: {error}") from None
             ranks = dist.get_world_size(group) if gathered and group is not None else 1
             values[result] = like.new_empty(*shape[:-1], shape[-1] * ranks)
-        if len(_checked) >= _MOST_CHECKED:
-            _checked.clear()
-        _checked.add(key)
+            found.append(values[result].to(dtype))
+        return found
 
 
 _checked: set[object] = set()

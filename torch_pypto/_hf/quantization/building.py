@@ -10,7 +10,7 @@ from transformers.quantizers.base import HfQuantizer
 from transformers.utils.quantization_config import QuantizationConfigMixin
 
 from ..._ops.weights import FORMATS, Weight
-from ..architecture import auto_class
+from ..architecture import skeleton_of
 from .arranging import arrange
 from .lazy import Held, Lazy
 from .modules import BiasedRMSNorm, QuantizedLinear, frozen, quantized_twin
@@ -123,13 +123,10 @@ def _release_freed_memory() -> None:
 
 def build(config: Any, checkpoint: Checkpoint, trust_remote_code: bool, **arguments: Any) -> Any:
     """`arguments` are those of transformers' `from_pretrained`."""
-    for each in (config, config.get_text_config()):
-        vars(each).pop("quantization_config", None)
     if config.dtype is None:
         floats = (stored for stored in checkpoint.tensors.values() if stored.is_float)
         config.dtype = next((stored.dtype for stored in floats if len(stored.shape) == 2), None)
-    with torch.device("meta"):
-        skeleton = auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+    skeleton = skeleton_of(config, trust_remote_code=trust_remote_code)
     split = _split_of(arguments)
     state, quantized, biased = arrange(as_the_model_has_it(checkpoint, skeleton), skeleton, split)
     if split is None:

@@ -13,7 +13,7 @@ from transformers import AutoConfig
 from transformers.activations import ACT2CLS
 
 from ..._ops.weights import FLOAT, INT4, Weight
-from ..architecture import auto_class
+from ..architecture import skeleton_of
 from . import experts, importance, rounding, writing
 from .arranging import arrange
 from .loading import Source
@@ -34,13 +34,10 @@ _NO_CODES = SimpleNamespace(read=lambda *_: ())  # the reader of a checkpoint in
 
 def _skeleton(name: str, trust_remote_code: bool) -> Any:
     config = AutoConfig.from_pretrained(name, trust_remote_code=trust_remote_code)
-    for each in (config, config.get_text_config()):
-        for key in ("quantization_config", "expert_dtype"):
-            vars(each).pop(key, None)
+    vars(config.get_text_config()).pop("expert_dtype", None)
     if (activation := getattr(config.get_text_config(), "hidden_act", "silu")) not in ACT2CLS:
         raise ValueError(f"{name} has hidden_act {activation!r}, unknown to transformers")
-    with torch.device("meta"):
-        return auto_class(config).from_config(config, trust_remote_code=trust_remote_code)
+    return skeleton_of(config, trust_remote_code=trust_remote_code)
 
 
 def _plain(source: Source, skeleton: Any) -> Checkpoint:

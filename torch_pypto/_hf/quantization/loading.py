@@ -17,7 +17,7 @@ from ..architecture import auto_class
 from ..parallel import check_divides
 from ..patch import patch
 from . import building
-from .readers import Checkpoint, check_no_codes, modelslim, open_checkpoint, scheme_of
+from .readers import Checkpoint, Scheme, check_no_codes, modelslim, open_checkpoint, scheme_of
 from .readers.files import list_tensors, read_json, shards
 from .saving import save_as_quantized_from_now_on
 
@@ -47,12 +47,16 @@ class Source:
             patterns = [os.path.join(self.subfolder, each) for each in ("*.json", "*.safetensors")]
             snapshot_download(self.name, allow_patterns=patterns, **self.hub)
 
-    def open(self) -> Checkpoint | None:
-        """None unless it is quantised. Its scheme is checked before its weights are downloaded."""
+    def scheme(self) -> Scheme | None:
+        """None unless it is quantised. No weights are downloaded."""
         if (config := self.find("config.json")) is None:
             return None
         self.find(modelslim.DESCRIPTION)
-        if (scheme := scheme_of(config.parent, self.name)) is None:
+        return scheme_of(config.parent, self.name)
+
+    def open(self) -> Checkpoint | None:
+        """None unless it is quantised. Its scheme is checked before its weights are downloaded."""
+        if (scheme := self.scheme()) is None or (config := self.find("config.json")) is None:
             return None
         self.download()
         return open_checkpoint(config.parent, scheme)

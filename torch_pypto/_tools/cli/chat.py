@@ -80,7 +80,7 @@ class _Conversation:
             return str(error)
         encode = partial(replying.encode, self.tokenizer, options=self.options)
         messages = [*self.messages, {"role": "user", "content": said}]
-        prompt, limit = encode(messages), loading.positions(self.model)
+        prompt, limit = encode(messages), loading.positions(self.model.config)
         if not prompt:
             return f"the tokenizer of {self.options.model} makes no tokens of this message"
         if len(prompt) >= limit:

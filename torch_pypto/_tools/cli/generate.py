@@ -84,7 +84,9 @@ def run(options: argparse.Namespace) -> int:
         loading.end_with_the_turn(model, tokenizer)
     if not tokens:
         raise ValueError(f"the tokenizer of {options.model} makes no tokens of the prompt")
-    if (needed := len(tokens) + options.max_new_tokens) > (limit := loading.positions(model)):
+    if (needed := len(tokens) + options.max_new_tokens) > (
+        limit := loading.positions(model.config)
+    ):
         raise ValueError(
             f"the prompt and --max-new-tokens need {needed:,} positions, "
             f"and the model has {limit:,}"

@@ -181,9 +181,9 @@ def end_with_the_turn(model: Any, tokenizer: Any) -> None:
         model.generation_config.eos_token_id = list(dict.fromkeys([*ends, turn]))
 
 
-def positions(model: Any) -> int:
+def positions(config: Any) -> int:
     """The most tokens that a sequence may have."""
-    return getattr(model.config.get_text_config(), "max_position_embeddings", None) or _POSITIONS
+    return getattr(config.get_text_config(), "max_position_embeddings", None) or _POSITIONS
 
 
 def random_prompt(model: Any, batch: int, tokens: int) -> torch.Tensor:

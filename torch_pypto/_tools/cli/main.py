@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from typing import NoReturn
 
 from ..._runtime.errors import FusionWarning
-from . import chat, check, doctor, explain, generate, quantize, serve, simulate
+from . import chat, check, doctor, explain, fit, generate, quantize, serve, simulate
 
-_COMMANDS = (generate, chat, serve, explain, check, simulate, quantize, doctor)
+_COMMANDS = (generate, chat, serve, fit, explain, check, simulate, quantize, doctor)
 _EXPECTED = (ImportError, OSError, RuntimeError, ValueError)
 _TRACEBACK = "TORCH_PYPTO_TRACEBACK"
 

@@ -106,7 +106,7 @@ def _engine(options: argparse.Namespace, results: Any) -> "Engine":
     model = patch(loading.load_model(options), options.executor, options.strict)
     loading.end_with_the_turn(model, tokenizer)
     utils.set_torch_threads_for_serving(model.device)
-    limits = loading.positions(model), options.max_batch, options.cache_tokens
+    limits = loading.positions(model.config), options.max_batch, options.cache_tokens
     utils.freeze_garbage_collector()
     return Engine(model, options.model, *limits, results)
 

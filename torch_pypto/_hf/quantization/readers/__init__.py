@@ -1,9 +1,10 @@
 """Turns a quantised checkpoint's files into `Weight`s, a projection at a time.
 
-A reader is a module here that has `METHOD`, the `quant_method` that it reads, and two functions:
+A reader is a module here that has `METHOD`, the `quant_method` that it reads, and these functions:
 
 unsupported(scheme): the words for what the scheme has that is not read, or None
 read(tensors, scheme, config): yields each `Projection`, and removes the tensors that make it up
+expect(scheme, config): from the JSON alone, a function from a projection's name to its `Coding`
 """
 
 import pkgutil

@@ -10,7 +10,7 @@ from ...._ops.weights import UINT4
 from . import gptq
 from .files import Tensors
 from .parts import Options, Parts, blocks, holders, packed_zeros, unknown_option, with_zeros
-from .projections import WORD, Projection
+from .projections import WORD, Expected, Projection
 
 METHOD = "awq"
 _PLACES = [0, 4, 1, 5, 2, 6, 3, 7]  # in an int32, of eight outputs' codes
@@ -58,6 +58,10 @@ def _projection(parts: Parts, scheme: Options) -> Projection:
         return _by_output(packed_zeros(partial(zeros.read, groups), 4, rows))
 
     return Projection(parts.name, UINT4, outputs, inputs, codes, with_zeros(scales, read_zeros))
+
+
+def expect(scheme: Options, config: Options) -> Expected:
+    return gptq.expect({**scheme, "sym": False}, config)
 
 
 def read(tensors: Tensors, scheme: Options, config: Options) -> Iterator[Projection]:

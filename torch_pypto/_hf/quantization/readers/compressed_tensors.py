@@ -7,7 +7,8 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from ...._ops.weights import FP8, INT4, INT8, UINT4, UINT8
+from ...._ops.weights import FP8, INT4, INT8, UINT4, UINT8, Format
+from . import names
 from .files import Tensors
 from .parts import (
     E4M3,
@@ -24,7 +25,7 @@ from .parts import (
     unknown_option,
     with_zeros,
 )
-from .projections import Projection, Scales
+from .projections import Coding, Expected, Projection, Scales
 
 METHOD = "compressed-tensors"
 _FORMATS = "int-quantized", "float-quantized", "naive-quantized", "pack-quantized"
@@ -94,25 +95,61 @@ def unsupported(scheme: Options) -> str | None:
     return other and f"compressed-tensors with {other}"
 
 
-def _matcher(scheme: Options) -> Callable[[str], tuple[str, Options]]:
+def _matcher(scheme: Options) -> Callable[[str], tuple[str, Options] | None]:
     """A module's own name comes before a pattern, and that before its class."""
-    targets = {x: each for each in _groups(scheme) for x in each[1].get("targets") or ["Linear"]}
+    targets = {
+        names.in_decoder(target): each
+        for each in _groups(scheme)
+        for target in each[1].get("targets") or ["Linear"]
+    }
     patterns = sorted(target for target in targets if target.startswith("re:"))
 
-    def group_of(name: str) -> tuple[str, Options]:
+    def group_of(name: str) -> tuple[str, Options] | None:
         matching = (each for each in patterns if re.match(each.removeprefix("re:"), name))
-        if (target := name if name in targets else next(matching, "Linear")) not in targets:
-            raise ValueError(f"{name} is quantised, and is no target of quantization_config")
-        return targets[target]
+        return targets.get(names.in_decoder(name)) or targets.get(next(matching, "Linear"))
 
     return group_of
 
 
+def _format(name: str, weights: Options) -> Format:
+    is_symmetric = weights.get("symmetric") is not False
+    if weights.get("type") == "float":
+        return FP8
+    if name == "W8A8" and is_symmetric and _strategy(weights) in ("channel", "tensor"):
+        return INT8
+    return UINT8 if weights.get("num_bits", 8) == 8 else INT4 if is_symmetric else UINT4
+
+
+def _block(weights: Options) -> tuple[int, ...] | None:
+    if (strategy := _strategy(weights)) == "group":
+        return 1, weights["group_size"]
+    return tuple(weights["block_structure"]) if strategy == "block" else None
+
+
+def _has_order(weights: Options) -> bool:
+    return _strategy(weights) == "group" and weights.get("actorder") in (True, "group", "dynamic")
+
+
+def expect(scheme: Options, config: Options) -> Expected:
+    """Scales are taken to be in the model's dtype."""
+    group_of, ignored = _matcher(scheme), scheme.get("ignore") or ()
+    patterns = [each.removeprefix("re:") for each in ignored if each.startswith("re:")]
+    left = set(map(names.in_decoder, ignored))
+    is_wide = (config.get("dtype") or config.get("torch_dtype")) == "float32"
+
+    def coding(name: str) -> Coding | None:
+        is_left = names.in_decoder(name) in left or any(re.match(x, name) for x in patterns)
+        if is_left or (found := group_of(name)) is None:
+            return None
+        form, block = _format(found[0], weights := found[1]["weights"]), _block(weights)
+        dtype = torch.float32 if is_wide or form is INT8 else torch.bfloat16
+        return Coding(form, dtype, block[1] if block else None, _has_order(weights))
+
+    return coding
+
+
 def _scales(parts: Parts, weights: Options, shape: tuple[int, ...]) -> Scales:
-    strategy = _strategy(weights)
-    block = weights["block_structure"] if strategy == "block" else None
-    block = (1, weights["group_size"]) if strategy == "group" else block
-    return parts.scales("weight_scale", shape, block, (*FLOATS, E8M0))
+    return parts.scales("weight_scale", shape, _block(weights), (*FLOATS, E8M0))
 
 
 def _with_stored_zeros(
@@ -147,25 +184,21 @@ def _packed(parts: Parts, weights: Options) -> Projection:
     def codes(rows: slice, columns: slice) -> Tensor:
         return stored.read(rows, slice(columns.start * bits // 8, columns.stop * bits // 8))
 
-    form = UINT8 if bits == 8 else UINT4 if weights.get("symmetric") is False else INT4
+    form = _format("", weights)  # which is never int8
     scales = _with_stored_zeros(parts, weights, (outputs, inputs), True)
     return Projection(parts.name, form, outputs, inputs, codes, scales)
 
 
 def _projection(parts: Parts, name: str, weights: Options) -> Projection:
-    is_float, is_symmetric = weights.get("type") == "float", weights.get("symmetric") is not False
-    if parts.peek("weight_packed") and not is_float:
+    form = _format(name, weights)
+    if parts.peek("weight_packed") and form is not FP8:
         return _packed(parts, weights)
-    stored = parts.take("weight", (E4M3 if is_float else torch.int8,))
-    if is_float or (
-        name == "W8A8" and is_symmetric and _strategy(weights) in ("channel", "tensor")
-    ):
+    stored = parts.take("weight", (E4M3 if form is FP8 else torch.int8,))
+    if form in (FP8, INT8):
         scales = parts.without_zeros("weight_zero_point", _scales(parts, weights, stored.shape))
-        return bytewise(parts, FP8 if is_float else INT8, stored, scales)
+        return bytewise(parts, form, stored, scales)
     scales = _with_stored_zeros(parts, weights, stored.shape, False)
-    if weights.get("num_bits", 8) == 8:
-        return bytewise(parts, UINT8, stored, scales)
-    return replace(bytewise(parts, INT4, stored, scales), format=INT4 if is_symmetric else UINT4)
+    return replace(bytewise(parts, UINT8 if form is UINT8 else INT4, stored, scales), format=form)
 
 
 def read(tensors: Tensors, scheme: Options, config: Options) -> Iterator[Projection]:
@@ -173,16 +206,13 @@ def read(tensors: Tensors, scheme: Options, config: Options) -> Iterator[Project
         del tensors[name]
     group_of = _matcher(scheme)
     for parts in holders(tensors, "weight", "weight_packed"):
-        name, group = group_of(parts.name)
+        if (target := group_of(parts.name)) is None:
+            raise ValueError(f"{parts.name} is quantised, and is no target of quantization_config")
+        name, group = target
         found = _projection(parts, name, weights := group["weights"])
         # Activations stay floats, or get a scale for each token at run time.
         parts.drop("input_scale", "input_zero_point")
-        has_order = parts.peek("weight_g_idx") or weights.get("actorder") in (
-            True,
-            "group",
-            "dynamic",
-        )
-        if has_order and _strategy(weights) == "group":
+        if _has_order(weights) or (parts.peek("weight_g_idx") and _strategy(weights) == "group"):
             order = parts.order("weight_g_idx", found.inputs, found.scales.columns)
             found = replace(found, order=order)
         yield found

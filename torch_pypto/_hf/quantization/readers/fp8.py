@@ -6,9 +6,10 @@ import torch
 from torch import Tensor
 
 from ...._ops.weights import FP4, FP8
+from . import names
 from .files import Tensors
 from .parts import E4M3, E8M0, FLOATS, Options, Parts, bytewise, holders, is_block, unknown_option
-from .projections import Projection
+from .projections import Coding, Expected, Projection
 from .stacks import read_stacks
 
 METHOD = "fp8"
@@ -44,9 +45,26 @@ def _fp4(parts: Parts, scale: str) -> Projection:
     return Projection(parts.name, FP4, outputs, inputs, codes, scales)
 
 
+def _has_fp4(scheme: Options, config: Options, default: str | None) -> bool:
+    return "fp4" in (config.get("expert_dtype", default), scheme.get("expert_dtype"))
+
+
+def expect(scheme: Options, config: Options) -> Expected:
+    """Scales are taken for fp32, but for V4's, which are powers of two."""
+    left = scheme.get("modules_to_not_convert") or scheme.get("ignored_layers") or ()
+    is_left, group = (
+        names.among([*left, "lm_head"]),
+        (scheme.get("weight_block_size") or [None])[-1],
+    )
+    dtype = torch.bfloat16 if config.get("model_type") == "deepseek_v4" else torch.float32
+    usual = Coding(FP8, dtype, group)
+    experts = Coding(FP4, torch.bfloat16, _FP4_GROUP) if _has_fp4(scheme, config, None) else usual
+    return lambda name: None if is_left(name) else experts if ".experts." in name else usual
+
+
 def read(tensors: Tensors, scheme: Options, config: Options) -> Iterator[Projection]:
     block = scheme.get("weight_block_size")
-    has_fp4 = "fp4" in (config.get("expert_dtype", "fp4"), scheme.get("expert_dtype"))
+    has_fp4 = _has_fp4(scheme, config, "fp4")
     dtypes = *FLOATS, E8M0, *[torch.uint8] * (scheme.get("scale_fmt") == "ue8m0")
     yield from read_stacks(tensors, block)
     for parts in holders(tensors, "weight"):

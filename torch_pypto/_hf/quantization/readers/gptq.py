@@ -1,5 +1,6 @@
 """Reads GPTQ, as AutoGPTQ, GPTQModel and optimum write it."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
@@ -7,7 +8,8 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from ...._ops.weights import INT4, UINT4, UINT8
+from ...._ops.weights import INT4, UINT4, UINT8, Format
+from . import names
 from .files import Tensors
 from .parts import (
     FLOATS,
@@ -20,7 +22,7 @@ from .parts import (
     unknown_option,
     with_zeros,
 )
-from .projections import Projection, Scales
+from .projections import Coding, Expected, Projection, Scales
 
 METHOD = "gptq"
 # Those about how the codes were found, which modules have them, or which kernel is to run them.
@@ -64,9 +66,24 @@ def unsupported(scheme: Options) -> str | None:
     return other and f"GPTQ with {other}"
 
 
+def _group(scheme: Options) -> int | None:
+    return None if (size := scheme.get("group_size") or 128) == -1 else size
+
+
+def _format(scheme: Options) -> Format:
+    return UINT8 if scheme.get("bits") == 8 else INT4 if scheme.get("sym") else UINT4
+
+
+def expect(scheme: Options, config: Options) -> Expected:
+    coding = Coding(_format(scheme), torch.float16, _group(scheme), bool(scheme.get("desc_act")))
+    head = [] if scheme.get("lm_head") else ["lm_head"]
+    is_left = names.among([*(scheme.get("modules_to_not_convert") or ()), *head])
+    rules = [rule[2:] for rule in scheme.get("dynamic") or () if rule.startswith("-:")]
+    return lambda name: None if is_left(name) or any(re.match(x, name) for x in rules) else coding
+
+
 def transposed_scales(parts: Parts, scheme: Options, outputs: int, inputs: int) -> Scales:
-    group = scheme.get("group_size") or 128
-    group = inputs if group == -1 else group
+    group = _group(scheme) or inputs
     stored = parts.take("scales", FLOATS, (blocks(inputs, group), outputs))
     grid = stored.shape[::-1]
     return Scales(lambda rows, groups: stored.read(groups, rows).T, stored.dtype, grid, 1, group)
@@ -97,10 +114,8 @@ def _projection(parts: Parts, scheme: Options) -> Projection:
             raise ValueError(f"{packed.name} does not hold the zeros of {detail}")
         return scales.read(*index)
 
-    if bits == 4 and scheme.get("sym"):
-        form, held = INT4, replace(scales, read=symmetric)
-    else:
-        form, held = UINT4 if bits == 4 else UINT8, with_zeros(scales, zeros)
+    form = _format(scheme)
+    held = replace(scales, read=symmetric) if form is INT4 else with_zeros(scales, zeros)
     return Projection(parts.name, form, outputs, inputs, codes, held, order)
 
 

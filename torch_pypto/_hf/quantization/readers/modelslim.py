@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 
 from ...._ops.weights import FP8, INT4, INT8, UINT8
+from . import names
 from .files import Tensors
 from .parts import E4M3, FLOATS, Options, Parts, bytewise, holders, is_size, with_zeros
-from .projections import ALL, Projection, Scales
+from .projections import ALL, Coding, Expected, Projection, Scales
 
 METHOD = "ascend"
 STEMS = "quant_model_weight*", "model"
@@ -155,6 +156,19 @@ def unsupported(description: Options) -> str | None:
     if (version := description.get("version")) not in (None, "0", "1.0.0"):
         return f"version {version} of msModelSlim's format"
     return None
+
+
+def expect(description: Options, config: Options) -> Expected:
+    kind, size = config.get("model_type", ""), description.get("group_size")
+    labels = {names.in_decoder(names.in_transformers(x, kind)): y for x, y in description.items()}
+    group = size if is_size(size) else None
+    codings = dict.fromkeys(("W8A8", "W8A8_MIX", "W8A8_DYNAMIC"), Coding(INT8, torch.float32)) | {
+        "W8A16": Coding(UINT8, torch.float32, group),
+        "W4A8_DYNAMIC": Coding(INT4, torch.float32, group),
+        "WFP8AFP8_DYNAMIC": Coding(FP8, torch.float32),
+        "W8A8_MXFP8": Coding(FP8, torch.bfloat16, _MX_GROUP),
+    }
+    return lambda name: codings.get(labels.get(f"{names.in_decoder(name)}.weight", "FLOAT"))
 
 
 def read(tensors: Tensors, description: Options, config: Options) -> Iterator[Projection]:

@@ -1,6 +1,8 @@
-"""transformers' names for the tensors that DeepSeek V4's checkpoints have under DeepSeek's own."""
+"""Between a checkpoint's names and transformers'. DeepSeek V4's checkpoints have their own."""
 
 import re
+from collections.abc import Callable, Iterable
+from itertools import combinations
 
 # In order. None changes a name that is transformers' already.
 _DEEPSEEK_V4 = [
@@ -35,3 +37,20 @@ def in_transformers(name: str, model_type: str) -> str:
     for pattern, replacement in _RULES.get(model_type, ()):
         name = pattern.sub(replacement, name)
     return name
+
+
+def in_decoder(name: str) -> str:
+    """Without the prefixes in which checkpoints of a model with a vision tower differ."""
+    return re.sub(r"^(model\.|language_model\.)+", "", name)
+
+
+def among(entries: Iterable[str]) -> Callable[[str], bool]:
+    """Whether one of the entries is some of a name's parts in a row, such as "mlp.gate"."""
+    known = set(map(in_decoder, entries))
+
+    def is_named(name: str) -> bool:
+        parts = name.split(".")
+        spans = combinations(range(len(parts) + 1), 2)
+        return bool(known) and any(".".join(parts[start:stop]) in known for start, stop in spans)
+
+    return is_named

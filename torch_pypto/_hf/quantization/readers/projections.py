@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -16,6 +17,18 @@ _CHUNK_CODES = 1 << 20  # that are unpacked at once
 
 def _whole_words(span: range, size: int) -> slice:
     return slice(span.start // WORD * WORD, min(-(-span.stop // WORD) * WORD, size))
+
+
+class Coding(NamedTuple):
+    """What decides a projection's size. Without a `group`, a row has one scale."""
+
+    format: Format
+    scale_dtype: torch.dtype
+    group: int | None = None
+    has_order: bool = False
+
+
+Expected = Callable[[str], Coding | None]  # None for a projection that stays in floating point
 
 
 @dataclass(frozen=True)
