@@ -53,9 +53,14 @@ def from_first(make: Callable[[], T]) -> T:
 
 
 def distributed_config(config: Any, ranks: int | None = None) -> Any:
-    """For so many ranks, or for those that torchrun has started."""
+    """For so many ranks, or for those that torchrun has started.
+
+    A large mixture needs more ranks than it has KV heads. Then only its experts are split.
+    """
     from transformers.distributed.configuration_utils import DistributedConfig
 
-    ranks = ranks or count()
-    experts = ranks if getattr(config.get_text_config(), "base_model_ep_plan", None) else 1
-    return DistributedConfig(tp_plan="auto", tp_size=ranks, ep_size=experts)
+    ranks, text = ranks or count(), config.get_text_config()
+    experts = ranks if getattr(text, "base_model_ep_plan", None) else 1
+    splits_heads = any(rule.endswith(".k_proj") for rule in text.base_model_tp_plan or ())
+    is_whole = experts > 1 and splits_heads and text.num_key_value_heads % ranks
+    return DistributedConfig(tp_plan={} if is_whole else "auto", tp_size=ranks, ep_size=experts)

@@ -1,6 +1,7 @@
 """A rank's model from its config alone. Each weight has its shape and dtype, and no memory."""
 
 import copy
+import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from functools import partial
@@ -17,6 +18,7 @@ from ..architecture import skeleton_of
 from ..parallel import check_divides, is_split
 from . import experts, rounding
 from .arranging import arrange
+from .lazy import Held, Lazy
 from .modules import QuantizedExperts, frozen, quantized_twin
 from .quantizing import checked_twin, choose
 from .readers import Checkpoint
@@ -107,11 +109,19 @@ def _fill(model: nn.Module) -> None:
             setattr(module, name, frozen(own) if name in module._parameters else own)
 
 
+def _beside(held: Held, share: Sequence[int]) -> dict[str, Lazy]:
+    """Of the rank that has the most scales: a share that cuts a group has smaller ones."""
+    (*rows, width), whole = share, held.values().shape[-1]
+    starts = range(0, whole, width)
+    found = (held.beside(*map(slice, rows), slice(x, x + width)) for x in starts)
+    return max(found, key=lambda parts: math.prod(parts["_scale"].shape))
+
+
 @contextmanager
 def mock_up(
     config: Any, coded: Expected | int | None, split: Any, **arguments: Any
 ) -> Iterator[Any]:
-    """The first rank's, which has the largest shares. `arguments` are `from_config`'s.
+    """With the largest share of each weight. `arguments` are `from_config`'s.
 
     `coded` says how a checkpoint holds each projection, or is the bits that `quantize` is given.
     `split` is a DistributedConfig or None.
@@ -128,6 +138,8 @@ def mock_up(
             blanks[weight] = Weight(held.first.format, codes)
         twin: Any = quantized_twin(module := model.get_submodule(name))
         twin.hold(module, blanks)
+    head = model.get_output_embeddings()
+    head.weight = frozen(head.weight.detach())  # a plan splits it apart from a tied embedding
     with nullcontext() if split is None else _meshes(split.tp_size) as meshes:
         if split is not None:
             model = model.maybe_distribute_model(model, split, meshes)
@@ -135,9 +147,8 @@ def mock_up(
         for name, weights in quantized.items():
             module = model.get_submodule(name)
             for weight, held in weights.items():
-                index = (slice(size) for size in local(getattr(module, weight)).shape)
-                for suffix, lazy in held.beside(*index).items():
+                for suffix, lazy in _beside(held, local(getattr(module, weight)).shape).items():
                     setattr(module, weight + suffix, frozen(_zeros(lazy.shape, lazy.dtype)))
         if model.config.tie_word_embeddings:
-            model.get_output_embeddings().weight = model.get_input_embeddings().weight
+            head.weight = model.get_input_embeddings().weight
         yield model.eval()
