@@ -72,7 +72,7 @@ def test_the_fewest_ranks_and_the_longest_context_are_the_limits(cli, tmp_path):
     (tmp_path / "config.json").write_text(json.dumps(QWEN3_32B | {"num_hidden_layers": 4}))
 
     def fit(*flags):
-        return cli("fit", tmp_path, "--memory", 4.1, "--batch", 3, "--json", *flags).json
+        return cli("fit", tmp_path, "--memory", 3.2, "--batch", 3, "--json", *flags).json
 
     alone, split = fit(), fit("--tp", 4)
     assert (alone["fits"], alone["longest_context"], alone["fewest_ranks"]) == (False, 0, 4)

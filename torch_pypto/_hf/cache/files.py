@@ -147,7 +147,8 @@ def read(
     pool.open(tuple(_layout(layer, device) for layer in description["layers"]))
     sequences.origin = str(path)
     with torch.inference_mode(False), torch.no_grad():  # they may outlive the mode
-        sequences.commit(sequences.place(*real.shape, None if real.all() else real.clone()))
+        batch, columns = real.shape
+        sequences.commit(sequences.place(batch, columns, None if real.all() else real.clone()))
         for index in range(len(pool.layout)):
             saved = (tensors.pop(f"layers.{index}.{i}") for i in itertools.count())
             _fill(sequences, index, saved)

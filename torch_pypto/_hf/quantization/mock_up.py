@@ -12,6 +12,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
+from torch.distributed.device_mesh import init_device_mesh
 
 from ..._ops.weights import Weight
 from ..architecture import skeleton_of
@@ -49,7 +50,7 @@ def _matrices(name: str, module: Any) -> Iterator[tuple[str, list[str], int, int
 
 
 def _checkpoint(skeleton: Any, coded: Expected | int | None) -> Checkpoint:
-    state, projections = skeleton.state_dict(), {}
+    state, projections = skeleton.state_dict(), dict[str, Projection]()
     chosen = choose(skeleton, (), lm_head=callable(coded))
     for name, module in chosen.items() if coded else ():
         for weight, names, outputs, inputs in _matrices(name, module):
@@ -77,7 +78,7 @@ def _meshes(ranks: int) -> Iterator[Any]:
 
     def mesh(*names: str) -> Any:
         names = ("pp", "dp_replicate", *names)
-        return dist.init_device_mesh("cpu", (1, 1, 1, ranks), mesh_dim_names=names)
+        return init_device_mesh("cpu", (1, 1, 1, ranks), mesh_dim_names=names)
 
     dist.init_process_group("fake", store=FakeStore(), rank=0, world_size=ranks)
     try:

@@ -52,12 +52,9 @@ def _has_fp4(scheme: Options, config: Options, default: str | None) -> bool:
 def expect(scheme: Options, config: Options) -> Expected:
     """Scales are taken for fp32, but for V4's, which are powers of two."""
     left = scheme.get("modules_to_not_convert") or scheme.get("ignored_layers") or ()
-    is_left, group = (
-        names.among([*left, "lm_head"]),
-        (scheme.get("weight_block_size") or [None])[-1],
-    )
+    is_left, block = names.among([*left, "lm_head"]), scheme.get("weight_block_size")
     dtype = torch.bfloat16 if config.get("model_type") == "deepseek_v4" else torch.float32
-    usual = Coding(FP8, dtype, group)
+    usual = Coding(FP8, dtype, block[1] if block else None)
     experts = Coding(FP4, torch.bfloat16, _FP4_GROUP) if _has_fp4(scheme, config, None) else usual
     return lambda name: None if is_left(name) else experts if ".experts." in name else usual
 
