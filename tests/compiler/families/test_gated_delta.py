@@ -9,10 +9,13 @@ from transformers.models.qwen3_5 import modeling_qwen3_5 as qwen
 
 from tests.compiler.changes import assert_changes_are_followed
 from tests.helpers import models
+from tests.helpers.adapters import linear_layers, with_lora
+from tests.helpers.coded import coded
 from tests.helpers.gated_delta import FULL, LINEAR, tiny
 from tests.helpers.int8 import assert_right_in_int8
 from tests.helpers.models import assert_close_in_fp32, assert_right, forced_logits, prompts
 from torch_pypto import FusionWarning, quantize
+from torch_pypto._ops.weights import INT4
 from torch_pypto._runtime import events
 
 pytestmark = pytest.mark.slow
@@ -160,6 +163,25 @@ def test_int8(family):
         actual = forced_logits(model, ids, mask, 1, "static", *[compiled(model)] * 2)
     assert record.launches == on(MIXED * 2 if family == "qwen3_next" else PREFILL + DECODE)
     assert_right_in_int8(actual, model, lambda plain: forced_logits(plain, ids, mask, 1))
+
+
+@thorough
+def test_adapters_on_four_bit_codes(ran):
+    plain = tiny(**BOTH)
+    targets, (ids, mask) = linear_layers(plain), prompts(9, 5)
+    model = with_lora(coded(plain, INT4), target_modules=targets)
+    actual = forced_logits(model, ids, mask, 1, "static", compiled(model))
+    assert ran.launches[-3:] == on(DECODE)
+    expected = forced_logits(with_lora(plain, target_modules=targets), ids, mask, 1)
+    assert_close_in_fp32(actual, expected)
+
+
+@thorough
+def test_on_sim(ran):
+    model = tiny(dtype=torch.bfloat16, **BOTH)
+    fused = compiled(model, executor="sim")
+    assert_runs_right(model, [9, 5], 1, "static", fused, fused)
+    assert ran.launches == on(PREFILL + DECODE, "sim")
 
 
 def _replacing(name, by):

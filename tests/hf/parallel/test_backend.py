@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.helpers import deepseek, models
+from tests.helpers import deepseek, gated_delta, models
 from tests.helpers.models import forced_logits, prompts, rms
 from tests.hf.parallel import sharded
 from torch_pypto import quantize
@@ -21,7 +21,7 @@ def run(model):
 
 @pytest.fixture
 def split(ranks, tmp_path):
-    def logits(model, ops, plan=None, cache="static", dynamic=None, sums=2):
+    def logits(model, ops, plan=None, cache="static", dynamic=None, sums=2, gathers=0):
         model.save_pretrained(tmp_path)
         outcomes = ranks(sharded.compiled, tmp_path, plan or {}, cache, dynamic, IDS, MASK, STEPS)
         for found, launches, collectives in outcomes:
@@ -29,7 +29,7 @@ def split(ranks, tmp_path):
             assert launches == [(op, "cpu") for op in (*ops, "lm_head")]
             # One each for the embedding and the LM head, which a tensor plan splits too.
             ends = 0 if plan and plan.get("tp_plan") == {} else 2
-            assert collectives == sums * model.config.num_hidden_layers + ends
+            assert collectives == sums * model.config.num_hidden_layers + gathers + ends
         return outcomes[0][0]
 
     return logits
@@ -94,3 +94,22 @@ def test_int8(has_experts, split):
     actual = split(quantize(plain, lm_head=True), *how)
     # Each rank scales its own part of a row of activations, so codes differ from one process's.
     assert rms(actual - exact) <= 1.5 * rms(run(plain) - exact)
+
+
+HYBRID = {"num_hidden_layers": 2, "layer_types": [gated_delta.LINEAR, gated_delta.FULL]}
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(
+    ("family", "plan", "blocks", "sums"),
+    [
+        ("qwen3_5_text", {}, ["mlp_block"], 2),
+        ("qwen3_5_moe_text", {}, ["mlp_block", "moe_block"], 2),
+        ("qwen3_next", BY_EXPERTS, ["mlp_block", "moe_block"], 3),
+    ],
+)
+def test_a_recurrence_gathers_its_inputs_at_once(family, plan, blocks, sums, split):
+    plain = gated_delta.tiny(family, **HYBRID)
+    ops = ["delta_inputs", "delta_output", *blocks, "attention_block", *blocks]
+    # Two gathers stand where attention has one sum.
+    models.assert_right(split(plain, ops, plan, sums=sums, gathers=1), plain, run)
