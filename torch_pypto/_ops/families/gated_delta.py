@@ -22,7 +22,7 @@ from ..operands import Kind, Operands, Spec
 from ..reference import model_norm, project, rms_norm
 from .gqa import output_mlp
 
-_LENGTH_EPS = 1e-6  # under the root of a query's or key's length
+LENGTH_EPS = 1e-6  # under the root of a query's or key's length
 MOST_KEPT = 64
 
 
@@ -57,7 +57,7 @@ def _step(
     heads, key_dim, value_dim = state.shape
     mixed, value = F.silu((window * call.conv_kernel).sum(1)).tensor_split([-heads * value_dim])
     both = mixed.view(2, -1, 1, key_dim)
-    both = both * (both.square().sum(-1, keepdim=True) + _LENGTH_EPS).rsqrt()
+    both = both * (both.square().sum(-1, keepdim=True) + LENGTH_EPS).rsqrt()
     query, key = both.repeat_interleave(heads // both.shape[1], 1)
     decay = (-call.a_log.float().exp() * F.softplus(a + call.dt_bias)).exp()
     state = state * decay[:, None, None]

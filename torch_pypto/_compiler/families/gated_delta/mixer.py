@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from torch.fx import Node
 
-from ...._ops.families.gated_delta import _LENGTH_EPS
+from ...._ops.families.gated_delta import LENGTH_EPS
 from ...graph import nodes
 from ...graph.elements import Element, Rows, Tracer
 from ...graph.indices import Axis, quotient
@@ -111,7 +111,7 @@ def _unit(tracer: Tracer, e: Element, axis: Axis, length: float, what: str) -> E
     """x, if `e` is x scaled to that length along `axis`."""
     factor, e = tracer.scaled(e)
     x, eps = weightless_norm(tracer, e, axis, summed=True) or (e, None)
-    is_unit = eps == _LENGTH_EPS and math.isclose(factor, length)
+    is_unit = eps == LENGTH_EPS and math.isclose(factor, length)
     need(is_unit, f"the {what} are not scaled to a length of {length:.3g}, with eps 1e-6", e)
     return x
 
