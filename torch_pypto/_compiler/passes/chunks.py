@@ -27,7 +27,7 @@ def fix_padded_lengths(module: GraphModule) -> None:
     if not any(getattr(n.target, "__name__", "") == "linalg_solve_triangular" for n in graph.nodes):
         return
     for node in list(filter(_fills_a_chunk, graph.nodes)):
-        x, (*others, _) = node.all_input_nodes[0], node.args[1]  # type: ignore[misc]
+        x, (*others, _) = node.all_input_nodes[0], node.args[1]
         if others[-1] != 0:
             continue
         dim = -(len(others) + 1) // 2

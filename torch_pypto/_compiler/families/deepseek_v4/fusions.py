@@ -119,7 +119,9 @@ def hyper_write(around: Connection, branch: Element, x: Node) -> Fusion:
 
     def arguments(b: Builder) -> Arguments:
         hidden = token_matrix(b, branch, rows, read.width, nodes.value(out).dtype)
-        return _connection_arguments(b, around) | Arguments(hidden=hidden)
+        named = _connection_arguments(b, around) | Arguments(hidden=hidden)
+        del named.block_norm  # which only the block itself applies
+        return named
 
     inputs = [read.streams.node, branch.node]
     return Fusion(deepseek_v4.HYPER_WRITE, out, inputs, [], arguments, shaped_like(out), shared=x)

@@ -30,7 +30,7 @@ def _layer_or_stages(matcher: Matcher, node: Node, after: Node | None, end: Node
     tracer = matcher.tracer(node)
     found, front = attention(tracer, node), None
     o = after and stages.output_projection(matcher.tracer(after), after, found.axes.rows)
-    gate = after and o and stages.output_gate(matcher.tracer(after), o, found)
+    gate = stages.output_gate(matcher.tracer(after), o, found) if after and o else None
     with matcher.attempt(node):
         front = stages.front(tracer, found, gate)
         if end is not None:
