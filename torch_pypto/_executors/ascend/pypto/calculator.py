@@ -5,6 +5,7 @@ import fcntl
 import hashlib
 import os
 import platform
+import re
 import shutil
 import subprocess
 import tempfile
@@ -17,6 +18,8 @@ from . import package
 CACHE_VARIABLE = "TORCH_PYPTO_CACHE"
 TOOLS = ("cmake", "make", "c++")
 _LIBRARY = "libtile_fwk_calculator.so"
+# PyPTO's interpreter reads uint8 as int8, and a card does not.
+_SIGNED_BYTES = re.compile(rb"(case DT_UINT8:\s*return torch::k)Int8")
 
 
 def cache_folder() -> Path:
@@ -26,9 +29,8 @@ def cache_folder() -> Path:
 
 def library() -> Path:
     """Where the build for this torch, PyPTO and processor is kept."""
-    key = (
-        f"{torch.__version__} {torch.version.git_version} {package.version()} {platform.machine()}"
-    )
+    versions = torch.__version__, torch.version.git_version, package.version()
+    key = f"{versions} {platform.machine()} {_SIGNED_BYTES.pattern!r}"
     return cache_folder() / f"calculator-{hashlib.sha256(key.encode()).hexdigest()[:16]}.so"
 
 
@@ -53,8 +55,19 @@ def build() -> Path:
     return target
 
 
-def _run_cmake(folder: str) -> None:
+def _mended_source(folder: Path) -> Path:
+    """A copy, beside links to the libraries that it is linked with."""
     source = next(package.file("lib").rglob("calculator/CMakeLists.txt")).parent
+    copy = shutil.copytree(source, folder / source.name, copy_function=shutil.copyfile)
+    for each in source.parent.glob("*.so"):
+        (folder / each.name).symlink_to(each)
+    for file in copy.rglob("calc_torch.cpp"):
+        file.write_bytes(_SIGNED_BYTES.sub(rb"\1UInt8", file.read_bytes()))
+    return copy
+
+
+def _run_cmake(folder: str) -> None:
+    source = _mended_source(Path(folder, "source"))
     configure = [
         *("-S", str(source), "-B", folder, "-DCMAKE_BUILD_TYPE=Release"),
         f"-DPY3_MOD_TORCH_VERSION={torch.__version__}",
