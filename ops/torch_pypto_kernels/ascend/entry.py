@@ -9,20 +9,23 @@ from typing import Any
 
 import pypto
 
-from . import queueing
+from . import formats, queueing
 from .loads import bound_loads
 from .pieces import tiles
 from .pieces.adapters import Adapter
+from .pieces.codes import Codes
 from .pieces.projections import Weight
 from .pieces.tensors import Tensors
 from .spec import KernelSpec, Parameter
 
+_WEIGHT_PARTS = "_weight", "_weight_scale", "_bias", "_weight_order"
 _DTYPES = {
     "bfloat16": "DT_BF16",
     "float16": "DT_FP16",
     "float32": "DT_FP32",
     "int32": "DT_INT32",
     "int8": "DT_INT8",
+    "uint8": "DT_UINT8",
 }
 
 
@@ -41,8 +44,13 @@ def _parameters(spec: KernelSpec) -> Iterator[Parameter]:
 def _with_weights(spec: KernelSpec, given: dict[str, pypto.Tensor]) -> Tensors:
     dtype, weights = given[spec.parameters[0].name].dtype, {}
     for each in spec.weights:
-        parts = (given.pop(each.name + x, None) for x in ("_weight", "_weight_scale", "_bias"))
-        weights[each.name] = Weight(each.format, each.quantizes_inputs, dtype, *parts)
+        values, scale, bias, order = (given.pop(each.name + x, None) for x in _WEIGHT_PARTS)
+        weight = Weight(each.format, each.quantizes_inputs, dtype, values, scale, bias)
+        if each.is_grouped:
+            book = import_module(f"{formats.__name__}.{each.format}").CODEBOOK
+            codes = Codes(book, values, scale, order, values.shape[0] * values.shape[1])
+            weight = weight._replace(scale=None, codes=codes)
+        weights[each.name] = weight
     for name, scale in spec.adapters:
         adapter = Adapter(given.pop(f"{name}_adapter_a"), given.pop(f"{name}_adapter_b"), scale)
         weights[name] = weights[name]._replace(adapter=adapter)

@@ -29,6 +29,7 @@ class WeightSpec(NamedTuple):
     name: str
     format: str  # a module of `formats`
     quantizes_inputs: bool
+    is_grouped: bool  # its tensors are as `Codes` has them, and may include `{name}_weight_order`
 
 
 @dataclass(frozen=True, kw_only=True)

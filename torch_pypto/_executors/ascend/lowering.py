@@ -19,7 +19,7 @@ from ..._ops.checks import check
 from ..._ops.contract import Contract, Sizes
 from ..._ops.families import FAMILY_OF, modules_in
 from ..._ops.operands import Operands
-from ..._ops.weights import Weight
+from ..._ops.weights import Grouped, Weight
 from ..._runtime.shared import Shared
 from . import families
 from .buckets import bucket, padded, padded_count
@@ -63,7 +63,7 @@ def _weight_problem(weight: Weight) -> str | None:
         return f"has an adapter of rank {rank}, and the PyPTO kernels take {_MOST_RANK}"
     if not values.is_contiguous():
         return "is not contiguous"
-    if (depth := values.shape[-1]) % 16 or depth > MOST_DEPTH:
+    if (depth := weight.inputs) % 16 or depth > MOST_DEPTH:
         return f"has {depth} columns, not a multiple of 16 up to {MOST_DEPTH}"
     if values.numel() > MOST_ELEMENTS:
         return f"has {values.numel():,} elements, and PyPTO takes {MOST_ELEMENTS:,}"
@@ -87,8 +87,21 @@ def declines(contract: Contract, call: Operands) -> str | None:
     return package.problem()
 
 
-def _weight_tensors(name: str, weight: Weight) -> dict[str, Tensor]:
+def _as_codes(weight: Weight, tokens: int) -> Weight:
+    """A stack, even of one. `Codes` has the shapes."""
+    assert weight.scale is not None
+    values = weight.values.view(-1, *weight.values.shape[-2:])
+    groups = weight.scale.shape[weight.values.dim() - 1]
+    scale = weight.scale.reshape(*values.shape[:2], *[groups] * (tokens > 1), -1)
+    bias, order = (None if x is None else x.view(len(values), -1) for x in (weight.bias, weight.order))
+    return Weight(weight.format, values, scale, bias, order)
+
+
+def _weight_tensors(name: str, weight: Weight, tokens: int) -> dict[str, Tensor]:
     """An expert's outputs follow the one before's. Scales and biases have a column for each."""
+    if isinstance(weight.format, Grouped):
+        parts = _as_codes(weight, tokens).arguments(name)
+        return {part: x for part, x in parts.items() if isinstance(x, Tensor)}
     values = weight.values.flatten(0, -2)
     scale, bias = (
         None if x is None else x.reshape(len(values), -1).T for x in (weight.scale, weight.bias)
@@ -132,7 +145,7 @@ class Lowering:
             elif name.endswith(("_norm", "_norm_bias")):
                 tensors[name] = tensors[name][None]
         for name, weight in call.weights().items():
-            tensors |= _weight_tensors(name, weight)
+            tensors |= _weight_tensors(name, weight, self._sizes["tokens"])
         tensors |= step
         tensors |= family.layer_tensors(contract, call, tensors)
         tensors = {name: _as_parameter(tensor) for name, tensor in tensors.items()}
@@ -154,7 +167,7 @@ class Lowering:
             op=self._contract.name,
             parameters=tuple(parameter(name, tensor) for name, tensor in tensors.items()),
             weights=tuple(
-                WeightSpec(name, weight.format.name, weight.format.quantizes_inputs)
+                WeightSpec(name, weight.format.name, weight.format.quantizes_inputs, isinstance(weight.format, Grouped))
                 for name, weight in call.weights().items()
             ),
             rows=bucket(tokens),

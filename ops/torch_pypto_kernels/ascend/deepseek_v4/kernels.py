@@ -13,8 +13,9 @@ from pypto import Tensor
 from ..mla.indexer import Index, Payload, select
 from ..moe.experts import mixture, with_shared
 from ..pieces import cache, tiles
+from ..pieces.matrices import multiply
 from ..pieces.paged_rows import Selection
-from ..pieces.projections import Input, Weight, apply, multiply, project, project_narrow
+from ..pieces.projections import Input, Weight, apply, project, project_narrow
 from ..pieces.rowwise import normed_input, round_like, widen
 from ..pieces.tensors import Columns, Rows, Tensors, after_earlier_work, chunks, reshaped
 from ..selection import SELECTED_CHUNK

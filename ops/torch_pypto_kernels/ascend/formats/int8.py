@@ -2,7 +2,8 @@
 
 from pypto import Tensor
 
-from ..pieces.projections import Input, Weight, multiply
+from ..pieces.matrices import multiply
+from ..pieces.projections import Input, Weight
 from ..pieces.tensors import Scalar
 
 

@@ -14,6 +14,7 @@ import pypto
 from pypto import DT_FP32, DT_INT32, Tensor
 
 from ..pieces import tiles
+from ..pieces.codes import Expert
 from ..pieces.projections import Input, Weight, apply, project, project_narrow
 from ..pieces.rowwise import sigmoid, swiglu
 from ..pieces.tensors import Rows, Scalar, Tensors, chunks, least, side_by_side
@@ -38,13 +39,20 @@ class _Plan(NamedTuple):
 def _add_expert(t: Tensors, routing: Routing, plan: _Plan, turn: Scalar, total: Tensor) -> None:
     rows, hidden = total.shape
     held = plan.gates.shape[1]
-    pypto.set_vec_tile_shapes(1, 8)  # reading a computed scalar is a vector operation
-    entry = plan.order[0, turn]
-    expert, used = entry % held, entry // held
+    expert = Expert(plan.order, turn)
     inward, outward, inner = t.experts_in, t.experts_out, t.experts_out.inputs
 
-    def product(x: Input, weight: Weight, first: int, count: int) -> Tensor:
-        """Onto `count` of the expert's outputs. A token's experts run side by side.
+    def products(x: Input, weight: Weight, count: int) -> list[Tensor]:
+        """Onto each `count` of the expert's outputs."""
+        firsts = range(0, weight.outputs // held, count)
+        if weight.codes is None:
+            used = expert.read(held)[1]
+            return [product(x, weight, first, count, used) for first in firsts]
+        (y,) = project(x, weight._replace(codes=weight.codes.of_expert(expert)))
+        return [pypto.view(y, [rows, count], [0, first]) for first in firsts]
+
+    def product(x: Input, weight: Weight, first: int, count: int, used: Scalar) -> Tensor:
+        """A token's experts run side by side.
 
         PyPTO compiles tasks that look alike once, and with them whatever is added to a computed
         scalar in an address. So each task reads a scalar of its own that is its whole address.
@@ -60,10 +68,11 @@ def _add_expert(t: Tensors, routing: Routing, plan: _Plan, turn: Scalar, total: 
             parts.append(apply(x, part, columns, used))
         return side_by_side(parts)
 
-    gate, up = (product(plan.x, inward, first, inner) for first in (0, inner))
+    gate, up = products(plan.x, inward, inner)
     gated = Input.of(_clamped_swiglu(gate, up, routing.swiglu_limit), outward)
-    y = product(gated, outward, 0, hidden)
-    share = pypto.view(plan.gates, [rows, 1], [0, expert], valid_shape=[rows, 1])
+    del gate, up  # PyPTO writes to memory whatever outlives a function
+    (y,) = products(gated, outward, hidden)
+    share = pypto.view(plan.gates, [rows, 1], [0, expert.read(held)[0]], valid_shape=[rows, 1])
     share = pypto.expand_clone(share, [rows, hidden])
     total[:] = total + pypto.where(pypto.eq(share, 0.0), 0.0, y * share)
 

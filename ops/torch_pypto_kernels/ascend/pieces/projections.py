@@ -1,6 +1,5 @@
 """Weights in any format, and products with them."""
 
-from collections.abc import Callable
 from importlib import import_module
 from typing import NamedTuple
 
@@ -8,9 +7,11 @@ import pypto
 from pypto import DT_FP16, DT_FP32, DT_INT8, DT_INT32, CastMode, DataType, Tensor
 
 from .. import formats
-from . import tiles
+from . import grouped, tiles
 from .adapters import Adapter, adapted
-from .rowwise import plus, round_like, total, widen
+from .codes import Codes
+from .matrices import split_k
+from .rowwise import plus, round_like, widen
 from .tensors import Scalar
 
 _LEAST_SCALE = 1e-30  # of an all-zero row
@@ -24,14 +25,15 @@ class Weight(NamedTuple):
     scale: Tensor | None  # [n, outputs]
     bias: Tensor | None  # [1, outputs]
     adapter: Adapter | None = None
+    codes: Codes | None = None  # of a format with groups, in place of `values` and `scale`
 
     @property
     def outputs(self) -> int:
-        return self.values.shape[0]
+        return self.values.shape[0] if self.codes is None else self.codes.outputs
 
     @property
     def inputs(self) -> int:
-        return self.values.shape[1]
+        return self.values.shape[1] if self.codes is None else self.codes.inputs
 
     def part(self, first: Scalar, count: int, computed: bool = False) -> "Weight":
         """For `count` outputs from `first`, which a task may have `computed`.
@@ -43,7 +45,6 @@ class Weight(NamedTuple):
         def view(x: Tensor, shape: list[int], corner: list[Scalar]) -> Tensor:
             return pypto.view(x, shape, corner, valid_shape=shape if computed else None)
 
-        values = view(self.values, [count, self.values.shape[1]], [first, 0])
         if (adapter := self.adapter) is not None:
             rows = view(adapter.b, [count, adapter.b.shape[1]], [first, 0])
             plain = self._replace(adapter=None).part(first, count, computed)
@@ -52,6 +53,9 @@ class Weight(NamedTuple):
             None if x is None else view(x, [x.shape[0], count], [0, first])
             for x in (self.bias, self.scale)
         )
+        if self.codes is not None:
+            return self._replace(codes=self.codes._replace(first=first, outputs=count), bias=bias)
+        values = view(self.values, [count, self.values.shape[1]], [first, 0])
         return self._replace(values=values, scale=scale, bias=bias)
 
 
@@ -88,53 +92,22 @@ class Input(NamedTuple):
             return cls(x.shape[0], rounded, _quantize(widen(x)))
 
 
-def _split_k(
-    x: Tensor,
-    matrix: Tensor,
-    parts: list[range],
-    set_tiles: Callable[[int], None],
-    dtype: DataType,
-    used: Scalar = 1,
-) -> Tensor:
-    """x @ matrix.T, as the sum over `parts` of the depth. `set_tiles` takes a part's length."""
-
-    def product(part: range) -> Tensor:
-        def cut(operand: Tensor) -> Tensor:
-            if len(parts) == 1 and isinstance(used, int):
-                return operand
-            shape = [operand.shape[0], len(part)]
-            valid = [shape[0], len(part) * used]
-            return pypto.view(operand, shape, [0, part.start], valid_shape=valid)
-
-        set_tiles(len(part))
-        return pypto.matmul(cut(x), cut(matrix), dtype, b_trans=True)
-
-    return total(map(product, parts))
+def _grouped_products(x: Input, weights: tuple[Weight, ...]) -> list[Tensor | None]:
+    """Of those weights that have groups, which are best multiplied together."""
+    coded = [weight.codes for weight in weights if weight.codes is not None]
+    found = iter(grouped.products(x.rounded, coded) if coded else ())
+    return [None if weight.codes is None else next(found) for weight in weights]
 
 
-def multiply(
-    x: Tensor, matrix: Tensor, columns: int, used: Scalar = 1, like: Tensor | None = None
-) -> Tensor:
-    """x: [rows, in]; matrix: [out, in] -> [rows, out], in tasks of so many `columns`.
-
-    The result is fp32, or rounded `like` a tensor. Where `used` is 0 the product has no depth:
-    nothing is loaded, and the result is anything.
-    """
-    (rows, depth), int8 = x.shape, matrix.dtype == DT_INT8
-    parts = tiles.depths_for(rows, depth, columns, int8)
-    # The cube rounds its result on the way out, unless that is a part of a sum.
-    dtype = DT_INT32 if int8 else DT_FP32 if like is None or len(parts) > 1 else like.dtype
-    y = _split_k(
-        x, matrix, parts, lambda size: tiles.for_projection(rows, size, columns, int8), dtype, used
-    )
-    return widen(y) if like is None else round_like(y, like)
+def _apply(x: Input, weight: Weight, columns: int, used: Scalar, y: Tensor | None) -> Tensor:
+    if y is None:
+        y = import_module(f"{formats.__name__}.{weight.format}").product(x, weight, columns, used)
+    return plus(adapted(y, x.rounded, weight.adapter, columns), weight.bias)
 
 
 def apply(x: Input, weight: Weight, columns: int, used: Scalar = 1) -> Tensor:
     """Scales and biases are applied in the vector tile that is set."""
-    product = import_module(f"{formats.__name__}.{weight.format}").product
-    y = product(x, weight, columns, used)
-    return plus(adapted(y, x.rounded, weight.adapter, columns), weight.bias)
+    return _apply(x, weight, columns, used, *_grouped_products(x, (weight,)))
 
 
 def project(
@@ -149,12 +122,12 @@ def project(
     widths = [weight.outputs for weight in weights]
     columns = columns or tiles.columns_for(x.rows, widths, x.quantized is not None)
     results = []
-    for weight in weights:
+    for weight, y in zip(weights, _grouped_products(x, weights), strict=True):
         if by_row:
             tiles.for_whole_rows(weight.outputs)
         else:
             tiles.for_columns(x.rows, columns)
-        results.append(apply(x, weight, columns))
+        results.append(_apply(x, weight, columns, 1, y))
     return results
 
 
@@ -165,5 +138,5 @@ def project_narrow(x: Tensor, weight: Weight) -> Tensor:
     rounded = round_like(x, weight)
     x = round_like(rounded, weight.values)
     parts = tiles.narrow_depths_for(rows, depth)
-    y = _split_k(x, weight.values, parts, lambda _: tiles.for_narrow_projection(rows), DT_FP32)
+    y = split_k(x, weight.values, parts, lambda _: tiles.for_narrow_projection(rows), DT_FP32)
     return adapted(y, rounded, weight.adapter, 16)
