@@ -15,6 +15,11 @@ QUERY_TILE = 64
 CONTEXT_TILE = 128
 
 
+def bank_name(weight: str, bank: int) -> str:
+    """A stack of experts beyond `MOST_ELEMENTS` is given as several weights."""
+    return f"{weight}_{bank}" if bank else weight
+
+
 class Parameter(NamedTuple):
     """A contiguous tensor argument. An axis of None is read at run time."""
 

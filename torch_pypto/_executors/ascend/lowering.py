@@ -1,5 +1,6 @@
 """From a call to a PyPTO kernel's spec and tensors. Weights and caches are only viewed."""
 
+import math
 from functools import cache
 from importlib.util import find_spec
 from typing import NamedTuple
@@ -13,13 +14,14 @@ from torch_pypto_kernels.ascend.spec import (
     KernelSpec,
     Parameter,
     WeightSpec,
+    bank_name,
 )
 
 from ..._ops.checks import check
 from ..._ops.contract import Contract, Sizes
 from ..._ops.families import FAMILY_OF, modules_in
 from ..._ops.operands import Operands
-from ..._ops.weights import Grouped, Weight
+from ..._ops.weights import Grouped, Weight, expert
 from ..._runtime.shared import Shared
 from . import families
 from .buckets import bucket, padded, padded_count
@@ -65,8 +67,8 @@ def _weight_problem(weight: Weight) -> str | None:
         return "is not contiguous"
     if (depth := weight.inputs) % 16 or depth > MOST_DEPTH:
         return f"has {depth} columns, not a multiple of 16 up to {MOST_DEPTH}"
-    if values.numel() > MOST_ELEMENTS:
-        return f"has {values.numel():,} elements, and PyPTO takes {MOST_ELEMENTS:,}"
+    if (size := values.shape[-2:].numel()) > MOST_ELEMENTS:
+        return f"has a matrix of {size:,} elements, and PyPTO takes {MOST_ELEMENTS:,}"
     return None
 
 
@@ -85,6 +87,21 @@ def declines(contract: Contract, call: Operands) -> str | None:
         if problem := _weight_problem(weight):
             return f"{name}_weight {problem}"
     return package.problem()
+
+
+def _in_banks(weights: dict[str, Weight]) -> dict[str, Weight]:
+    """With the stacks of experts cut alike, into as few views as PyPTO's tensors can hold."""
+    stacks = {name: each for name, each in weights.items() if each.values.dim() == 3}
+    if all(each.values.numel() <= MOST_ELEMENTS for each in stacks.values()):
+        return weights
+    (held,) = {len(each.values) for each in stacks.values()}
+    most = min(MOST_ELEMENTS // each.values[0].numel() for each in stacks.values())
+    size = math.ceil(held / math.ceil(held / most))
+    return weights | {
+        bank_name(name, bank): expert(stack, slice(first, first + size))
+        for name, stack in stacks.items()
+        for bank, first in enumerate(range(0, held, size))
+    }
 
 
 def _as_codes(weight: Weight, tokens: int) -> Weight:
@@ -144,7 +161,7 @@ class Lowering:
                 tensors[name] = padded(tensors[name], len(out))
             elif name.endswith(("_norm", "_norm_bias")):
                 tensors[name] = tensors[name][None]
-        for name, weight in call.weights().items():
+        for name, weight in _in_banks(call.weights()).items():
             tensors |= _weight_tensors(name, weight, self._sizes["tokens"])
         tensors |= step
         tensors |= family.layer_tensors(contract, call, tensors)
@@ -168,7 +185,7 @@ class Lowering:
             parameters=tuple(parameter(name, tensor) for name, tensor in tensors.items()),
             weights=tuple(
                 WeightSpec(name, weight.format.name, weight.format.quantizes_inputs, isinstance(weight.format, Grouped))
-                for name, weight in call.weights().items()
+                for name, weight in _in_banks(call.weights()).items()
             ),
             rows=bucket(tokens),
             cube_cores=self._cube_cores,

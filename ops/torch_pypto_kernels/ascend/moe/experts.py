@@ -3,11 +3,14 @@
 A run of tokens goes through each expert that any of them chose, once. So an expert's weights are
 read once however many chose it, and not at all if none did.
 
-An expert's rows follow the one before's: `t.experts_in` has held * 2 * inner outputs. `t.real` is
-fp32 [tokens, 1], and 0 for the bucket's padding. Of `t.count`, [real tokens], the shape is read.
+An expert's rows follow the one before's: `t.experts_in` has held * 2 * inner outputs. More experts
+than a tensor holds come in several banks. `t.real` is fp32 [tokens, 1], and 0 for the bucket's
+padding. Of `t.count`, [real tokens], the shape is read.
 """
 
+import itertools
 from collections.abc import Callable, Iterator
+from itertools import accumulate, takewhile
 from typing import NamedTuple
 
 import pypto
@@ -17,8 +20,8 @@ from ..pieces import tiles
 from ..pieces.codes import Expert
 from ..pieces.projections import Input, Weight, apply, project, project_narrow
 from ..pieces.rowwise import sigmoid, swiglu
-from ..pieces.tensors import Rows, Scalar, Tensors, chunks, least, side_by_side
-from ..spec import KernelSpec
+from ..pieces.tensors import Rows, Scalar, Tensors, chunks, columns_of, least, side_by_side
+from ..spec import KernelSpec, bank_name
 from .routing import distinct, route
 from .spec import Routing
 
@@ -30,17 +33,21 @@ def _clamped_swiglu(gate: Tensor, up: Tensor, limit: float | None) -> Tensor:
 
 
 class _Plan(NamedTuple):
+    """For one bank of experts."""
+
+    inward: Weight
+    outward: Weight
     x: Input
     gates: Tensor  # [rows, held]: each expert's weight, or 0
     order: Tensor  # as `distinct` gives it
     experts: Tensor  # the same, as plain numbers of experts
 
 
-def _add_expert(t: Tensors, routing: Routing, plan: _Plan, turn: Scalar, total: Tensor) -> None:
+def _add_expert(routing: Routing, plan: _Plan, turn: Scalar, total: Tensor) -> None:
     rows, hidden = total.shape
     held = plan.gates.shape[1]
     expert = Expert(plan.order, turn)
-    inward, outward, inner = t.experts_in, t.experts_out, t.experts_out.inputs
+    inward, outward, inner = plan.inward, plan.outward, plan.outward.inputs
 
     def products(x: Input, weight: Weight, count: int) -> list[Tensor]:
         """Onto each `count` of the expert's outputs."""
@@ -77,19 +84,30 @@ def _add_expert(t: Tensors, routing: Routing, plan: _Plan, turn: Scalar, total: 
     total[:] = total + pypto.where(pypto.eq(share, 0.0), 0.0, y * share)
 
 
-def _plan(t: Tensors, routing: Routing, rows: Rows, normed: Tensor) -> _Plan:
+def _banks(t: Tensors, name: str) -> list[Weight]:
+    return [*takewhile(bool, (getattr(t, bank_name(name, n)) for n in itertools.count()))]
+
+
+def _plans(t: Tensors, routing: Routing, rows: Rows, normed: Tensor) -> Iterator[_Plan]:
     pypto.set_semantic_label("router")
-    held = t.experts_out.outputs // normed.shape[1]
+    inwards, outwards = _banks(t, "experts_in"), _banks(t, "experts_out")
+    sizes = [each.outputs // normed.shape[1] for each in outwards]
     tiles.for_whole_rows(normed.shape[1])
     x = Input.of(normed, t.experts_in)
     chosen = None if t.chosen is None else rows.of(t.chosen)
     logits = project_narrow(normed, t.router)
-    gates, picks = route(routing, logits, t.choice_bias, chosen, held)
+    gates, picks = route(routing, logits, t.choice_bias, chosen, sum(sizes))
     gates, picks = gates * rows.of(t.real), picks * rows.of(t.real)
-    order = distinct(picks, rows.size * routing.top_experts)
-    entries = pypto.cast(order, DT_FP32)
-    experts = pypto.where(pypto.lt(entries, float(held)), entries, entries - float(held))
-    return _Plan(x, gates, order, pypto.cast(experts, DT_INT32))
+    for inward, outward, held, end in zip(inwards, outwards, sizes, accumulate(sizes), strict=True):
+        with tiles.kept():
+            own_gates, own_picks = (
+                each if len(sizes) == 1 else columns_of(each, Rows(0, rows.size), end - held, held) + 0.0
+                for each in (gates, picks)
+            )
+            order = distinct(own_picks, rows.size * routing.top_experts)
+            entries = pypto.cast(order, DT_FP32)
+            experts = pypto.where(pypto.lt(entries, float(held)), entries, entries - float(held))
+            yield _Plan(inward, outward, x, own_gates, order, pypto.cast(experts, DT_INT32))
 
 
 def with_shared(t: Tensors, routing: Routing, normed: Tensor, residual: Tensor | None) -> Tensor:
@@ -128,21 +146,22 @@ def mixture(
         barrier = barrier or not isinstance(tokens, int)
         yield from pypto.loop(count, name=name, idx_name=name, submit_before_loop=barrier)
 
-    def start(rows: Rows, total: Tensor) -> _Plan:
+    def start(rows: Rows, total: Tensor) -> list[_Plan]:
         normed, residual = inputs(rows)
         total[:] = with_shared(t, routing, normed, residual)
-        return _plan(t, routing, rows, normed)
+        return [*_plans(t, routing, rows, normed)]
 
     for rows in chunks(tokens, spec.rows, "mixture"):
         total = pypto.tensor([rows.size, t.router.inputs], DT_FP32, "total")
         for _ in loop(1, "route"):
-            plan = start(rows, total)
+            plans = start(rows, total)
         # A loop's bounds are read before any task has run, so this one covers the worst case.
         most = (t.count.shape[0] - rows.first) * routing.top_experts
         # One barrier is cheaper than an edge from each row of the input to each expert's tasks.
-        for turn in loop(least(most, plan.order.shape[1]), "expert", barrier=rows.size > 1):
-            pypto.set_semantic_label("experts")
-            _add_expert(t, routing, plan, turn, total)
+        for plan in plans:
+            for turn in loop(least(most, plan.order.shape[1]), "expert", barrier=rows.size > 1):
+                pypto.set_semantic_label("experts")
+                _add_expert(routing, plan, turn, total)
         for _ in loop(1, "mixed"):
             pypto.set_semantic_label("experts")
             tiles.for_whole_rows(total.shape[1])

@@ -72,6 +72,11 @@ def turn_outputs(codes: Codes, step: int) -> int:
     return min(max(_TURN_CODES // codes.inputs // step, 1) * step, codes.outputs)
 
 
+def rows_kept_in_memory(sums: int) -> int:
+    """PyPTO keeps a smaller tensor within a core, where each sum takes the room of eight."""
+    return ceil_div(18 << 10, sums)
+
+
 def join_tasks(count: int) -> None:
     pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: count}, cube_nbuffer_setting={-1: 1})
 

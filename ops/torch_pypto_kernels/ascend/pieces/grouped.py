@@ -127,10 +127,11 @@ class _Token(NamedTuple):
         return cls(planes, scale, *(pypto.reshape(each, [1, 1, 2 * groups]) for each in (sums, evens)))
 
     def group_sums(self, slab: _Slab, task_rows: int) -> Tensor:
-        """Of its products with the levels: [1, outputs, groups], or each twice if it has a zero."""
+        """Of its products with the levels: [1, outputs or more, groups], each twice with a zero."""
         codes, tile = slab.codes, code_tiles.for_codes(slab.codes)
         width, copies = codes.values.shape[2], 1 + codes.book.has_zero
-        sums = pypto.tensor([1, slab.size, codes.groups, copies], DT_FP32, "sums")
+        rows = max(slab.size, code_tiles.rows_kept_in_memory(codes.groups * copies))
+        sums = pypto.tensor([1, rows, codes.groups, copies], DT_FP32, "sums")
         part = tile.width if tile.width % tile.group == 0 else tile.group
         corners = itertools.product(range(0, slab.size, task_rows), range(0, width, part))
         for task, (row, column) in enumerate(corners):
@@ -144,7 +145,7 @@ class _Token(NamedTuple):
             corner = [0, row, column // tile.group, 0]
             pypto.assemble(_group_sums(products, tile, copies), corner, sums)
         pypto.set_pass_options(sg_set_scope=-1)
-        return pypto.reshape(sums, [1, slab.size, codes.groups * copies])
+        return pypto.reshape(sums, [1, rows, codes.groups * copies])
 
     def multiply(self, y: Tensor, task_rows: int, slab: _Slab) -> None:
         """y: [1, outputs, 1]"""
@@ -153,10 +154,9 @@ class _Token(NamedTuple):
         # Scales and zeros alternate, so a view from the second element has each zero under its scale.
         count = sums.shape[2] - codes.book.has_zero
         code_tiles.for_scaling(count)
+        sums = pypto.view(sums, [1, slab.size, count], [0, 0, 0])
         if codes.book.has_zero:
-            sums, inputs, evens = (
-                pypto.view(x, [1, x.shape[1], count], [0, 0, 0]) for x in (sums, self.sums, self.evens)
-            )
+            inputs, evens = (pypto.view(x, [1, 1, count], [0, 0, 0]) for x in (self.sums, self.evens))
             zeros = widen(slab.of(codes.scale, [count], 1)) + -float(codes.book.middle)
             sums = (sums - zeros * inputs) * evens
         scaled = pypto.sum(sums * widen(slab.of(codes.scale, [count])), dim=-1, keepdim=True)
@@ -170,7 +170,7 @@ def _multiply_expanded(inputs: list[Tensor], y: Tensor, slab: _Slab) -> None:
     code_tiles.join_tasks(2)
     tile.set_by_group()
     scale, *zeros = (
-        widen(slab.of(codes.scale, [codes.groups, 1], at, lazily=True))
+        widen(slab.of(codes.scale, [codes.groups, 1], at))
         for at in range(1 + book.has_zero)
     )
     products = []
