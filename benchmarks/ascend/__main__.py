@@ -10,6 +10,7 @@ from torch_pypto._runtime.timeline import Level
 from torch_pypto._tools.explain import table
 from torch_pypto._tools.simulate.families import PRESETS
 from torch_pypto._tools.simulate.pricing import simulate
+from torch_pypto._tools.simulate.quantization import in_format
 from torch_pypto._tools.simulate.workload import Step
 from torch_pypto._tools.swimlane import files
 
@@ -22,7 +23,9 @@ class Case(NamedTuple):
 
     @property
     def name(self) -> str:
-        extras = "-int8" * self.step.int8 + "-unfused" * self.step.unfused
+        words = self.step.quantization.name.split() if self.step.quantization else []
+        extras = "".join(f"-{word}" for word in words if word[-1].isdigit())
+        extras += "-unfused" * self.step.unfused
         extras += f"-tp{self.step.tp}" * (self.step.tp > 1)
         return f"{self.model}-{self.step.batch}x{self.step.context}{extras}"
 
@@ -33,8 +36,18 @@ CASES = [
         for model in ("qwen3-14b", "qwen3-32b")
         for batch, context, target in ((1, 1024, 1.15), (16, 1024, 1.30), (16, 4096, 1.40))
     ),
-    Case("qwen3-14b", Step(1, int8=True), 1.35),
-    Case("qwen3-14b", Step(16, int8=True), 1.50),
+    Case("qwen3-14b", Step(1, quantization=in_format("int8")), 1.35),
+    Case("qwen3-14b", Step(16, quantization=in_format("int8")), 1.50),
+    *(
+        Case("qwen3-14b", Step(batch, quantization=in_format(name, group=group)))
+        for batch, name, group in (
+            (1, "int4", 128),
+            (1, "int4", 32),
+            (1, "uint4", 128),
+            (1, "fp8", 128),
+            (16, "int4", 128),
+        )
+    ),
     Case("qwen3-14b", Step(1, unfused=True)),
     *(Case("qwen3-32b", Step(tp=ranks)) for ranks in (2, 4, 8)),
     *(
@@ -44,8 +57,10 @@ CASES = [
     ),
     Case("deepseek-v3.2", Step(16, 4096), 1.8),
     Case("deepseek-v3.2", Step(1, 4096, int8=True, tp=16)),
+    Case("deepseek-v3.2", Step(1, 4096, quantization=in_format("int8"), tp=8)),
     Case("deepseek-v4-hca", Step(4, 8192), 1.8),
     Case("deepseek-v4", Step(4, 8192)),
+    Case("deepseek-v4", Step(1, 8192, in_format("fp8", "fp4"), tp=4)),
 ]
 
 

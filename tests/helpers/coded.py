@@ -14,20 +14,20 @@ def codable(model):
             yield name, module, twin
 
 
-def coded(plain, form, ordered=()):
-    """A copy in that format. `plain` gets the weights that its codes stand for.
+def coded(plain, form, ordered=(), experts=None):
+    """A copy in that format, or in that of `experts`. `plain` gets the weights that its codes stand for.
 
     The modules whose names end in one of `ordered` have their columns shuffled, as by act-order.
     """
     model = copy.deepcopy(plain).requires_grad_(False)
     for name, module, twin in codable(model):
-        weights = {}
+        weights, own = {}, experts if experts and name.endswith(".experts") else form
         for each in twin.WEIGHTS:
             matrix = plain.get_parameter(f"{name}.{each}")
             order = torch.rand(*matrix.shape[:-2], matrix.shape[-1]).argsort().int()
-            weights[each] = form.encode(matrix)._replace(
+            weights[each] = own.encode(matrix)._replace(
                 order=order if name.endswith(ordered) else None
             )
-            matrix.data = form.decode(weights[each]).to(matrix.dtype)
+            matrix.data = own.decode(weights[each]).to(matrix.dtype)
         twin.hold(module, weights)
     return model

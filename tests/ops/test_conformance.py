@@ -38,8 +38,6 @@ def test_matches_the_reference_or_declines(case, executor):
     reasons = reasons_to_decline(case, executor)
     if sample.dtype == torch.float32 and executor not in ("cpu", "reference"):
         reasons.append("bfloat16 and float16, not torch.float32")
-    if sample.coding and executor in ("sim", "ascend", "ascend-cann"):
-        reasons.append(f"is {sample.coding.format}, for which there is no PyPTO kernel")
     if not reasons:
         assert_conforms(contract, lambda: sample.operands(contract), executor)
     else:

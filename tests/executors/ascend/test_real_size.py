@@ -9,6 +9,7 @@ import torch.distributed as dist
 import transformers
 from torch.distributed.tensor import DTensor
 from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch_pypto_kernels.ascend.spec import MOST_ELEMENTS
 from transformers.distributed import DistributedConfig
 
 import torch_pypto
@@ -16,8 +17,11 @@ from tests.helpers import gated_delta
 from tests.helpers.coded import codable
 from tests.helpers.models import forced_logits, prompts
 from torch_pypto._executors.ascend import sim
-from torch_pypto._ops.weights import INT8, Weight
+from torch_pypto._ops.weights import FP4, FP8, INT8, Weight
 from torch_pypto._runtime import dispatch, events
+from torch_pypto._tools.simulate.families import PRESETS
+from torch_pypto._tools.simulate.quantization import in_format
+from torch_pypto._tools.simulate.workload import Step
 
 pytestmark = pytest.mark.slow
 thorough = pytest.mark.thorough
@@ -74,6 +78,8 @@ PUBLISHED = {
 }
 # A format, the inputs that share a scale (0 for a row), and the scales' dtype.
 ROWS = INT8, 0, torch.float32
+BLOCKS = FP8, 128, torch.float32
+V4_BLOCKS, V4_EXPERTS = (FP8, 128, torch.bfloat16), (FP4, 32, torch.bfloat16)
 OPS = {
     "deepseek_v4": {"hyper_attention", "hyper_moe_block", "hyper_write", "hyper_head", "lm_head"},
     "deepseek_v32": {"mla_block", "mlp_block", "moe_block", "lm_head"},
@@ -157,7 +163,9 @@ def assert_every_op_is_taken(model, ops, ran):
 @pytest.mark.parametrize(
     ("family", "projections", "experts", "ranks"),
     [
-        pytest.param("deepseek_v4", ROWS, ROWS, 8, id="v4-int8"),
+        pytest.param("deepseek_v4", V4_BLOCKS, V4_EXPERTS, 4, id="v4"),
+        pytest.param("deepseek_v32", BLOCKS, BLOCKS, 16, id="v32"),
+        pytest.param("deepseek_v4", ROWS, ROWS, 8, id="v4-int8", marks=thorough),
         pytest.param("deepseek_v32", ROWS, ROWS, 16, id="v32-int8", marks=thorough),
     ],
     indirect=["ranks"],
@@ -189,3 +197,13 @@ def test_the_kernels_take_every_op_of_qwen3_5(size, ranks, plan, ops, ran):
     split = DistributedConfig(tp_plan=plan, tp_size=ranks, ep_size=ranks) if ranks > 1 else None
     model = shard(gated_delta.published(size).get_text_config(), split)
     assert_every_op_is_taken(model, {*ops.split(), "lm_head"}, ran)
+
+
+@pytest.mark.parametrize(("experts", "banks"), [("fp4", 2), ("int8", 3)])
+def test_one_card_takes_all_of_v4s_experts(experts, banks):
+    step = Step(batch=64, context=8, quantization=in_format("fp8", experts))
+    spec, tensors = PRESETS["deepseek-v4"].workload(step).kernels[-1]
+    stacks = [tensors[f"{x.name}_weight"] for x in spec.weights if x.name.startswith("experts_in")]
+    assert (spec.op, len(stacks)) == ("hyper_moe", banks)
+    assert sum(x.shape[:-1].numel() for x in stacks) == 256 * 2 * 2048
+    assert max(x.numel() for x in tensors.values()) <= MOST_ELEMENTS

@@ -7,6 +7,7 @@
 
 from fnmatch import fnmatch
 
+from tests.ops.cases.formats import CODINGS
 from torch_pypto._ops.families import modules_in
 
 _MODULES = modules_in(__name__).values()
@@ -26,5 +27,10 @@ def reasons_to_decline(case, executor):
 
 
 def is_thorough(case, executor):
+    """On `sim`, the ops take turns at the formats with groups."""
+    contract, sample = CASES[case]
+    if executor == "sim" and sample.coding:
+        turn = [*SAMPLES].index(contract) % len(CODINGS)
+        return sample.coding != [*CODINGS.values()][turn]
     patterns = getattr(_MODULE_OF[CASES[case][0]], "THOROUGH", {}).get(executor, ())
     return any(fnmatch(case, pattern) for pattern in patterns)

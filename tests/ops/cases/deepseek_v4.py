@@ -15,6 +15,7 @@ COMPRESSED = {
     "heavy": sample(HEAVY, contexts=(304, 1, 129, 16), page_size=16, entry_page_size=1),
     "heavy_packed": sample(HEAVY, page_size=64, dtype=torch.float16, wide=False, **PACKED),
     "sparse": sample(contexts=(300, 1, 129, 4), page_size=16),
+    "sparse_fp16": sample(contexts=(40, 3), page_size=16, dtype=torch.float16),
     "sparse_packed": sample(contexts=(300, 9, 129), new_tokens=(20, 9, 5), page_size=32),
 }
 CODED = replace(COMPRESSED["sparse"], seed=2)

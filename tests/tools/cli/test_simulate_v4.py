@@ -25,11 +25,19 @@ def test_the_default_config_is_the_preset():
     assert shape_of(config) == PRESETS["deepseek-v4"]
     workload = shape_of(config).workload(Step())
     assert list(workload.stage_bytes) == ["sliding", "csa", "hca", "experts"]
-    assert "no more than 127" in workload.notes[-1]
+    assert "reads 6 of the 256" in workload.notes[-1]
 
 
-def test_a_block_is_not_split(cli):
-    assert "neither unfused nor split" in cli("simulate", "deepseek-v4", "--tp", 2).err
+def test_a_rank_has_all_of_attention_and_its_share_of_the_experts():
+    whole, shard = (PRESETS["deepseek-v4"].workload(Step(batch=2, tp=tp)) for tp in (1, 32))
+    assert [kernel.spec.op for kernel in shard.kernels[3:]] == ["hyper_moe_block", "hyper_write"]
+    assert [x.spec for x in shard.kernels[:3]] == [x.spec for x in whole.kernels[:3]]
+    others = 256 * 4096 * 2 + 24 * 4 * 4096 * 4  # the router and the mixes
+    assert shard.stage_bytes["experts"] == others + 2 * 3 * 4096 * (8 * 2048 + 64)
+
+
+def test_a_block_is_not_unfused(cli):
+    assert "not priced unfused" in cli("simulate", "deepseek-v4", "--unfused").err
 
 
 @pytest.mark.thorough

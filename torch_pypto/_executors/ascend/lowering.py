@@ -110,7 +110,9 @@ def _as_codes(weight: Weight, tokens: int) -> Weight:
     values = weight.values.view(-1, *weight.values.shape[-2:])
     groups = weight.scale.shape[weight.values.dim() - 1]
     scale = weight.scale.reshape(*values.shape[:2], *[groups] * (tokens > 1), -1)
-    bias, order = (None if x is None else x.view(len(values), -1) for x in (weight.bias, weight.order))
+    bias, order = (
+        None if x is None else x.view(len(values), -1) for x in (weight.bias, weight.order)
+    )
     return Weight(weight.format, values, scale, bias, order)
 
 
@@ -184,7 +186,12 @@ class Lowering:
             op=self._contract.name,
             parameters=tuple(parameter(name, tensor) for name, tensor in tensors.items()),
             weights=tuple(
-                WeightSpec(name, weight.format.name, weight.format.quantizes_inputs, isinstance(weight.format, Grouped))
+                WeightSpec(
+                    name,
+                    weight.format.name,
+                    weight.format.quantizes_inputs,
+                    isinstance(weight.format, Grouped),
+                )
                 for name, weight in _in_banks(call.weights()).items()
             ),
             rows=bucket(tokens),

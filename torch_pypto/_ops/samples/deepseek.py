@@ -103,7 +103,11 @@ class DeepseekSample:
         )
         absent, sizes = self._absent(contract, is_v4), self._sizes(contract, is_v4)
         absent = [*absent, *["shared_gate_weight"] * (not self.shared_gate)]
-        return maker.complete(given, absent, sizes, formats, self.wide)
+        call = maker.complete(given, absent, sizes, formats, self.wide)
+        if self.dtype != torch.float16:  # transformers keeps the compressors in fp32 only beside it
+            pools = (x for x in call.tensors().items() if "pool_" in x[0] and "_weight" in x[0])
+            call |= Operands.of((name, x.to(self.dtype)) for name, x in pools)
+        return call
 
     def _selected(self, maker: Maker) -> Tensor:
         context = max(*self.contexts, self.widths.top_k)

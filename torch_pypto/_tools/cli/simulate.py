@@ -6,11 +6,13 @@ from pathlib import Path
 
 from ..._executors.ascend.npu.chips import CUBE_CORES, DEFAULT_CHIP
 from ..._executors.ascend.pypto.cost_model import Keep
+from ..._ops.weights import FLOAT, FORMATS
 from ..._runtime.progress import elapsed
 from ..._runtime.timeline import Level
 from ..explain import table
 from ..simulate.families import PRESETS, shape_of
 from ..simulate.pricing import Simulation, simulate
+from ..simulate.quantization import FP4_GROUP, GROUP, Quantization, in_format, of_checkpoint
 from ..simulate.workload import Shape, Step
 from ..swimlane import files
 from . import loading
@@ -30,7 +32,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--batch", type=loading.positive, default=1)
     parser.add_argument("--context", type=loading.positive, default=1024, help="tokens a sequence")
-    parser.add_argument("--int8", action="store_true", help="with the layer's projections in A8W8")
+    formats = parser.add_mutually_exclusive_group()
+    formats.add_argument(
+        "--format",
+        choices=FORMATS,
+        help="of the projections, in place of the config's; float is bf16",
+    )
+    formats.add_argument(
+        "--int8", action="store_const", const="int8", dest="format", help="--format int8"
+    )
+    parser.add_argument("--expert-format", choices=FORMATS, help="of the routed experts alone")
+    parser.add_argument(
+        "--group",
+        type=loading.positive,
+        metavar="N",
+        help=f"inputs for each scale in those formats; default {GROUP}, or {FP4_GROUP} in fp4",
+    )
     parser.add_argument("--unfused", action="store_true", help="launch the stages one by one")
     parser.add_argument(
         "--tp", type=loading.positive, default=1, metavar="N", help="price one of N ranks' shard"
@@ -63,16 +80,24 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
 
-def _shape(name: str) -> Shape:
+def _asked(options: argparse.Namespace) -> Quantization | None:
+    if options.format:
+        return in_format(options.format, options.expert_format, options.group)
+    if options.expert_format or options.group:
+        raise ValueError("--expert-format and --group need --format")
+    return None
+
+
+def _model(name: str, asked: Quantization | None) -> tuple[Shape, Quantization | None]:
     if name.lower() in PRESETS and not Path(name).is_dir():
-        return PRESETS[name.lower()]
+        return PRESETS[name.lower()], asked
     transformers = loading.import_transformers(name)
     try:
         loading.check_config(name)
         config = transformers.AutoConfig.from_pretrained(name, trust_remote_code=False)
     except OSError as error:
         raise OSError(f"{str(error).rstrip('.')}. The presets are {', '.join(PRESETS)}.") from None
-    return shape_of(config)
+    return shape_of(config), asked or of_checkpoint(name, config)
 
 
 def _show(result: Simulation) -> None:
@@ -94,8 +119,9 @@ def _show(result: Simulation) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    step = Step(options.batch, options.context, options.int8, options.unfused, options.tp)
-    workload, level = _shape(options.model).workload(step), Level(options.swimlane)
+    shape, quantization = _model(options.model, _asked(options))
+    step = Step(options.batch, options.context, quantization, options.unfused, options.tp)
+    workload, level = shape.workload(step), Level(options.swimlane)
     keep = Keep(options.output / "pypto", options.keep == "passes") if options.keep else None
     if keep is not None and keep.folder.exists():
         raise FileExistsError(f"{keep.folder} is there already: remove it or give another --output")
@@ -109,9 +135,11 @@ def run(options: argparse.Namespace) -> int:
     written += [keep.folder] if keep else []
     notes = [*workload.notes, *result.timeline.at(level).notes()]
     if step.tp > 1:
-        notes.insert(0, "Communication is left out: a layer also needs two all-reduces.")
+        notes.insert(0, "Communication is left out: a layer also needs its all-reduces.")
     if options.json:
-        figures = {"model": options.model, "chip": options.chip, **vars(step), **result.figures()}
+        name = quantization.name if quantization else FLOAT.name
+        figures = {"model": options.model, "chip": options.chip, **vars(step)}
+        figures |= {"quantization": name, "int8": name == "int8", **result.figures()}
         print(json.dumps(figures | {"files": list(map(str, written)), "notes": notes}))
     else:
         _show(result)

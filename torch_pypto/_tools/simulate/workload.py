@@ -9,7 +9,9 @@ from torch import Tensor
 
 from ..._executors.ascend.lowering import Kernel
 from ..._ops.contract import Contract
-from ..._ops.operands import SPECS, Kind, Operands
+from ..._ops.operands import PROJECTION_OF, SPECS, Kind, Operands
+from ..._ops.weights import Grouped, Weight
+from .quantization import Quantization
 
 PAGE_SIZE = 128
 _MOST_BATCH = 256
@@ -22,7 +24,7 @@ class Step:
 
     batch: int = 1
     context: int = 1024
-    int8: bool = False  # the layer's projections
+    quantization: Quantization | None = None  # of the layer's projections
     unfused: bool = False  # each stage is a launch of its own
     tp: int = 1  # the ranks that a layer is split over, of which the first is priced
 
@@ -36,7 +38,8 @@ class Step:
             raise ValueError("a rank's shard is two fused blocks, so it cannot be priced unfused")
 
     def __str__(self) -> str:
-        extras = ", int8" * self.int8 + ", unfused" * self.unfused
+        extras = f", {self.quantization.name}" if self.quantization else ""
+        extras += ", unfused" * self.unfused
         shard = f", one of {self.tp} ranks" * (self.tp > 1)
         return f"batch {self.batch}, context {self.context:,}{extras}{shard}"
 
@@ -57,6 +60,16 @@ class Step:
             "slots": table[:, -1] * PAGE_SIZE + (self.context - 1) % PAGE_SIZE,
         }
 
+    def _quantized(self, contract: Contract, name: str, shape: list[int]) -> Weight | None:
+        if self.quantization is None or f"{name}_scale" not in contract.names:
+            return None
+        weight = self.quantization.weight(PROJECTION_OF[name], shape)
+        if weight is None or weight.order is None:
+            return weight
+        # Loading widens what an op cannot reorder.
+        is_cut = self.tp > 1 and name == "o_weight"
+        return weight if f"{name}_order" in contract.names and not is_cut else None
+
     def call(
         self, contract: Contract, sizes: Mapping[str, Any], optional: Iterable[str], **scalars: Any
     ) -> Operands:
@@ -69,18 +82,18 @@ class Step:
         for name in (name for name in names if name not in named):
             shape = [sizes[axis] for axis in SPECS[name].axes.split()]
             dtype = torch.float32 if SPECS[name].kind is Kind.FLOAT32 else torch.bfloat16
-            if self.int8 and f"{name}_scale" in contract.names:
-                named[f"{name}_scale"], dtype = (
-                    torch.empty(*shape[:-1], 1, dtype=torch.float32),
-                    torch.int8,
-                )
-            named[name] = torch.empty(shape, dtype=dtype)
+            if weight := self._quantized(contract, name, shape):
+                named |= weight.arguments(PROJECTION_OF[name])
+            else:
+                named[name] = torch.empty(shape, dtype=dtype)
         return contract.take(Operands.of(named.items()))
 
 
 def bytes_of(call: Operands, *projections: str) -> int:
-    """Of those weights that the call has."""
-    return sum(x.values.nbytes for name, x in call.weights().items() if name in projections)
+    """Of those weights that the call has, with their groups' scales."""
+    weights = [x for name, x in call.weights().items() if name in projections]
+    scales = [x.scale for x in weights if isinstance(x.format, Grouped)]
+    return sum(x.nbytes for x in (*(x.values for x in weights), *scales) if x is not None)
 
 
 class Workload(NamedTuple):

@@ -48,10 +48,17 @@ def _prolog(
     normed = connection.read(rows)
     pypto.set_semantic_label("prolog")
     weights = [t.q_down, t.kv_down, *(x for each in compressors for x in (each.kv, each.gate))]
+    weights += [] if index is None else [t.index_head]
     # An fp32 weight needs other tiles than the rest.
-    narrow = index is not None and t.index_head.values.dtype != t.streams.dtype
-    weights += [] if index is None or narrow else [t.index_head]
-    q, kv, *rest = project(normed, *weights)
+    narrow = [each.values.dtype == pypto.DT_FP32 for each in weights]
+    usual = iter(
+        project(normed, *(x for x, apart in zip(weights, narrow, strict=True) if not apart))
+    )
+    with tiles.kept():
+        q, kv, *rest = (
+            project_narrow(normed, x) if apart else next(usual)
+            for x, apart in zip(weights, narrow, strict=True)
+        )
     rows.store(round_like(normed_input(q, t.q_down_norm, spec.eps), low), low)
     width = t.latent_cache.shape[1]
     gain = pypto.view(t.kv_norm, [1, width], [after_earlier_work(t), 0])
@@ -60,7 +67,7 @@ def _prolog(
     for place, each in enumerate(compressors):
         each.keep(rows.of(t.state_slots), rest[2 * place], rest[2 * place + 1])
     if index is not None:
-        rows.store(project_narrow(normed, t.index_head) if narrow else rest[-1], index.weights)
+        rows.store(rest[-1], index.weights)
 
 
 def _queries(

@@ -101,7 +101,9 @@ def _plans(t: Tensors, routing: Routing, rows: Rows, normed: Tensor) -> Iterator
     for inward, outward, held, end in zip(inwards, outwards, sizes, accumulate(sizes), strict=True):
         with tiles.kept():
             own_gates, own_picks = (
-                each if len(sizes) == 1 else columns_of(each, Rows(0, rows.size), end - held, held) + 0.0
+                each
+                if len(sizes) == 1
+                else columns_of(each, Rows(0, rows.size), end - held, held) + 0.0
                 for each in (gates, picks)
             )
             order = distinct(own_picks, rows.size * routing.top_experts)

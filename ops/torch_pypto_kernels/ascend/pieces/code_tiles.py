@@ -1,7 +1,6 @@
 """Tile sizes for weights with groups. A load's latency is about a tile's arithmetic."""
 
 import math
-import os
 from typing import NamedTuple
 
 import pypto
@@ -9,8 +8,9 @@ import pypto
 from .codes import Codes
 from .tiles import VECTOR_ELEMENTS, ceil_div, cube_cores
 
-_E = lambda n, d: int(os.environ.get(n, d))
 _TURN_CODES = 4 << 20
+_MOST_TILES = 23  # of a task, whose variables fill half of a core's stack
+_TILES_BETWEEN_TASKS = 5  # a task's first loads and its scheduling take as long
 CUBE_COLUMNS = 128
 DEALT_COLUMNS = 128
 
@@ -27,44 +27,62 @@ class Tile(NamedTuple):
         """The fullest that has whole groups, if those fit."""
         step = math.lcm(group, 32) if math.lcm(group, 32) <= most else 32
         fewest = ceil_div(width, most // step * step)
-        widths = (ceil_div(width, parts * step) * step for parts in range(fewest, fewest + 4))
+        widths = (ceil_div(width, parts * step) * step for parts in range(fewest, fewest + 8))
         best = min(widths, key=lambda each: ceil_div(width, each) / (most // each))
         return cls(most // best, best, group)
 
-    def set(self, tiles: int = 1) -> None:
-        pypto.set_vec_tile_shapes(1, self.rows * tiles, self.width)
+    def set(self) -> None:
+        pypto.set_vec_tile_shapes(1, self.rows, self.width)
 
     def set_by_group(self) -> None:
         groups = max(self.width // self.group, 1)
         pypto.set_vec_tile_shapes(1, self.rows, groups, min(self.group, self.width))
 
 
-def for_codes(codes: Codes) -> Tile:
-    """Floats take more steps, and a group's scale or sum takes the room of eight."""
+def _for_codes(codes: Codes, most: int) -> Tile:
+    """A group's scale or sum takes the room of eight elements."""
     group = (width := codes.values.shape[2]) // codes.groups
-    most = VECTOR_ELEMENTS if codes.book.levels else _E("SB", 10 << 10)
     return Tile.within(most if group > 8 else most // 2, width, group)
 
 
-def tiles_loaded(codes: Codes) -> int:
-    """At once."""
-    return 1 if codes.book.levels else _E("L", 2)
+def for_summing(codes: Codes) -> Tile:
+    """Floats take more steps."""
+    return _for_codes(codes, VECTOR_ELEMENTS * (1 if codes.book.levels else 2))
 
 
-def task_rows(codes: Codes, outputs: list[int]) -> int:
-    """So that the tasks of weights that run side by side fill the vector cores in whole waves.
+def for_expanding(codes: Codes) -> Tile:
+    return _for_codes(codes, VECTOR_ELEMENTS)
 
-    A task's code is written out, which bounds its tiles.
-    """
-    tile, most = for_codes(codes), 8 if codes.book.levels else _E("J", 24)
-    parts = ceil_div(codes.values.shape[2], max(tile.width, tile.group))
 
-    def cost(count: int) -> int:
-        tasks = sum(ceil_div(n, count * tile.rows) for n in outputs) * parts
-        return ceil_div(tasks, 2 * cube_cores.get()) * (count + 4)
+def for_scaling(codes: Codes) -> Tile:
+    """Of the groups' sums, in elements."""
+    width = codes.scale.shape[2] + -codes.scale.shape[2] % 16
+    return Tile(max(VECTOR_ELEMENTS // (1 + codes.book.has_zero) // width, 1), width, 1)
 
-    most = max(most // ceil_div(tile.group, tile.width), 1)
-    return (_E("FJ", 0) or min(range(1, most + 1), key=cost)) * tile.rows
+
+class Tasks(NamedTuple):
+    """The outputs of each task of one token's product. A task's code is written out."""
+
+    summing: int
+    scaling: int
+
+    @classmethod
+    def of(cls, codes: Codes, outputs: list[int]) -> "Tasks":
+        """Those of weights that run side by side fill the vector cores in whole waves."""
+        tile, cores = for_summing(codes), 2 * cube_cores.get()
+        parts = ceil_div(codes.values.shape[2], max(tile.width, tile.group))
+
+        def cost(count: int) -> int:
+            tasks = sum(ceil_div(n, count * tile.rows) for n in outputs) * parts
+            return ceil_div(tasks, cores) * (count + _TILES_BETWEEN_TASKS)
+
+        most = (8 if codes.book.levels else _MOST_TILES) // ceil_div(tile.group, tile.width)
+        summed = min(range(1, max(most, 1) + 1), key=cost)
+        # These are short, and the schedulers would take longer over a full wave of them.
+        rows = for_scaling(codes).rows
+        return cls(
+            summed * tile.rows, min(ceil_div(sum(outputs), rows * cores * 3 // 4), 12) * rows
+        )
 
 
 def turn_outputs(codes: Codes, step: int) -> int:
@@ -79,11 +97,6 @@ def rows_kept_in_memory(sums: int) -> int:
 
 def join_tasks(count: int) -> None:
     pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: count}, cube_nbuffer_setting={-1: 1})
-
-
-def for_scaling(width: int) -> None:
-    width += -width % 16
-    pypto.set_vec_tile_shapes(1, max(_E("SC", VECTOR_ELEMENTS) // width, 1), width)
 
 
 def for_dealing(rows: int, depth: int) -> None:

@@ -102,6 +102,7 @@ class Codes(NamedTuple):
     def of_expert(self, expert: Expert) -> "Codes":
         return self._replace(expert=expert, outputs=self.values.shape[1])
 
-    def place(self) -> tuple[Scalar, Scalar]:
-        """In the stack, and whether the product is used."""
-        return (0, 1) if self.expert is None else self.expert.read(self.values.shape[0])
+    def place(self) -> Scalar:
+        """In the stack. An expert is computed even if it is not used: the shape of a vector
+        operation's result cannot depend on a computed scalar."""
+        return 0 if self.expert is None else self.expert.read(self.values.shape[0])[0]

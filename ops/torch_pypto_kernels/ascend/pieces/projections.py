@@ -123,7 +123,7 @@ def project(
     columns = columns or tiles.columns_for(x.rows, widths, x.quantized is not None)
     results = []
     for weight, y in zip(weights, _grouped_products(x, weights), strict=True):
-        if by_row:
+        if by_row or (y is not None and x.rows == 1):
             tiles.for_whole_rows(weight.outputs)
         else:
             tiles.for_columns(x.rows, columns)

@@ -146,6 +146,8 @@ def for_adapter(rows: int, rank: int, columns: int) -> None:
     rows, deep = cube_rows(rows), min(rank + -rank % 16, 64)
     columns = min(columns + -columns % 16, 512 if rows <= 32 else 256)
     pypto.set_cube_tile_shapes([rows, rows], [16, deep], [columns, columns])
+
+
 @contextmanager
 def kept() -> Iterator[None]:
     """Puts back the vector tile, if one is set."""

@@ -6,6 +6,7 @@ import torch
 
 from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, cases
 from tests.executors.ascend.emitted.ops import FEW_EXPERTS, SMALL, any_sample
+from tests.executors.ascend.kernels import test_formats
 from tests.helpers.calls import sample
 from tests.ops.cases.formats import CODINGS, mixed
 from torch_pypto._ops.families import deepseek_v4, gqa, mla, moe
@@ -35,7 +36,11 @@ V4 = {
 EXPERTS = {
     f"experts of which some are not chosen, {tokens} tokens": (
         moe.MOE_BLOCK,
-        mixed(sample(FEW_EXPERTS | {"inner": 0}, contexts=(1,) * tokens, held=range(2, 8)), "fp4", "uint4"),
+        mixed(
+            sample(FEW_EXPERTS | {"inner": 0}, contexts=(1,) * tokens, held=range(2, 8)),
+            "fp4",
+            "uint4",
+        ),
     )
     for tokens in (1, 3)
 }
@@ -72,3 +77,9 @@ TILES = {
 @cases({}, LAYERS | V4 | EXPERTS | HEADS | TILES)
 def test_matches_the_reference(contract, sample):
     assert_emitted_code_conforms(contract, sample)
+
+
+@cases({}, {name: (moe.MOE_BLOCK, each) for name, each in test_formats.BANKS.items()})
+def test_experts_in_banks(contract, sample):
+    with test_formats.three_experts_to_a_tensor(sample.operands(contract)):
+        assert_emitted_code_conforms(contract, sample)

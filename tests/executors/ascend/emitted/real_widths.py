@@ -3,6 +3,7 @@
 from dataclasses import replace
 
 import pytest
+import torch
 
 from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, cases
 from tests.executors.ascend.emitted.ops import batch, prompt
@@ -11,6 +12,8 @@ from torch_pypto._executors.ascend.npu import workspace
 from torch_pypto._ops.families import deepseek_v4, gated_delta, gqa, mla, moe
 from torch_pypto._ops.samples.gated_delta import DeltaSample
 from torch_pypto._ops.samples.gqa import PROJECTIONS, Sample
+from torch_pypto._ops.samples.making import Coding
+from torch_pypto._ops.weights import FP4, FP8, UINT4
 from torch_pypto._tools.simulate.families import PRESETS
 
 QWEN3 = {size: PRESETS[f"qwen3-{size}"].widths for size in ("0.6b", "8b", "14b", "32b")}
@@ -86,6 +89,15 @@ CASES = {
     "Qwen3-14B, int8": (
         gqa.DECODE_LAYER,
         Sample(QWEN3["14b"], contexts=(1100,), int8=PROJECTIONS),
+    ),
+    "Qwen3-14B, AWQ": (
+        gqa.DECODE_LAYER,
+        Sample(QWEN3["14b"], contexts=(1100,), coding=Coding(UINT4, 128, torch.float16)),
+    ),
+    "V3.2 in FP8, a rank": (mla.MLA_BLOCK, sample(V32 | {"heads": 16}, coding=Coding(FP8, 128))),
+    "V4-Flash's experts in FP4": (
+        deepseek_v4.HYPER_MOE_BLOCK,
+        sample(V4 | {"experts": 8}, contexts=(1,), groups=(1, 1), coding=Coding(FP4, 32)),
     ),
     "Qwen3-32B": (gqa.DECODE_LAYER, Sample(QWEN3["32b"], contexts=(1100,))),
     "Qwen3-32B, a rank's attention": (gqa.ATTENTION_BLOCK, Sample(SHARD)),

@@ -4,11 +4,16 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 import torch
-from torch_pypto_kernels.ascend.spec import MOST_ELEMENTS
 
 from ...._executors.ascend.pypto.cost_model import kernel_for
 from ...._ops.contract import Contract
-from ...._ops.families.deepseek_v4 import HYPER_ATTENTION, HYPER_MOE, attention
+from ...._ops.families.deepseek_v4 import (
+    HYPER_ATTENTION,
+    HYPER_MOE,
+    HYPER_MOE_BLOCK,
+    HYPER_WRITE,
+    attention,
+)
 from ...._ops.operands import Operands
 from ..workload import PAGE_SIZE, Step, Workload, bytes_of
 from .moe import Mixture
@@ -106,14 +111,19 @@ class DeepseekV4:
         }
         return Workload([kernel_for(HYPER_ATTENTION, call)], stage_bytes, 1, 0, (_GATHERS,), False)
 
-    def _experts(self, step: Step) -> Workload:
+    def _experts(self, step: Step) -> dict[str, Workload]:
+        """Over ranks, the block's sum is written to the streams by a kernel of its own."""
         m = self.mixture
-        most = MOST_ELEMENTS // (2 * m.expert_inner * m.hidden)
-        read = min(step.batch * m.top_experts, m.experts, most)
+        held = step.share(m.experts, "the number of experts")
+        read, contract = (
+            min(step.batch * m.top_experts, held),
+            HYPER_MOE_BLOCK if step.tp > 1 else HYPER_MOE,
+        )
+        inner = step.share(m.inner, "the shared expert's width")
         call = self._call(
-            HYPER_MOE,
+            contract,
             step,
-            {"held": read, "2*expert_inner": 2 * m.expert_inner},
+            {"held": read, "2*expert_inner": 2 * m.expert_inner, "inner": inner},
             "gate_weight up_weight down_weight choice_bias",
             top_experts=m.top_experts,
             scoring="sqrt_softplus",
@@ -121,26 +131,32 @@ class DeepseekV4:
             swiglu_limit=10.0,
         )
         size = bytes_of(call, "mix", "router", "experts_in", "experts_out", "gate", "up", "down")
-        notes = [f"The step reads {read} of the {m.experts} experts, and the kernel holds those."]
-        if not m.fits_one_kernel:
-            notes.append(f"At these widths a PyPTO kernel can hold no more than {most}.")
-        return Workload([kernel_for(HYPER_MOE, call)], {"experts": size}, 1, 0, tuple(notes))
+        note = f"Routing is at its worst: the step reads {read} of the {held} experts held."
+        found = {
+            "experts": Workload([kernel_for(contract, call)], {"experts": size}, 1, 0, (note,))
+        }
+        if step.tp > 1:
+            call = self._call(HYPER_WRITE, step, {}, "")
+            size = bytes_of(call, "mix")
+            found["write"] = Workload([kernel_for(HYPER_WRITE, call)], {"write": size}, 1, 0)
+        return found
 
     def workload(self, step: Step) -> Workload:
-        if step.unfused or step.tp > 1:
-            raise ValueError("DeepSeek V4 is priced neither unfused nor split")
+        """Every rank has all of attention."""
+        if step.unfused:
+            raise ValueError("DeepSeek V4's blocks are each one kernel, and not priced unfused")
         blocks = {kind.name: self._attention(kind, step) for kind in self.types}
         if self.in_stages:
             (block,) = blocks.values()
             return block
-        blocks["experts"] = experts = self._experts(step)
+        blocks |= self._experts(step)
         notes = "A layer is one of the attention blocks, and then the experts.", _GATHERS
         return Workload(
             [block.kernels[0] for block in blocks.values()],
             {name: sum(block.stage_bytes.values()) for name, block in blocks.items()},
             layers=1,
             head_bytes=0,
-            notes=(*notes, *experts.notes),
+            notes=(*notes, *blocks["experts"].notes),
             whole=False,
             by_kernel=True,
         )

@@ -98,7 +98,7 @@ class Mla:
         )
 
     def workload(self, step: Step) -> Workload:
-        if step.tp == 1 and not self.mixture.fits_one_kernel:
+        if step.tp == 1 and self.mixture.needs_ranks:
             front = self.front(step)
             return front._replace(notes=(_FRONT_ALONE, *front.notes), whole=False)
         return self.mixture.after(self.front(step), self.heads * self.value_dim, step)

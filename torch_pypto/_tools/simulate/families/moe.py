@@ -3,8 +3,6 @@
 from dataclasses import dataclass, replace
 from typing import Any
 
-from torch_pypto_kernels.ascend.spec import MOST_ELEMENTS
-
 from ...._executors.ascend.pypto.cost_model import kernel_for
 from ...._ops.families.gqa import ATTENTION_BLOCK
 from ...._ops.families.moe import MOE_BLOCK, OUTPUT_MOE
@@ -26,8 +24,9 @@ class Mixture:
     zero_centered: bool = False
 
     @property
-    def fits_one_kernel(self) -> bool:
-        return self.experts * 2 * self.expert_inner * self.hidden <= MOST_ELEMENTS
+    def needs_ranks(self) -> bool:
+        """A card holds only a few layers of so many experts."""
+        return self.experts * 3 * self.expert_inner * self.hidden > 3e9
 
     def after(self, front: Workload, q_width: int, step: Step) -> Workload:
         """`front` ends before the output projection, or on a rank's shard after it."""
