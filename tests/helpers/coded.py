@@ -15,7 +15,7 @@ def codable(model):
 
 
 def coded(plain, form, ordered=(), experts=None):
-    """A copy in that format, or in that of `experts`. `plain` gets the weights that its codes stand for.
+    """A copy in that format, or with `experts` in theirs. `plain` gets what its codes stand for.
 
     The modules whose names end in one of `ordered` have their columns shuffled, as by act-order.
     """

@@ -13,7 +13,7 @@ from . import formats, queueing
 from .loads import bound_loads
 from .pieces import tiles
 from .pieces.adapters import Adapter
-from .pieces.codes import Codes
+from .pieces.grouped.codes import Codes
 from .pieces.projections import Weight
 from .pieces.tensors import Tensors
 from .spec import KernelSpec, Parameter

@@ -33,6 +33,8 @@ class WeightSpec(NamedTuple):
 
     name: str
     format: str  # a module of `formats`
+    outputs: int
+    inputs: int
     quantizes_inputs: bool
     is_grouped: bool  # its tensors are as `Codes` has them, and may include `{name}_weight_order`
 
@@ -86,8 +88,11 @@ class KernelSpec:
         assert size is not None
         return size
 
+    def weight(self, name: str) -> WeightSpec:
+        return {each.name: each for each in self.weights}[name]
+
     def quantizes_for(self, weight: str) -> bool:
-        return {each.name: each.quantizes_inputs for each in self.weights}[weight]
+        return self.weight(weight).quantizes_inputs
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -34,10 +34,10 @@ def test_a_rank_has_part_of_each_projection_and_all_of_the_state():
     assert {name: 4 * size for name, size in shard.stage_bytes.items()} == whole.stage_bytes
 
 
-def test_more_experts_than_a_kernel_holds_are_noted():
+def test_more_experts_than_a_tensor_holds_come_in_banks():
     workload = PRESETS["qwen3.5-397b-a17b"].workload(Step())
-    assert "reads 10 of the 255 experts held" in workload.notes[-1]
-    assert "this rank's 512" in workload.notes[-1]
+    assert "reads 10 of the 512 experts held" in workload.notes[-1]
+    assert "experts_in_2_weight" in workload.kernels[-1].tensors
 
 
 @pytest.mark.slow

@@ -3,6 +3,7 @@
 import math
 from functools import cache
 from importlib.util import find_spec
+from itertools import starmap
 from typing import NamedTuple
 
 import torch
@@ -128,6 +129,11 @@ def _weight_tensors(name: str, weight: Weight, tokens: int) -> dict[str, Tensor]
     return Weight(weight.format, values, scale, bias).arguments(name)
 
 
+def _weight_spec(name: str, weight: Weight) -> WeightSpec:
+    form, sizes = weight.format, (weight.values.shape[:-1].numel(), weight.inputs)
+    return WeightSpec(name, form.name, *sizes, form.quantizes_inputs, isinstance(form, Grouped))
+
+
 def _as_parameter(tensor: Tensor) -> Tensor:
     return (tensor.int() if tensor.dtype == torch.int64 else tensor).contiguous()
 
@@ -185,15 +191,7 @@ class Lowering:
             family=FAMILY_OF[self._contract.name],
             op=self._contract.name,
             parameters=tuple(parameter(name, tensor) for name, tensor in tensors.items()),
-            weights=tuple(
-                WeightSpec(
-                    name,
-                    weight.format.name,
-                    weight.format.quantizes_inputs,
-                    isinstance(weight.format, Grouped),
-                )
-                for name, weight in _in_banks(call.weights()).items()
-            ),
+            weights=tuple(starmap(_weight_spec, _in_banks(call.weights()).items())),
             rows=bucket(tokens),
             cube_cores=self._cube_cores,
             eps=call.eps,

@@ -33,16 +33,16 @@ class V4Spec(AttentionSpec):
     state_rows: int = 0  # no state cache has more
 
     def _temporaries(self) -> Iterator[Temporary]:
-        yield Temporary("mixes", (1, self.size("mix_weight", 0)), "float32")
+        yield Temporary("mixes", (1, self.weight("mix").outputs), "float32")
         if self.op in ("hyper_attention", "hyper_moe", "hyper_write"):
             yield Temporary("carried", (1, self.size("streams", 1)), "float32")
             yield Temporary("shares", (1, self.mixing.streams), "float32")
         if self.op == "hyper_attention":
-            yield Temporary("low_query", (1, self.size("q_down_weight", 0)))
+            yield Temporary("low_query", (1, self.weight("q_down").outputs))
             yield Temporary("query", (1, self.heads * self.head_dim))
             yield Temporary("mixed", (self.heads, self.head_dim))
-            yield Temporary("low_output", (1, self.size("o_down_weight", 0)))
+            yield Temporary("low_output", (1, self.weight("o_down").outputs))
         if self.top_k:
-            yield Temporary("index_query", (1, self.size("index_q_weight", 0)))
-            yield Temporary("index_weights", (1, self.size("index_head_weight", 0)), "float32")
+            yield Temporary("index_query", (1, self.weight("index_q").outputs))
+            yield Temporary("index_weights", (1, self.weight("index_head").outputs), "float32")
             yield from selection_temporaries(self.top_k)

@@ -3,7 +3,7 @@
 import pypto
 from pypto import Tensor
 
-from ..pieces.codes import Codebook, split_sign
+from ..pieces.grouped.codes import Codebook, split_sign
 
 
 def _levels(centred: Tensor) -> Tensor:
@@ -11,4 +11,4 @@ def _levels(centred: Tensor) -> Tensor:
     return (size + pypto.maximum(size, 0.0) + pypto.maximum(size, 2.0) * 2.0) * sign
 
 
-CODEBOOK = Codebook(bits=4, largest=48, unit=-1 / 8, levels=_levels)
+CODEBOOK = Codebook(bits=4, largest=64, unit=-1 / 8, levels=_levels)

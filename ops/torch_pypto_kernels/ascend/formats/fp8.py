@@ -5,7 +5,7 @@ import math
 import pypto
 from pypto import DT_FP16, CastMode, Tensor
 
-from ..pieces.codes import Codebook, rounded, split_sign
+from ..pieces.grouped.codes import Codebook, rounded, split_sign
 from ..pieces.rowwise import widen
 
 
@@ -18,4 +18,4 @@ def _levels(centred: Tensor) -> Tensor:
     return (size - exponent + -44.5) * sign * power
 
 
-CODEBOOK = Codebook(bits=8, largest=1920, unit=-1 / 4, levels=_levels)
+CODEBOOK = Codebook(bits=8, largest=2048, unit=-1 / 4, levels=_levels)

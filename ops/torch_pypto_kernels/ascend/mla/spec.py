@@ -27,7 +27,7 @@ class MlaSpec(AttentionSpec):
 
     def _temporaries(self) -> Iterator[Temporary]:
         if self.top_k:
-            heads = self.size("index_head_weight", 0)
+            heads = self.weight("index_head").outputs
             yield Temporary("index_query", (1, heads, self.size("index_cache", 1)))
             yield Temporary("index_weights", (1, heads), "float32")
         if self.op in ("mla_prolog", "lightning_indexer"):
@@ -40,4 +40,4 @@ class MlaSpec(AttentionSpec):
         if self.op != "latent_attention":
             yield Temporary("query", (1, self.heads, self.head_dim))
         if self.op == "mla_block":
-            yield Temporary("attended", (1, self.size("o_weight", 1)))
+            yield Temporary("attended", (1, self.weight("o").inputs))

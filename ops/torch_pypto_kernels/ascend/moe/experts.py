@@ -17,7 +17,7 @@ import pypto
 from pypto import DT_FP32, DT_INT32, Tensor
 
 from ..pieces import tiles
-from ..pieces.codes import Expert
+from ..pieces.grouped.codes import Expert
 from ..pieces.projections import Input, Weight, apply, project, project_narrow
 from ..pieces.rowwise import sigmoid, swiglu
 from ..pieces.tensors import Rows, Scalar, Tensors, chunks, columns_of, least, side_by_side

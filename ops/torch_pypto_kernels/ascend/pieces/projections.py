@@ -9,7 +9,7 @@ from pypto import DT_FP16, DT_FP32, DT_INT8, DT_INT32, CastMode, DataType, Tenso
 from .. import formats
 from . import grouped, tiles
 from .adapters import Adapter, adapted
-from .codes import Codes
+from .grouped.codes import Codes
 from .matrices import split_k
 from .rowwise import plus, round_like, widen
 from .tensors import Scalar

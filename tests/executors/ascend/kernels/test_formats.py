@@ -24,7 +24,7 @@ pytestmark = [
 ONE = sample(contexts=(131,))
 ONE_TOKEN = {
     gqa.DECODE_LAYER: mixed(Sample(contexts=(131,), dtype=torch.float16, biases=True)),
-    mla.MLA_BLOCK: mixed(ONE),
+    mla.MLA_BLOCK: mixed(sample({"hidden": 96}, contexts=(131,))),
     moe.OUTPUT_MOE: mixed(ONE, "fp4", "uint4", "fp8"),
     deepseek_v4.HYPER_ATTENTION: mixed(ONE, "fp8"),
 }

@@ -30,8 +30,7 @@ class Mixture:
 
     def after(self, front: Workload, q_width: int, step: Step) -> Workload:
         """`front` ends before the output projection, or on a rank's shard after it."""
-        share = step.share(self.experts, "the number of experts")
-        held = min(share, MOST_ELEMENTS // (2 * self.expert_inner * self.hidden))
+        held = step.share(self.experts, "the number of experts")
         sizes = vars(self) | {
             "held": held,
             "inner": step.share(self.inner, "the shared expert's width"),
@@ -63,8 +62,6 @@ class Mixture:
         stage_bytes["router"] = bytes_of(call, "router")
         stage_bytes["experts"] = routed + bytes_of(call, "gate", "up", "down")
         worst = f"Routing is at its worst: the step reads {read} of the {held} experts held."
-        if held < share:
-            worst += f" At these widths a PyPTO kernel holds no more, of this rank's {share}."
         return front._replace(
             kernels=[*front.kernels, kernel_for(contract, call)],
             stage_bytes=stage_bytes,

@@ -10,8 +10,8 @@ from typing import NamedTuple
 import pypto
 from pypto import Tensor
 
-from . import tiles
-from .tensors import Scalar
+from .. import tiles
+from ..tensors import Scalar
 
 
 def rounded(x: Tensor, step: int, plus: int = 0) -> Tensor:
@@ -29,7 +29,7 @@ def split_sign(centred: Tensor, middle: int) -> tuple[Tensor, Tensor]:
 class Codebook(NamedTuple):
     """A code, less the `middle` one, is its level or gives it by `levels`.
 
-    It stands for its level times `unit`, and no level is beyond `largest`.
+    It stands for its level times `unit`, and no level is beyond `largest`, a power of two.
     """
 
     bits: int

@@ -5,8 +5,8 @@ from typing import NamedTuple
 
 import pypto
 
+from ..tiles import VECTOR_ELEMENTS, ceil_div, cube_cores
 from .codes import Codes
-from .tiles import VECTOR_ELEMENTS, ceil_div, cube_cores
 
 _TURN_CODES = 4 << 20
 _MOST_TILES = 23  # of a task, whose variables fill half of a core's stack
@@ -57,7 +57,8 @@ def for_expanding(codes: Codes) -> Tile:
 def for_scaling(codes: Codes) -> Tile:
     """Of the groups' sums, in elements."""
     width = codes.scale.shape[2] + -codes.scale.shape[2] % 16
-    return Tile(max(VECTOR_ELEMENTS // (1 + codes.book.has_zero) // width, 1), width, 1)
+    most = VECTOR_ELEMENTS * (3 if codes.book.has_zero else 6) // 4
+    return Tile(max(most // width, 1), width, 1)
 
 
 class Tasks(NamedTuple):
@@ -80,9 +81,8 @@ class Tasks(NamedTuple):
         summed = min(range(1, max(most, 1) + 1), key=cost)
         # These are short, and the schedulers would take longer over a full wave of them.
         rows = for_scaling(codes).rows
-        return cls(
-            summed * tile.rows, min(ceil_div(sum(outputs), rows * cores * 3 // 4), 12) * rows
-        )
+        scaled = min(ceil_div(sum(outputs), rows * cores * 3 // 4), _MOST_TILES // 2)
+        return cls(summed * tile.rows, scaled * rows)
 
 
 def turn_outputs(codes: Codes, step: int) -> int:

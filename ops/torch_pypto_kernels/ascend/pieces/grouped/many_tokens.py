@@ -1,0 +1,57 @@
+"""The vector cores expand a slab of a weight, and the cube cores multiply by it."""
+
+from collections.abc import Sequence
+from functools import partial
+
+import pypto
+from pypto import DT_FP32, Tensor
+
+from .. import tiles
+from ..matrices import multiply
+from ..rowwise import round_like, total, widen
+from ..tensors import in_turn
+from . import code_tiles
+from .codes import Codes
+from .inputs import dealt, in_order
+from .slabs import Slab, by_group, in_slabs
+
+
+def _multiply_expanded(inputs: list[Tensor], y: Tensor, slab: Slab) -> None:
+    """inputs: [rows, in / per_byte] for each plane; y: [rows, outputs]"""
+    codes, book, width = slab.codes, slab.codes.book, slab.codes.values.shape[2]
+    tile, columns = code_tiles.for_expanding(codes), code_tiles.CUBE_COLUMNS
+    code_tiles.join_tasks(2)
+    tile.set_by_group()
+    scale, *zeros = (
+        widen(slab.of(codes.scale, [codes.groups, 1], at)) for at in range(1 + book.has_zero)
+    )
+    products = []
+    for x, plane, excess in zip(inputs, slab.planes(tile, 0, width), book.excess, strict=True):
+        tile.set()
+        levels = by_group(plane, tile)
+        for zero in zeros:
+            levels = levels - (zero + -float(book.middle)) * float(excess)
+        matrix = round_like(levels * (scale * (book.unit / excess)), x)
+        products.append(multiply(x, pypto.reshape(matrix, [slab.size, width]), columns))
+    tiles.for_columns(y.shape[0], columns)
+    pypto.assemble(total(products), [0, slab.first], y)
+
+
+def _planes(x: Tensor, count: int) -> list[Tensor]:
+    shape = [x.shape[0], x.shape[1] // count]
+    return [x] if count == 1 else [pypto.reshape(each, shape) for each in dealt(x, [1.0, 1.0])]
+
+
+def products(x: Tensor, weights: Sequence[Codes]) -> list[Tensor]:
+    rows, keys = x.shape[0], [(each.book.bits, id(each.order)) for each in weights]
+    inputs = {
+        key: _planes(in_order(x, each), each.book.per_byte)
+        for key, each in dict(zip(keys, weights, strict=True)).items()
+    }
+    results = [pypto.tensor([rows, each.outputs], DT_FP32, "product") for each in weights]
+    for key, codes, y in zip(keys, weights, results, strict=True):
+        work = partial(_multiply_expanded, inputs[key], y)
+        in_slabs(codes, code_tiles.CUBE_COLUMNS, y is results[0], work)
+    for _ in in_turn("product", barrier=True):
+        pass
+    return results

@@ -1,0 +1,137 @@
+"""The vector cores multiply levels by inputs in fp16, and sum each group in fp32 and scale it."""
+
+import itertools
+import operator
+from collections.abc import Iterable, Iterator, Sequence
+from functools import partial, reduce
+from typing import NamedTuple, TypeVar
+
+import pypto
+from pypto import DT_FP16, DT_FP32, CastMode, Tensor
+
+from .. import tiles
+from ..rowwise import widen
+from ..tensors import reshaped
+from . import code_tiles
+from .codes import Codes
+from .inputs import dealt, in_order
+from .slabs import Slab, by_group, in_slabs
+
+_LEAST_PEAK = 1e-30  # of an all-zero row
+_SUMMING, _SCALING = 1 << 10, 1 << 20  # the first scopes of such tasks
+
+T = TypeVar("T")
+
+
+def _a_task_each(items: Iterable[T], first_scope: int) -> Iterator[T]:
+    """A scope joins only what is connected, so a task's tiles must share an operation."""
+    for scope, item in enumerate(items, first_scope):
+        pypto.set_pass_options(sg_set_scope=scope)
+        yield item
+    pypto.set_pass_options(sg_set_scope=-1)
+
+
+def _stacked(parts: list[Tensor]) -> Tensor:
+    rows, width = parts[0].shape
+    whole = pypto.tensor([len(parts) * rows, width], parts[0].dtype, "stacked")
+    for place, part in enumerate(parts):
+        pypto.assemble(part, [place * rows, 0], whole)
+    return whole
+
+
+def _group_sums(x: Tensor, tile: code_tiles.Tile, copies: int) -> Tensor:
+    """[1, n, width] -> fp32 [1, n, groups, copies]"""
+    sums = pypto.sum(by_group(x, tile), dim=-1, keepdim=True)
+    return sums if copies == 1 else pypto.expand_clone(sums, [*sums.shape[:3], copies])
+
+
+def _peak(x: Tensor) -> Tensor:
+    """Of one row. PyPTO would compare the tiles element by element, which takes far longer."""
+    width, step = x.shape[1], pypto.get_vec_tile_shapes()[1]
+    parts = (pypto.view(x, [1, min(step, width - at)], [0, at]) for at in range(0, width, step))
+    return reduce(pypto.maximum, (pypto.amax(pypto.abs(each), -1, True) for each in parts))
+
+
+class _Token(NamedTuple):
+    """One token's inputs over `scale`, at which no byte's products overflow fp16."""
+
+    planes: Tensor  # fp16 [1, per_byte, in / per_byte], of which the second is negated
+    scale: Tensor  # [1, 1, 1]
+    sums: Tensor | None = None  # [1, 1, 2 * groups]: each group's, twice
+    evens: Tensor | None = None  # [1, 1, 2 * groups]: 1, 0, 1, 0, ...
+
+    @classmethod
+    def of(cls, x: Tensor, codes: Codes) -> "_Token":
+        book, groups = codes.book, codes.groups
+        with tiles.for_quantizing(codes.inputs):
+            peak = _peak(x := widen(x))
+            scale = pypto.maximum(peak, _LEAST_PEAK) * (book.per_byte * book.largest / 32768)
+            x = pypto.cast(x / scale, DT_FP16, CastMode.CAST_RINT)
+            scale = pypto.reshape(scale, [1, 1, 1])
+        x = in_order(x, codes)
+        planes = x if book.bits == 8 else _stacked(dealt(x, [1.0, -1 / book.excess[1]]))
+        planes = pypto.reshape(planes, [1, book.per_byte, codes.values.shape[2]])
+        if not book.has_zero:
+            return cls(planes, scale)
+        tile = code_tiles.Tile.within(tiles.VECTOR_ELEMENTS, codes.inputs, codes.inputs // groups)
+        tile.set()
+        sums = _group_sums(pypto.reshape(x, [1, 1, codes.inputs]), tile, 2)
+        pypto.set_vec_tile_shapes(2 * groups + -2 * groups % 16)
+        halves = pypto.arange(0.0, float(groups), 0.5)
+        evens = (pypto.floor(halves) - halves) * 2.0 + 1.0
+        return cls(
+            planes, scale, *(pypto.reshape(each, [1, 1, 2 * groups]) for each in (sums, evens))
+        )
+
+    def _sums(self, slab: Slab, task_rows: int) -> Tensor:
+        """Of its products with the levels: [1, outputs or more, groups], each twice with a zero."""
+        codes, book, tile = slab.codes, slab.codes.book, code_tiles.for_summing(slab.codes)
+        width, copies = codes.values.shape[2], 1 + book.has_zero
+        rows = max(slab.size, code_tiles.rows_kept_in_memory(codes.groups * copies))
+        sums = pypto.tensor([1, rows, codes.groups, copies], DT_FP32, "sums")
+        part = tile.width if tile.width % tile.group == 0 else tile.group
+        corners = itertools.product(range(0, slab.size, task_rows), range(0, width, part))
+        for row, column in _a_task_each(corners, _SUMMING):
+            size = min(part, width - column)
+            pypto.set_vec_tile_shapes(1, book.per_byte, tile.width)
+            planes = pypto.view(self.planes, [1, book.per_byte, size], [0, 0, column]) * 1.0
+            inputs = [pypto.view(planes, [1, 1, size], [0, n, 0]) for n in range(book.per_byte)]
+            levels = slab.part(row, task_rows).planes(tile, column, size)
+            products = reduce(operator.sub, map(operator.mul, levels, inputs))
+            corner = [0, row, column // tile.group, 0]
+            pypto.assemble(_group_sums(products, tile, copies), corner, sums)
+        return pypto.reshape(sums, [1, rows, codes.groups * copies])
+
+    def _scaled(self, slab: Slab, sums: Tensor) -> Tensor:
+        """Scales and zeros alternate, so a view from the second has each zero under its scale."""
+        codes, count = slab.codes, sums.shape[2]
+        if codes.book.has_zero:
+            inputs, evens = (
+                pypto.view(x, [1, 1, count], [0, 0, 0]) for x in (self.sums, self.evens)
+            )
+            zeros = widen(slab.of(codes.scale, [count], 1)) + -float(codes.book.middle)
+            sums = (sums - zeros * inputs) * evens
+        return sums * widen(slab.of(codes.scale, [count]))
+
+    def multiply(self, y: Tensor, tasks: code_tiles.Tasks, slab: Slab) -> None:
+        """y: [1, outputs, 1]"""
+        code_tiles.join_tasks(1)
+        book, sums = slab.codes.book, self._sums(slab, tasks.summing)
+        for row in _a_task_each(range(0, slab.size, tasks.scaling), _SCALING):
+            code_tiles.for_scaling(slab.codes).set()
+            own, scale = slab.part(row, tasks.scaling), self.scale * book.unit
+            part = pypto.view(sums, [1, own.size, sums.shape[2] - book.has_zero], [0, row, 0])
+            found = pypto.sum(self._scaled(own, part), dim=-1, keepdim=True)
+            pypto.assemble(found * scale, [0, own.first, 0], y)
+
+
+def products(x: Tensor, weights: Sequence[Codes]) -> list[Tensor]:
+    keys = [(each.book, each.groups, id(each.order)) for each in weights]
+    tokens = {
+        key: _Token.of(x, each) for key, each in dict(zip(keys, weights, strict=True)).items()
+    }
+    results = [pypto.tensor([1, each.outputs, 1], DT_FP32, "product") for each in weights]
+    for key, codes, y in zip(keys, weights, results, strict=True):
+        tasks = code_tiles.Tasks.of(codes, [each.outputs for each in weights])
+        in_slabs(codes, tasks.summing, y is results[0], partial(tokens[key].multiply, y, tasks))
+    return [reshaped(y, [1, y.shape[1]], "product", barrier=y is results[0]) for y in results]
