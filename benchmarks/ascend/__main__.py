@@ -56,8 +56,7 @@ CASES = [
         for batch in (1, 16)
     ),
     Case("deepseek-v3.2", Step(16, 4096), 1.8),
-    Case("deepseek-v3.2", Step(1, 4096, int8=True, tp=16)),
-    Case("deepseek-v3.2", Step(1, 4096, quantization=in_format("int8"), tp=8)),
+    Case("deepseek-v3.2", Step(1, 4096, quantization=in_format("int8"), tp=16)),
     Case("deepseek-v4-hca", Step(4, 8192), 1.8),
     Case("deepseek-v4", Step(4, 8192)),
     Case("deepseek-v4", Step(1, 8192, in_format("fp8", "fp4"), tp=4)),

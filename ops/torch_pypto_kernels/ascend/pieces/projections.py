@@ -102,6 +102,8 @@ def _grouped_products(x: Input, weights: tuple[Weight, ...]) -> list[Tensor | No
 def _apply(x: Input, weight: Weight, columns: int, used: Scalar, y: Tensor | None) -> Tensor:
     if y is None:
         y = import_module(f"{formats.__name__}.{weight.format}").product(x, weight, columns, used)
+    else:
+        y = y + 0.0  # an earlier function's result cannot be stored or assigned as it is
     return plus(adapted(y, x.rounded, weight.adapter, columns), weight.bias)
 
 

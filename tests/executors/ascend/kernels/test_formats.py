@@ -21,7 +21,7 @@ pytestmark = [
     pytest.mark.skipif(package.problem() is not None, reason="needs PyPTO"),
 ]
 
-ONE = sample(contexts=(131,))
+ONE = sample(contexts=(132,))
 ONE_TOKEN = {
     gqa.DECODE_LAYER: mixed(Sample(contexts=(131,), dtype=torch.float16, biases=True)),
     mla.MLA_BLOCK: mixed(sample({"hidden": 96}, contexts=(131,))),
@@ -57,8 +57,9 @@ def test_every_code_is_exact_in_each_place(coding, tokens):
 
 
 @pytest.mark.parametrize("size", [0.0, 1e-20, 1e20])
-def test_one_token_may_be_beyond_fp16(size):
-    call = mixed(Sample(contexts=(1,)), "uint8").operands(gqa.INT8_LINEAR)
+@pytest.mark.parametrize("tokens", [1, 2])
+def test_inputs_may_be_beyond_fp16(tokens, size):
+    call = mixed(Sample(contexts=(1,) * tokens), "uint8").operands(gqa.INT8_LINEAR)
     call.hidden = call.hidden * size
     found, wanted = launch(gqa.INT8_LINEAR, call, "sim"), gqa.INT8_LINEAR.reference(call)
     assert error(found / (size or 1), wanted / (size or 1)) <= TOLERANCE[torch.bfloat16]

@@ -1,8 +1,8 @@
 """Products with weights that have a scale for each group of codes.
 
 The A2's cube cores take none of these formats. For many tokens, the vector cores expand a slab of
-outputs to the model's dtype, and the cube cores multiply by that. For one token, reading the slab
-would take as long as reading a float weight, so the vector cores do the whole product.
+outputs, and the cube cores multiply by that. For one token, reading the slab would take as long as
+reading a float weight, so the vector cores do the whole product.
 """
 
 from collections.abc import Sequence

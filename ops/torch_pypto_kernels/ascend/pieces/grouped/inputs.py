@@ -1,17 +1,33 @@
-"""Puts a product's inputs in the order of a weight's codes."""
+"""Puts a product's inputs in fp16, and in the order of a weight's codes."""
 
 import math
 from collections.abc import Sequence
+from functools import reduce
 
 import pypto
-from pypto import DT_INT32, Tensor
+from pypto import DT_FP16, DT_INT32, CastMode, Tensor
 
 from .. import tiles
 from ..rowwise import round_like, widen
 from . import code_tiles
 from .codes import Codes
 
+_LEAST_PEAK = 1e-30  # of an all-zero row
 _MARKING = 1 << 9  # a scope
+
+
+def _peaks(x: Tensor) -> Tensor:
+    """PyPTO would compare a row's tiles element by element, which takes far longer."""
+    (rows, width), step = x.shape, pypto.get_vec_tile_shapes()[1]
+    parts = (pypto.view(x, [rows, min(step, width - at)], [0, at]) for at in range(0, width, step))
+    return reduce(pypto.maximum, (pypto.amax(pypto.abs(each), -1, True) for each in parts))
+
+
+def in_fp16(x: Tensor, peak: int) -> tuple[Tensor, Tensor]:
+    """With that `peak` in each row, and the [rows, 1] scale that undoes it."""
+    with tiles.for_quantizing(x.shape[1]):
+        scale = pypto.maximum(_peaks(x := widen(x)), _LEAST_PEAK) * (1 / peak)
+        return pypto.cast(x / scale, DT_FP16, CastMode.CAST_RINT), scale
 
 
 def in_order(x: Tensor, codes: Codes) -> Tensor:

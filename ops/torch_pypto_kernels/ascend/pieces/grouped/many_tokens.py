@@ -1,10 +1,13 @@
-"""The vector cores expand a slab of a weight, and the cube cores multiply by it."""
+"""The vector cores expand a slab of a weight, and the cube cores multiply by it.
+
+That is in fp16 for any model, since bf16 would round away too much of what the codes stand for.
+"""
 
 from collections.abc import Sequence
 from functools import partial
 
 import pypto
-from pypto import DT_FP32, Tensor
+from pypto import DT_FP16, DT_FP32, Tensor
 
 from .. import tiles
 from ..matrices import multiply
@@ -12,11 +15,15 @@ from ..rowwise import round_like, total, widen
 from ..tensors import in_turn
 from . import code_tiles
 from .codes import Codes
-from .inputs import dealt, in_order
+from .inputs import dealt, in_fp16, in_order
 from .slabs import Slab, by_group, in_slabs
 
+_PEAK = 1 << 14
 
-def _multiply_expanded(inputs: list[Tensor], y: Tensor, slab: Slab) -> None:
+
+def _multiply_expanded(
+    inputs: list[Tensor], row_scale: Tensor | None, y: Tensor, slab: Slab
+) -> None:
     """inputs: [rows, in / per_byte] for each plane; y: [rows, outputs]"""
     codes, book, width = slab.codes, slab.codes.book, slab.codes.values.shape[2]
     tile, columns = code_tiles.for_expanding(codes), code_tiles.CUBE_COLUMNS
@@ -34,7 +41,8 @@ def _multiply_expanded(inputs: list[Tensor], y: Tensor, slab: Slab) -> None:
         matrix = round_like(levels * (scale * (book.unit / excess)), x)
         products.append(multiply(x, pypto.reshape(matrix, [slab.size, width]), columns))
     tiles.for_columns(y.shape[0], columns)
-    pypto.assemble(total(products), [0, slab.first], y)
+    found = total(products)
+    pypto.assemble(found if row_scale is None else found * row_scale, [0, slab.first], y)
 
 
 def _planes(x: Tensor, count: int) -> list[Tensor]:
@@ -44,13 +52,18 @@ def _planes(x: Tensor, count: int) -> list[Tensor]:
 
 def products(x: Tensor, weights: Sequence[Codes]) -> list[Tensor]:
     rows, keys = x.shape[0], [(each.book.bits, id(each.order)) for each in weights]
+    row_scale = None
+    tiles.for_whole_rows(x.shape[1])
+    # Beside the work before or after it, PyPTO would scale all the rows in one long task.
+    for _ in in_turn("in_fp16", barrier=True) if x.dtype != DT_FP16 else ():
+        x, row_scale = in_fp16(x, _PEAK)
     inputs = {
         key: _planes(in_order(x, each), each.book.per_byte)
         for key, each in dict(zip(keys, weights, strict=True)).items()
     }
     results = [pypto.tensor([rows, each.outputs], DT_FP32, "product") for each in weights]
     for key, codes, y in zip(keys, weights, results, strict=True):
-        work = partial(_multiply_expanded, inputs[key], y)
+        work = partial(_multiply_expanded, inputs[key], row_scale, y)
         in_slabs(codes, code_tiles.CUBE_COLUMNS, y is results[0], work)
     for _ in in_turn("product", barrier=True):
         pass

@@ -7,17 +7,16 @@ from functools import partial, reduce
 from typing import NamedTuple, TypeVar
 
 import pypto
-from pypto import DT_FP16, DT_FP32, CastMode, Tensor
+from pypto import DT_FP32, Tensor
 
 from .. import tiles
 from ..rowwise import widen
 from ..tensors import reshaped
 from . import code_tiles
 from .codes import Codes
-from .inputs import dealt, in_order
+from .inputs import dealt, in_fp16, in_order
 from .slabs import Slab, by_group, in_slabs
 
-_LEAST_PEAK = 1e-30  # of an all-zero row
 _SUMMING, _SCALING = 1 << 10, 1 << 20  # the first scopes of such tasks
 
 T = TypeVar("T")
@@ -45,13 +44,6 @@ def _group_sums(x: Tensor, tile: code_tiles.Tile, copies: int) -> Tensor:
     return sums if copies == 1 else pypto.expand_clone(sums, [*sums.shape[:3], copies])
 
 
-def _peak(x: Tensor) -> Tensor:
-    """Of one row. PyPTO would compare the tiles element by element, which takes far longer."""
-    width, step = x.shape[1], pypto.get_vec_tile_shapes()[1]
-    parts = (pypto.view(x, [1, min(step, width - at)], [0, at]) for at in range(0, width, step))
-    return reduce(pypto.maximum, (pypto.amax(pypto.abs(each), -1, True) for each in parts))
-
-
 class _Token(NamedTuple):
     """One token's inputs over `scale`, at which no byte's products overflow fp16."""
 
@@ -63,11 +55,8 @@ class _Token(NamedTuple):
     @classmethod
     def of(cls, x: Tensor, codes: Codes) -> "_Token":
         book, groups = codes.book, codes.groups
-        with tiles.for_quantizing(codes.inputs):
-            peak = _peak(x := widen(x))
-            scale = pypto.maximum(peak, _LEAST_PEAK) * (book.per_byte * book.largest / 32768)
-            x = pypto.cast(x / scale, DT_FP16, CastMode.CAST_RINT)
-            scale = pypto.reshape(scale, [1, 1, 1])
+        x, scale = in_fp16(x, 32768 // (book.per_byte * book.largest))
+        scale = pypto.reshape(scale, [1, 1, 1])
         x = in_order(x, codes)
         planes = x if book.bits == 8 else _stacked(dealt(x, [1.0, -1 / book.excess[1]]))
         planes = pypto.reshape(planes, [1, book.per_byte, codes.values.shape[2]])
