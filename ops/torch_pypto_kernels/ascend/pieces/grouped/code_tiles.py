@@ -23,11 +23,11 @@ class Tile(NamedTuple):
     group: int
 
     @classmethod
-    def within(cls, most: int, width: int, group: int) -> "Tile":
-        """The fullest that has whole groups, if those fit."""
+    def within(cls, most: int, width: int, group: int, tries: int = 1) -> "Tile":
+        """With whole groups, if those fit: the fullest of the `tries` widest."""
         step = math.lcm(group, 32) if math.lcm(group, 32) <= most else 32
         fewest = ceil_div(width, most // step * step)
-        widths = (ceil_div(width, parts * step) * step for parts in range(fewest, fewest + 8))
+        widths = (ceil_div(width, parts * step) * step for parts in range(fewest, fewest + tries))
         best = min(widths, key=lambda each: ceil_div(width, each) / (most // each))
         return cls(most // best, best, group)
 
@@ -39,19 +39,20 @@ class Tile(NamedTuple):
         pypto.set_vec_tile_shapes(1, self.rows, groups, min(self.group, self.width))
 
 
-def _for_codes(codes: Codes, most: int) -> Tile:
+def _for_codes(codes: Codes, most: int, tries: int) -> Tile:
     """A group's scale or sum takes the room of eight elements."""
     group = (width := codes.values.shape[2]) // codes.groups
-    return Tile.within(most if group > 8 else most // 2, width, group)
+    return Tile.within(most if group > 8 else most // 2, width, group, tries)
 
 
 def for_summing(codes: Codes) -> Tile:
     """Floats take more steps."""
-    return _for_codes(codes, VECTOR_ELEMENTS * (1 if codes.book.levels else 2))
+    return _for_codes(codes, VECTOR_ELEMENTS * (1 if codes.book.levels else 2), tries=8)
 
 
 def for_expanding(codes: Codes) -> Tile:
-    return _for_codes(codes, VECTOR_ELEMENTS)
+    """Work by group takes an instruction for each row."""
+    return _for_codes(codes, VECTOR_ELEMENTS, tries=2)
 
 
 def for_scaling(codes: Codes) -> Tile:
