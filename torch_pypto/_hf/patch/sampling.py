@@ -58,9 +58,9 @@ def top_k_then_top_p(scores: Tensor, k: TopKLogitsWarper, p: TopPLogitsWarper, i
     return out
 
 
-def _is_stock(processor: Any, kind: type) -> bool:
+def _is_stock(processor: Any, kind: Any) -> bool:
     return (
-        type(processor) is kind
+        processor.__class__ is kind
         and processor.filter_value == -torch.inf
         and provenance.of_class(kind, "__call__").replaced is None
     )
