@@ -63,6 +63,7 @@ TILES = {
             {"hidden": 1152, "inner": 4352},
             (Coding(INT4, 128), Coding(FP8, 128), Coding(UINT4, 128, torch.float16)),
         ),
+        ("equal inputs", {}, ("int4", "uint4", "uint8")),
         ("long rows", {"inner": 17408}, (CODINGS["int4"], Coding(FP4, 32), Coding(UINT8, 0))),
         (
             "odd widths",

@@ -78,7 +78,8 @@ class Tasks(NamedTuple):
             tasks = sum(ceil_div(n, count * tile.rows) for n in outputs) * parts
             return ceil_div(tasks, cores) * (count + _TILES_BETWEEN_TASKS)
 
-        most = (8 if codes.book.levels else _MOST_TILES) // ceil_div(tile.group, tile.width)
+        most = 8 if codes.book.levels else _MOST_TILES - 2 * codes.book.has_zero
+        most //= ceil_div(tile.group, tile.width)
         summed = min(range(1, max(most, 1) + 1), key=cost)
         # These are short, and the schedulers would take longer over a full wave of them.
         rows = for_scaling(codes).rows

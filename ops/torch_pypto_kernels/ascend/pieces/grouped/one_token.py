@@ -2,9 +2,9 @@
 
 import itertools
 import operator
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial, reduce
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import pypto
 from pypto import DT_FP32, Tensor
@@ -13,7 +13,7 @@ from .. import tiles
 from ..rowwise import widen
 from ..tensors import reshaped
 from . import code_tiles
-from .codes import Codes
+from .codes import Codebook, Codes
 from .inputs import dealt, in_fp16, in_order
 from .slabs import Slab, by_group, in_slabs
 
@@ -51,26 +51,6 @@ class _Token(NamedTuple):
     scale: Tensor  # [1, 1, 1]
     sums: Tensor | None = None  # [1, 1, 2 * groups]: each group's, twice
     evens: Tensor | None = None  # [1, 1, 2 * groups]: 1, 0, 1, 0, ...
-
-    @classmethod
-    def of(cls, x: Tensor, codes: Codes) -> "_Token":
-        book, groups = codes.book, codes.groups
-        x, scale = in_fp16(x, 32768 // (book.per_byte * book.largest))
-        scale = pypto.reshape(scale, [1, 1, 1])
-        x = in_order(x, codes)
-        planes = x if book.bits == 8 else _stacked(dealt(x, [1.0, -1 / book.excess[1]]))
-        planes = pypto.reshape(planes, [1, book.per_byte, codes.values.shape[2]])
-        if not book.has_zero:
-            return cls(planes, scale)
-        tile = code_tiles.Tile.within(tiles.VECTOR_ELEMENTS, codes.inputs, codes.inputs // groups)
-        tile.set()
-        sums = _group_sums(pypto.reshape(x, [1, 1, codes.inputs]), tile, 2)
-        pypto.set_vec_tile_shapes(2 * groups + -2 * groups % 16)
-        halves = pypto.arange(0.0, float(groups), 0.5)
-        evens = (pypto.floor(halves) - halves) * 2.0 + 1.0
-        return cls(
-            planes, scale, *(pypto.reshape(each, [1, 1, 2 * groups]) for each in (sums, evens))
-        )
 
     def _sums(self, slab: Slab, task_rows: int) -> Tensor:
         """Of its products with the levels: [1, outputs or more, groups], each twice with a zero."""
@@ -114,13 +94,50 @@ class _Token(NamedTuple):
             pypto.assemble(found * scale, [0, own.first, 0], y)
 
 
+def _planes(x: Tensor, book: Codebook) -> Tensor:
+    planes = x if book.bits == 8 else _stacked(dealt(x, [1.0, -1 / book.excess[1]]))
+    return pypto.reshape(planes, [1, book.per_byte, x.shape[1] // book.per_byte])
+
+
+def _input_sums(x: Tensor, groups: int) -> Tensor:
+    width = x.shape[1]
+    (tile := code_tiles.Tile.within(tiles.VECTOR_ELEMENTS, width, width // groups)).set()
+    sums = _group_sums(pypto.reshape(x, [1, 1, width]), tile, 2)
+    return pypto.reshape(sums, [1, 1, 2 * groups])
+
+
+def _evens(groups: int) -> Tensor:
+    pypto.set_vec_tile_shapes(2 * groups + -2 * groups % 16)
+    halves = pypto.arange(0.0, float(groups), 0.5)
+    return pypto.reshape((pypto.floor(halves) - halves) * 2.0 + 1.0, [1, 1, 2 * groups])
+
+
+def _tokens(x: Tensor, weights: Sequence[Codes]) -> Iterator[_Token]:
+    """Each value is made once. PyPTO 0.2.0 merges a task's equal stores, and one result is lost."""
+    made: dict[object, Any] = {}
+
+    def once(key: object, make: Callable[..., Any], *arguments: object) -> Any:
+        if (make, key) not in made:
+            made[make, key] = make(*arguments)
+        return made[make, key]
+
+    for codes in weights:
+        book, groups = codes.book, codes.groups
+        peak = 32768 // (book.per_byte * book.largest)
+        scaled, scale = once(peak, in_fp16, x, peak)
+        scale = once(peak, pypto.reshape, scale, [1, 1, 1])
+        ordered = once(key := (peak, id(codes.order)), in_order, scaled, codes)
+        token = _Token(once((key, book.excess), _planes, ordered, book), scale)
+        if book.has_zero:
+            sums = once((key, groups), _input_sums, ordered, groups)
+            token = token._replace(sums=sums, evens=once(groups, _evens, groups))
+        yield token
+
+
 def products(x: Tensor, weights: Sequence[Codes]) -> list[Tensor]:
-    keys = [(each.book, each.groups, id(each.order)) for each in weights]
-    tokens = {
-        key: _Token.of(x, each) for key, each in dict(zip(keys, weights, strict=True)).items()
-    }
+    tokens = [*_tokens(x, weights)]
     results = [pypto.tensor([1, each.outputs, 1], DT_FP32, "product") for each in weights]
-    for key, codes, y in zip(keys, weights, results, strict=True):
+    for token, codes, y in zip(tokens, weights, results, strict=True):
         tasks = code_tiles.Tasks.of(codes, [each.outputs for each in weights])
-        in_slabs(codes, tasks.summing, y is results[0], partial(tokens[key].multiply, y, tasks))
+        in_slabs(codes, tasks.summing, y is results[0], partial(token.multiply, y, tasks))
     return [reshaped(y, [1, y.shape[1]], "product", barrier=y is results[0]) for y in results]
