@@ -101,9 +101,9 @@ def _planes(x: Tensor, book: Codebook) -> Tensor:
 
 def _input_sums(x: Tensor, groups: int) -> Tensor:
     width = x.shape[1]
-    (tile := code_tiles.Tile.within(tiles.VECTOR_ELEMENTS, width, width // groups)).set()
-    sums = _group_sums(pypto.reshape(x, [1, 1, width]), tile, 2)
-    return pypto.reshape(sums, [1, 1, 2 * groups])
+    tile = code_tiles.Tile.within(tiles.VECTOR_ELEMENTS, width, width // groups)
+    pypto.set_vec_tile_shapes(1, tile.width)
+    return pypto.reshape(_group_sums(x, tile, 2), [1, 1, 2 * groups])
 
 
 def _evens(groups: int) -> Tensor:

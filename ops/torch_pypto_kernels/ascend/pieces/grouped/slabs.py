@@ -38,8 +38,9 @@ class Slab(NamedTuple):
 
 
 def by_group(x: Tensor, tile: code_tiles.Tile) -> Tensor:
-    """[1, n, width] -> fp32 [1, n, groups, group]"""
-    x = pypto.reshape(widen(x), [1, x.shape[1], x.shape[2] // tile.group, tile.group])
+    """[..., n, width] -> fp32 [1, n, groups, group]. Each tile keeps its elements, since PyPTO
+    may fail to split a reshape between tiles that overlap in part."""
+    x = pypto.reshape(widen(x), [1, x.shape[-2], x.shape[-1] // tile.group, tile.group])
     tile.set_by_group()
     return x
 
