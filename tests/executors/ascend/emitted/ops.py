@@ -133,6 +133,10 @@ DELTAS = {
     ),
     "a prompt of one token": (gated_delta.DELTA_OUTPUT, replace(DELTA, **prompt(1))),
     "a rollback of 64 tokens": (gated_delta.DELTA_OUTPUT, replace(DELTA, **prompt(70), kept=64)),
+    "many spans of many heads": (
+        gated_delta.DELTA_LAYER,
+        DeltaSample(DeltaWidths(64, 2, 64, 16, 16, 4, 96), **prompt(2100)),
+    ),
     "100 prompts": (gated_delta.DELTA_LAYER, replace(delta_step(100), new_tokens=(1,) * 100)),
     **{
         f"states of {widths.key_dim} by {widths.value_dim}, {name}": (
