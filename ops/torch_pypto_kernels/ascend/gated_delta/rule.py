@@ -52,7 +52,7 @@ def _column_sums(x: Tensor) -> Tensor:
 class Token(NamedTuple):
     """Of a decode step. It may have no slot to read, and none to write."""
 
-    index: Scalar
+    row: Scalar
     source: Scalar | None
     target: Scalar | None
     queries_keys: Tensor  # all tokens', as one column
@@ -65,13 +65,13 @@ def one_token(t: Tensors, spec: DeltaSpec, token: Token, heads: range, out: Tens
     PyPTO lets no function both read and write a tensor, so `t.recurrent_before` is the cache again.
     """
     size, width, columns = spec.key_dim, spec.value_dim, rule_tiles.state_columns(spec)
-    count, row = len(heads), Queries(token.index, 1, 1)
+    count, row = len(heads), Queries(token.row, 1, 1)
     # A view of a load is a load of its own, unless there is an op between them.
     pypto.set_vec_tile_shapes(2 * size, count * width)
-    first = (token.index * spec.key_heads + heads.start // spec.group) * (2 * size)
+    first = (token.row * spec.key_heads + heads.start // spec.group) * (2 * size)
     pair = Rows(first, 2 * size).of(token.queries_keys) * 1.0
     query, key = (pypto.expand_clone(Rows(n, size).of(pair), [size, columns]) for n in (0, size))
-    first = token.index * (2 * spec.value_heads) + heads.start
+    first = token.row * (2 * spec.value_heads) + heads.start
     betas, log_decays = (
         pypto.expand_clone(Rows(first + n, count).of(token.gates), [count, columns])
         for n in (0, spec.value_heads)
@@ -98,7 +98,7 @@ def one_token(t: Tensors, spec: DeltaSpec, token: Token, heads: range, out: Tens
         for place in range(count)
     ]
     gated = joined(normed) * _output_gates(t, spec, row, heads.start, count)
-    pypto.assemble(round_like(gated, out), [token.index, heads.start * width], out)
+    pypto.assemble(round_like(gated, out), [token.row, heads.start * width], out)
 
 
 def _times(a: Tensor, b: Tensor, **transposed: bool) -> Tensor:

@@ -20,11 +20,11 @@ def window_block(channels: int, taps: int) -> int:
 
 
 class Run(NamedTuple):
-    """`count` columns of `projected` from `column`, which belong at `place`."""
+    """`size` columns of `projected` from `column`, which belong at `place`."""
 
     column: int
     place: int
-    count: int
+    size: int
 
 
 @dataclass(frozen=True, kw_only=True)

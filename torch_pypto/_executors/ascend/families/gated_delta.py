@@ -1,5 +1,7 @@
 """The arguments of Gated DeltaNet's ops as the PyPTO kernels take them."""
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 from torch_pypto_kernels.ascend.gated_delta.spec import (
@@ -135,7 +137,7 @@ def spec(contract: Contract, call: Operands, sizes: Sizes, common: KernelSpec) -
     if contract is DELTA_INPUTS:
         return DeltaSpec(**vars(common))
     return DeltaSpec(
-        **vars(common) | {"residual": contract is not DELTA_OUTPUT},
+        **vars(replace(common, residual=contract is not DELTA_OUTPUT)),
         key_heads=sizes["key_heads"],
         value_heads=sizes["value_heads"],
         key_dim=sizes["key_dim"],
