@@ -65,6 +65,7 @@ def test_a_reply_that_stays_is_not_read_again(family, chat, tmp_path):
     assert done.replies[1]["cached_tokens"] == 3 + 5
 
 
+@pytest.mark.thorough
 def test_a_model_with_a_vision_tower(chat, tmp_path, monkeypatch):
     # For this type, transformers reads any tokenizer.json as Qwen's.
     monkeypatch.setattr(AutoTokenizer, "from_pretrained", lambda *_, **__: chatting(THINKING))

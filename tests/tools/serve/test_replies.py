@@ -110,6 +110,7 @@ def test_a_reply_ends_with_the_context_and_a_longer_prompt_is_refused(server):
             ask(server, user("w7 " * 2046), stream)
 
 
+@pytest.mark.thorough
 def test_requests_wait_for_a_full_cache(serve):
     server, asked = (
         serve(tiny("llama"), cache_tokens=384),
@@ -179,6 +180,7 @@ def test_each_family_is_served_fused(family, why_single, serve):
     assert why_single is None or engine.runner.prefixes.reused == 5  # all before its reply
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize(("name", "writer"), [("qwen3_5", "fp8"), ("qwen3_vl", None)])
 def test_a_published_checkpoint_with_a_vision_tower_is_served_as_text(
     name, writer, serve, tmp_path
