@@ -55,17 +55,15 @@ def test_generate_on_codes(ran):
     assert ran.launches == PREFILL + STEP
 
 
+@thorough
 @pytest.mark.parametrize(
     "make",
     [
         lambda: deepseek.tiny("deepseek_v32", num_hidden_layers=1, first_k_dense_replace=0),
-        pytest.param(lambda: deepseek.v4(deepseek.SPARSE), marks=thorough),
-        pytest.param(lambda: hybrid("qwen3_next", torch.float32), marks=thorough),
-        pytest.param(lambda: hybrid("qwen3_5_text", torch.bfloat16), marks=thorough),
-        pytest.param(
-            lambda: deepseek.tiny("deepseek_v3", torch.bfloat16, num_hidden_layers=1),
-            marks=thorough,
-        ),
+        lambda: deepseek.v4(deepseek.SPARSE),
+        lambda: hybrid("qwen3_next", torch.float32),
+        lambda: hybrid("qwen3_5_text", torch.bfloat16),
+        lambda: deepseek.tiny("deepseek_v3", torch.bfloat16, num_hidden_layers=1),
     ],
     ids=["v32", "v4", "qwen3_next", "qwen3_5_in_bf16", "v3_in_bf16"],
 )
@@ -99,6 +97,7 @@ def test_a_change_of_adapter_takes_effect_at_the_next_call(ran):
     assert ran.launches == PREFILL * len(changes)
 
 
+@thorough
 def test_an_adapter_of_another_input_is_right_and_left_out(ran):
     model = with_lora(tiny(), target_modules=["up_proj"])
     model.get_base_model().model.layers[0].mlp.up_proj.lora_dropout["default"] = torch.nn.Tanh()
@@ -107,6 +106,7 @@ def test_an_adapter_of_another_input_is_right_and_left_out(ran):
     assert fused_layers(ran) == 0
 
 
+@thorough
 def test_a_patched_model_traces_with_its_adapters(ran):
     plain = with_lora(tiny())
     model = patch(copy.deepcopy(plain), strict=True)

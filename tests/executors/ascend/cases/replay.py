@@ -101,7 +101,9 @@ def test_a_replay_never_waits_for_the_card(executor):
     assert count.replays == 3
 
 
-@pytest.mark.parametrize("executor", ["ascend", "ascend-cann"])
+@pytest.mark.parametrize(
+    "executor", ["ascend", pytest.param("ascend-cann", marks=pytest.mark.thorough)]
+)
 def test_a_change_of_adapter_takes_effect_at_the_next_replay(executor):
     plain = with_lora(with_lora(models.tiny(dtype=torch.bfloat16)), "other", 2, lora_alpha=5)
     replayed, launching = (

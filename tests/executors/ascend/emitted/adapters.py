@@ -8,6 +8,7 @@ from tests.executors.ascend.emitted.checks import assert_emitted_code_conforms, 
 from tests.executors.ascend.emitted.ops import NARROW, SMALL, any_sample, batch
 from tests.helpers.adapters import Adapted
 from tests.helpers.calls import sample
+from tests.ops.cases.formats import CODINGS
 from torch_pypto._ops.families import deepseek_v4, gated_delta, gqa, mla, moe
 from torch_pypto._ops.samples.gqa import Sample, Widths
 
@@ -21,6 +22,7 @@ def case(contract, tokens, int8=False, **options):
 QUICK = {"a layer": case(gqa.DECODE_LAYER, 1)}
 THOROUGH = {
     "int8, 17 tokens": case(gqa.OUTPUT_MLP, 17, int8=True, dtypes=MIXED),
+    "four bits": (gqa.MLP_BLOCK, Adapted(Sample(SMALL, contexts=(1,), coding=CODINGS["int4"]))),
     "a prefill": case(gqa.PREFILL_LAYER, 129, dtypes=MIXED),
     "latent attention": case(mla.MLA_BLOCK, 3),
     "absorbed in the model's dtype": (
