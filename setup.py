@@ -16,7 +16,8 @@ X86_FLAGS = {
     "avx512_vnni": VNNI,
     "avx512_bf16": [*VNNI, "-mavx512bf16"],
 }
-INSTRUCTION_SETS = {"portable": [], **(X86_FLAGS if platform.machine() == "x86_64" else {})}
+FLAGS = {"x86_64": X86_FLAGS, "aarch64": {"neon_dot": ["-march=armv8.2-a+dotprod"]}}
+INSTRUCTION_SETS = {"portable": [], **FLAGS.get(platform.machine(), {})}
 SOURCE = Path("csrc")
 # The extension's own flags come last, so a level in CXXFLAGS holds only if they name none.
 LEVEL = [] if any(f.startswith("-O") for f in os.getenv("CXXFLAGS", "").split()) else ["-O3"]

@@ -256,6 +256,6 @@ void* scratch_memory(Index bytes);
 
 // Runs calls in order. There is one entry point for each instruction set.
 using Kernels = void(const Call* const* calls, Index count, int threads);
-Kernels run_portable, run_avx2, run_avx512, run_avx512_vnni, run_avx512_bf16;
+Kernels run_portable, run_avx2, run_avx512, run_avx512_vnni, run_avx512_bf16, run_neon_dot;
 
 }  // namespace torch_pypto

@@ -8,14 +8,10 @@
 #include <utility>
 #include <vector>
 
+#include "binding/instruction_sets.h"
 #include "binding/op.h"
 
 namespace torch_pypto {
-
-struct InstructionSet {
-  std::string name;
-  Kernels* run;
-};
 
 // How to make any call of one signature, and no other. `allocate()` makes its result.
 struct Launcher {

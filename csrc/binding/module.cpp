@@ -13,27 +13,6 @@ namespace py = pybind11;
 namespace torch_pypto {
 namespace {
 
-// Those that this machine can run, the widest first.
-std::vector<InstructionSet> instruction_sets() {
-  std::vector<InstructionSet> found;
-#if defined(__x86_64__)
-  if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512bw") &&
-      __builtin_cpu_supports("avx512dq") && __builtin_cpu_supports("avx512vl")) {
-    if (__builtin_cpu_supports("avx512vnni")) {
-      if (__builtin_cpu_supports("avx512bf16")) found.push_back({"avx512_bf16", run_avx512_bf16});
-      found.push_back({"avx512_vnni", run_avx512_vnni});
-    }
-    found.push_back({"avx512", run_avx512});
-  }
-  // Every processor with these two has F16C.
-  if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma")) {
-    found.push_back({"avx2", run_avx2});
-  }
-#endif
-  found.push_back({"portable", run_portable});
-  return found;
-}
-
 // Adds a call if `plans` has (executor, Launcher) for its signature. Otherwise returns None.
 py::object add_planned(Batch& batch, const py::dict& plans, const Values& values) {
   PyObject* plan = PyDict_GetItem(plans.ptr(), values.signature().ptr());

@@ -1,15 +1,13 @@
-// What the codes of each grouped format stand for. A decoder is made for one group, from its scale
-// and any zero after that, and turns the bytes of kLanes codes into their weights, in order.
+// What the codes of each grouped format stand for. `levels` turns the bytes of kBlock codes into
+// numbers, in order. A weight is (level - zero) * scale * kUnit, where the zero is the group's own
+// if kHasZero, and else 0.
 #pragma once
 
-#include "vectors/vector.h"
+#include "products/tile.h"
+#include "vectors/dot.h"
 
 namespace torch_pypto {
 namespace {
-
-using Byte = std::uint8_t;
-
-ALWAYS_INLINE Vec as_floats(Bits whole) { return __builtin_convertvector(Ints(whole), Vec); }
 
 // A four-bit code in the lowest bits of each lane, perhaps with other codes above it.
 ALWAYS_INLINE Bits load_nibbles(const Byte* from) {
@@ -40,35 +38,64 @@ ALWAYS_INLINE Bits load_bytes(const Byte* from) {
 #endif
 }
 
-ALWAYS_INLINE Shorts load_signed_bytes(const Byte* from) {
+ALWAYS_INLINE Halves load_signed_bytes(const Byte* from) {
 #if defined(__AVX512F__)
-  return Shorts(_mm256_cvtepi8_epi16(read<__m128i>(from)));
+  return Halves(_mm512_cvtepi8_epi16(read<__m256i>(from)));
 #elif defined(__AVX2__)
-  return Shorts(_mm_cvtepi8_epi16(__m128i{read<long long>(from)}));
+  return Halves(_mm256_cvtepi8_epi16(read<__m128i>(from)));
 #else
-  return (__builtin_convertvector(load_bytes(from), Shorts) ^ 0x80) - 0x80;
+  using Bytes = Int8 __attribute__((vector_size(kBlock)));
+  return Halves(__builtin_convertvector(read<Bytes>(from), SignedHalves));
 #endif
 }
 
-// Whole numbers, less the group's zero or, where it has none, half their range.
-template <int kCodeBits, bool kWithZero>
-struct Integers {
-  static constexpr int kBits = kCodeBits;
-  static constexpr bool kHasZero = kWithZero;
+// Four-bit formats also have their levels as a table, and `raise` makes of a code in each byte
+// its level plus kRaised, which is a whole number and not negative.
+template <class Codes>
+struct FourBits {
+  static constexpr int kBits = 4;
 
-  Vec scale, offset;
+  static ALWAYS_INLINE Pair levels(const Byte* from) {
+    const auto level = [](Bits codes) __attribute__((always_inline)) {
+      if constexpr (kLanes == 16) return shuffle(load(Codes::kLevels), codes);
+      return as_floats(Bits(Codes::raise(Ints(codes & 15))) & 0xff) - Codes::kRaised;
+    };
+    return {level(load_nibbles(from)), level(load_nibbles(from + kLanes / 2))};
+  }
+  static ALWAYS_INLINE Ints raise(Ints codes) { return codes; }
+};
 
-  explicit ALWAYS_INLINE Integers(const float* group)
-      : scale(splat(group[0])), offset(scale * (kHasZero ? group[1] : 1 << (kBits - 1))) {}
+struct Int4 : FourBits<Int4> {
+  static constexpr bool kHasZero = false;
+  static constexpr float kUnit = 1, kRaised = 8;
+  static constexpr float kLevels[] = {-8, -7, -6, -5, -4, -3, -2, -1, 0, 1, 2, 3, 4, 5, 6, 7};
+};
 
-  ALWAYS_INLINE Vec operator()(const Byte* from) const {
-    if constexpr (kBits == 8) return as_floats(load_bytes(from)) * scale - offset;
-#if defined(__AVX512F__)
-    const Vec table = Vec{0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * scale - offset;
-    return _mm512_permutexvar_ps(__m512i(load_nibbles(from)), table);
-#else
-    return as_floats(load_nibbles(from) & 15) * scale - offset;
-#endif
+struct Uint4 : FourBits<Uint4> {
+  static constexpr bool kHasZero = true;
+  static constexpr float kUnit = 1, kRaised = 0;
+  static constexpr float kLevels[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+};
+
+// e2m1, in halves.
+struct Fp4 : FourBits<Fp4> {
+  static constexpr bool kHasZero = false;
+  static constexpr float kUnit = 0.5, kRaised = 12;
+  static constexpr float kLevels[] = {0, 1, 2, 3, 4, 6, 8, 12, 0, -1, -2, -3, -4, -6, -8, -12};
+
+  static ALWAYS_INLINE Ints raise(Ints codes) {
+    static constexpr Byte kTable[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
+    return look_up(kTable, codes);
+  }
+};
+
+struct Uint8 {
+  static constexpr int kBits = 8;
+  static constexpr bool kHasZero = true;
+  static constexpr float kUnit = 1;
+
+  static ALWAYS_INLINE Pair levels(const Byte* from) {
+    return {as_floats(load_bytes(from)), as_floats(load_bytes(from + kLanes))};
   }
 };
 
@@ -76,41 +103,20 @@ struct Integers {
 struct Fp8 {
   static constexpr int kBits = 8;
   static constexpr bool kHasZero = false;
+  static constexpr float kUnit = 0x1p8f;
 
-  Vec scale;
-
-  explicit ALWAYS_INLINE Fp8(const float* group) : scale(splat(group[0]) * 0x1p8f) {}
-
-  ALWAYS_INLINE Vec operator()(const Byte* from) const {
-    Float16 halves[kLanes];
-    write(halves, load_signed_bytes(from) << 7 & 0xbfff);
-    return load(halves) * scale;
-  }
-};
-
-// e2m1.
-struct Fp4 {
-  static constexpr int kBits = 4;
-  static constexpr bool kHasZero = false;
-  static constexpr float kLevels[] = {0, .5, 1, 1.5, 2, 3, 4, 6, 0, -.5, -1, -1.5, -2, -3, -4, -6};
-
-  Vec scale;
-
-  explicit ALWAYS_INLINE Fp4(const float* group) : scale(splat(group[0])) {}
-
-  ALWAYS_INLINE Vec operator()(const Byte* from) const {
-    const Bits codes = load_nibbles(from);
+  static ALWAYS_INLINE Pair levels(const Byte* from) {
+    const Halves halves = load_signed_bytes(from) << 7 & 0xbfff;
 #if defined(__AVX512F__)
-    return _mm512_permutexvar_ps(__m512i(codes), load(kLevels) * scale);
+    return {_mm512_cvtph_ps(_mm512_castsi512_si256(__m512i(halves))),
+            _mm512_cvtph_ps(_mm512_extracti64x4_epi64(__m512i(halves), 1))};
 #elif defined(__AVX2__)
-    // The sign comes with the code's other three bits, which the table holds so as to cancel them.
-    const Bits table = Bits(load(kLevels) * scale) ^ Bits { 0, 1, 2, 3, 4, 5, 6, 7 } << 28;
-    return Vec(Bits(_mm256_permutevar8x32_ps(Vec(table), __m256i(codes))) ^ codes << 28);
+    return {_mm256_cvtph_ps(_mm256_castsi256_si128(__m256i(halves))),
+            _mm256_cvtph_ps(_mm256_extracti128_si256(__m256i(halves), 1))};
 #else
-    // Read as normal numbers, the two subnormal codes are 0.5 and 0.75.
-    const Vec normal = Vec(((codes & 7) << 22) + Bits(splat(0.5f)));
-    const Vec size = normal < 1.0f ? normal * 2 - 1 : normal;
-    return Vec(Bits(size) | (codes & 8) << 28) * scale;
+    Float16 elements[kBlock];
+    write(elements, halves);
+    return widen(elements);
 #endif
   }
 };

@@ -9,24 +9,22 @@ namespace torch_pypto {
 namespace {
 
 struct FormatTraits {
-  Dtype (*input_dtype)(const Weight&, Dtype model);  // in which the product reads activations
-  bool has_gemm;                                     // whether it can read them interleaved
+  Reading (*reading)(const Weight&, Dtype model);
   void (*multiply)(const Panel&);
 };
 
 template <class Codes>
-constexpr FormatTraits kGrouped{[](const Weight&, Dtype) { return Dtype::kFloat32; }, false,
-                                multiply_grouped<Codes>};
+constexpr FormatTraits kGrouped{grouped_reading<Codes>, multiply_grouped<Codes>};
 
 // In the order of `Format`.
 constexpr FormatTraits kFormats[] = {
-    {[](const Weight& weight, Dtype) { return weight.values.dtype; }, true, multiply_float},
-    {[](const Weight&, Dtype) { return Dtype::kInt8; }, false, multiply_int8},
+    {float_reading, multiply_float},
+    {int8_reading, multiply_int8},
     kGrouped<Fp8>,
     kGrouped<Fp4>,
-    kGrouped<Integers<4, false>>,
-    kGrouped<Integers<4, true>>,
-    kGrouped<Integers<8, true>>,
+    kGrouped<Int4>,
+    kGrouped<Uint4>,
+    kGrouped<Uint8>,
 };
 static_assert(sizeof kFormats / sizeof *kFormats == sizeof kFormatLayouts / sizeof *kFormatLayouts);
 

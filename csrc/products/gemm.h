@@ -1,162 +1,259 @@
-// The product for many tokens, where arithmetic is a limit as well as memory.
+// The product for many tokens, where arithmetic is a limit as well as memory. It serves every
+// format, in one of three types: fp32, int8, and bf16 where the processor multiplies that.
 //
-// A vector holds a quad of each of a few tokens, and meets one quad of a weight row, repeated. A
-// quad is 16 bytes of a Block. So a weight is read and widened once for a whole band of tokens.
+// A vector holds a quad, 16 bytes, of each of a few tokens, and meets one quad of a weight row,
+// repeated. Weights that are not of the type are decoded first, once for all the tokens.
 #pragma once
 
-#include "products/tile.h"
-#include "threads/team.h"
+#include "products/panel.h"
 
 namespace torch_pypto {
 namespace {
 
-constexpr int kGemmRows = 6;
-constexpr int kVectorTokens = kLanes / 4;
-constexpr int kBandVectors = kTileTokens, kBandTokens = kBandVectors * kVectorTokens;
-template <class T>
-constexpr int kQuads = sizeof(Block<T>) / sizeof(Quad);
+constexpr int kGemmRows = 6, kGemmVectors = kTileTokens;
+constexpr Index kBandTokens = 16;  // a slice of them stays in L1 while the rows pass
+constexpr Index kMostInOneBand = 2 * kBandTokens;
+constexpr Index kSliceBytes = 2 << 10;  // of a row
+constexpr Index kSliceRows = 8 * kGemmRows;
 
-// Whether it beats the tiles of tile.h.
-constexpr bool uses_gemm(Index tokens) { return kLanes == 16 && tokens > 8; }
-
-// Whether the activations are too many to stay in L2 beside a panel. The panel then has more rows,
-// so that they are fetched less often, and goes by in slices of columns.
-constexpr Index kSlicedRows = 8 * kGemmRows, kSliceBytes = 96 << 10;  // of a band
-inline bool is_sliced(const Matrix& weight, Index tokens) {
-  return tokens > kBandTokens && tokens * weight.cols * size_of(weight.dtype) > 4 * kSliceBytes;
+// In which a model's floats are multiplied.
+constexpr Packing gemm_packing(Dtype dtype) {
+  return kMultipliesBFloat16 && dtype == Dtype::kBFloat16 ? Packing::kBFloat16 : Packing::kFloat32;
 }
 
-// Activations as [vectors of tokens, quads, kVectorTokens].
-struct Interleaved {
-  Quad* data = nullptr;
-  Index tokens = 0, quads = 0;
-
-  Interleaved() = default;
-  Interleaved(Dtype dtype, Index count, Index width, Arena& arena) : tokens(count) {
-    with_type(dtype, [&](auto x) { quads = ceil_div(width, kBlock) * kQuads<decltype(x)>; });
-    quads |= 1;  // keeps a band's vectors out of each other's cache sets
-    data = arena.take<Quad>(ceil_div(tokens, kBandTokens) * quads * kBandTokens);
-  }
-
-  Quad* of(Index token) const {
-    return data + token / kVectorTokens * quads * kVectorTokens + token % kVectorTokens;
-  }
-
-  template <class T>
-  const Quad* of(Index token, Index column) const {
-    return of(token) + column / kBlock * kQuads<T> * kVectorTokens;
-  }
-
-  template <class T>
-  void fill(Index token, const float* from, Index width) const {
-    Quad* to = of(token);
-    in_rounded_blocks<T>(from, width, [&](const T* elements) {
-      Quad block[kQuads<T>];
-      write(block, Block<T>::from(elements));
-      for (const Quad quad : block) *to = quad, to += kVectorTokens;
-    });
-    // Spare lanes are multiplied too, and a subnormal left there would make every FMA slow.
-    for (Index spare = token + 1; spare >= tokens && spare % kBandTokens; ++spare) {
-      for (Index i = 0; i < quads; ++i) of(spare)[i * kVectorTokens] = Quad{};
-    }
-  }
+struct alignas(kCacheLine) DecodedRow {
+  char bytes[kSliceBytes + kCacheLine];  // the spare line keeps rows out of each other's cache sets
 };
 
-// The bytes of a Block: the elements where they lie or, if they have to be widened, `room`.
-template <class T>
-ALWAYS_INLINE const char* block_bytes(const T* elements, Pair& room) {
-  if constexpr (sizeof(Block<T>) == kBlock * sizeof(T)) {
-    return reinterpret_cast<const char*>(elements);
-  }
-  room = widen(elements);
-  return reinterpret_cast<const char*>(&room);
-}
+// Fills a row of `to` for each of `rows`, and the rest of its last line with finite numbers.
+using Decoder = void(const Weight&, Range rows, Range columns, DecodedRow* to);
 
-// What a tile prefetches at each of its steps.
+// What a tile prefetches of kGemmRows rows: a line of each at every step.
 struct Ahead {
-  Level level;
-  Index offset;  // in bytes, from the tile's first column of each row
-  Index pace;    // by which each step moves it
+  bool is_for_one_use;
+  std::uintptr_t address;
+  Index stride;
+  Index pace;  // by which each step moves it
 };
 
-// out[tokens, rows] = x[tokens, columns] @ weight[rows, columns].T, for up to kGemmRows rows and a
-// band of tokens. Columns that are not the first add to it.
-template <class T, int kVectors = kBandVectors>
-NEVER_INLINE void gemm_tile(const Matrix& weight, Range rows, Range columns, const Interleaved& x,
-                            Range tokens, const Matrix& out, Ahead ahead) {
-  if constexpr (kVectors > 2) {
-    if (tokens.size() <= (kVectors - 1) * kVectorTokens) {
-      return gemm_tile<T, kVectors - 1>(weight, rows, columns, x, tokens, out, ahead);
-    }
+// out[tokens, rows] = x @ weights.T, over so many cache lines of a row. Strides are in bytes.
+struct GemmTile {
+  const char* weights;
+  Index weights_stride, rows, lines;
+  const char *x, *last_x;  // the last vector may have fewer tokens, and so a pitch of its own
+  Index x_stride, last_pitch, tokens;
+  char* out;
+  Index out_stride;
+  bool adds;  // to what `out` holds
+  Ahead ahead;
+};
+
+// Writes a vector's sums. They are int32 for int8.
+template <class Sum>
+ALWAYS_INLINE void store_sums(const GemmTile& tile, Index count, char*& to,
+                              const Sum (&sums)[kGemmRows]) {
+  using Number = decltype(+sums[0][0]);
+  typedef Number Four __attribute__((vector_size(16)));
+  const auto& [a, b, c, d, e, f] = sums;
+  const Index stride = tile.out_stride;
+  const bool adds = tile.adds;
+  Four totals[2][kVectorTokens];
+  write(totals[0], sum_quads(a, b, c, d));
+  write(totals[1], sum_quads(e, f, e, f));
+#pragma GCC unroll 4
+  for (Index i = 0; i < kVectorTokens; ++i, to += stride) {
+    if (i == count) break;
+    Four low = totals[0][i], high = totals[1][i];
+    if (adds) low += read<Four>(to), high += Four(Longs{read<std::int64_t>(to + 16)});
+    write(to, low);
+    write(to + 16, Longs(high)[0]);
   }
-  const Index width = columns.size();
-  const Quad* quads = x.of<T>(tokens.first, columns.first);
-  for (Index i = tokens.first; i < tokens.last; ++i) {
-    prefetch<Level::kL1>(std::uintptr_t(row<float>(out, i) + rows.last - 1), 1);
+}
+
+template <class T, int kVectors>
+NEVER_INLINE void gemm_tile(const GemmTile& tile) {
+  for (Index i = 0; i < tile.tokens; ++i) {
+    prefetch<Level::kL1>(std::uintptr_t(tile.out) + i * tile.out_stride + 4 * kGemmRows - 1, 1);
   }
-  const T* from[kGemmRows];
-  Vec sums[kVectors][kGemmRows];
+  using Sum = typename Block<T>::Sum;
+  Sum sums[kVectors][kGemmRows];
 #pragma GCC unroll 32
-  for (int i = 0; i < kVectors * kGemmRows; ++i) sums[i / kGemmRows][i % kGemmRows] = Vec{};
+  for (int i = 0; i < kVectors * kGemmRows; ++i) sums[i / kGemmRows][i % kGemmRows] = Sum{};
+  const char* rows[kGemmRows];
 #pragma GCC unroll 8
   for (int r = 0; r < kGemmRows; ++r) {
-    from[r] = row<T>(weight, smaller(rows.first + r, rows.last - 1)) + columns.first;
+    rows[r] = tile.weights + smaller<Index>(r, tile.rows - 1) * tile.weights_stride;
   }
-  const auto step = [&](auto elements_of) __attribute__((always_inline)) {
-    Pair room[kGemmRows];
-    const char* blocks[kGemmRows];
+  const char *x = tile.x, *last_x = tile.last_x;
+  std::uintptr_t ahead = tile.ahead.address;
+  for (Index at = 0; at < tile.lines * kCacheLine; ahead += tile.ahead.pace) {
+    std::uintptr_t next = ahead;
 #pragma GCC unroll 8
-    for (int r = 0; r < kGemmRows; ++r) blocks[r] = block_bytes(elements_of(r), room[r]);
-#pragma GCC unroll 2
-    for (int q = 0; q < kQuads<T>; ++q, quads += kVectorTokens) {
+    for (int r = 0; r < kGemmRows; ++r, next += tile.ahead.stride) {
+      tile.ahead.is_for_one_use ? prefetch<Level::kOnlyL1>(next, 1) : prefetch(next, 1);
+    }
+#pragma GCC unroll 4
+    for (int quad = 0; quad < 4; ++quad, at += sizeof(Quad)) {
+      Vec lanes[kVectors];
+#pragma GCC unroll 4
+      for (int v = 0; v < kVectors; ++v) {
+        lanes[v] = in_register(read<Vec>(v == kVectors - 1 ? last_x : x + v * tile.x_stride));
+      }
+      x += sizeof(Vec), last_x += tile.last_pitch;
 #pragma GCC unroll 8
       for (int r = 0; r < kGemmRows; ++r) {
-        const Vec factor = repeat(read<Quad>(blocks[r] + q * sizeof(Quad)));
+        const Vec factor = repeat(read<Quad>(rows[r] + at));
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) {
-          const Vec lanes = read<Vec>(quads + v * x.quads * kVectorTokens);
-          sums[v][r] = Block<T>::add_products(factor, lanes, sums[v][r]);
+          sums[v][r] = Block<T>::add_products(factor, lanes[v], sums[v][r]);
         }
       }
     }
-  };
-  Index at = 0;
-  for (; at + kBlock <= width; at += kBlock) {
-    step([&](int r) __attribute__((always_inline)) {
-      const std::uintptr_t next = std::uintptr_t(from[r]) + ahead.offset;
-      ahead.level == Level::kOnlyL1 ? prefetch<Level::kOnlyL1>(next, kBlock * sizeof(T))
-                                    : prefetch(next, kBlock * sizeof(T));
-      return from[r] + at;
-    });
-    ahead.offset += ahead.pace;
   }
-  if (__builtin_expect(at < width, 0)) {
-    T tails[kGemmRows][kBlock] = {};
-    for (int r = 0; r < kGemmRows; ++r) {
-      for (Index i = at; i < width; ++i) tails[r][i - at] = from[r][i];
-    }
-    step([&](int r) { return tails[r]; });
-  }
-  Quad totals[2][kVectors * kVectorTokens];
+  char* to = tile.out;
+  const Index left = tile.tokens - (kVectors - 1) * kVectorTokens;
 #pragma GCC unroll 4
-  for (int v = 0; v < kVectors; ++v) {
-    const auto& [a, b, c, d, e, f] = sums[v];
-    write(totals[0] + v * kVectorTokens, sum_quads(a, b, c, d));
-    write(totals[1] + v * kVectorTokens, sum_quads(e, f, e, f));
+  for (int v = 0; v < kVectors; ++v)
+    store_sums(tile, v < kVectors - 1 ? kVectorTokens : left, to, sums[v]);
+}
+
+// A type's tiles, by their count of vectors less one.
+struct GemmType {
+  Index size;
+  void (*tiles[4])(const GemmTile&);
+};
+
+template <class T>
+constexpr GemmType kGemm{sizeof(T),
+                         {gemm_tile<T, 1>, gemm_tile<T, 2>, gemm_tile<T, smaller(3, kGemmVectors)>,
+                          gemm_tile<T, kGemmVectors>}};
+
+// A tile always writes kGemmRows results for a token, so one with fewer rows is given other room.
+NEVER_INLINE void run_short_tile(void (*run)(const GemmTile&), const GemmTile& tile) {
+  float room[kGemmVectors * kVectorTokens][kGemmRows] = {};
+  GemmTile moved = tile;
+  moved.out = reinterpret_cast<char*>(room), moved.out_stride = sizeof *room;
+  for (Index i = 0; tile.adds && i < tile.tokens; ++i) {
+    __builtin_memcpy(room[i], tile.out + i * tile.out_stride, tile.rows * sizeof(float));
   }
-  for (Index i = 0; i < tokens.size(); ++i) {
-    float* to = row<float>(out, tokens.first + i) + rows.first;
-    Quad low = totals[0][i], high = totals[1][i];
-    if (rows.size() < kGemmRows) {
-      for (Index r = 0; r < rows.size(); ++r) {
-        to[r] = (columns.first ? to[r] : 0) + totals[r / 4][i][r % 4];
-      }
-      continue;
+  run(moved);
+  for (Index i = 0; i < tile.tokens; ++i) {
+    __builtin_memcpy(tile.out + i * tile.out_stride, room[i], tile.rows * sizeof(float));
+  }
+}
+
+// Walks a panel. `decode` is null for weights that are multiplied where they lie.
+class Gemm {
+ public:
+  Gemm(const Panel& panel, const GemmType& type, Decoder* decode)
+      : panel_(panel),
+        weight_(panel.weight),
+        type_(type),
+        decode_(decode),
+        stride_(weight_.values.stride * size_of(weight_.values.dtype)),
+        bits_(8 * weight_.values.cols * size_of(weight_.values.dtype) / weight_.inputs),
+        is_one_band_(panel.tokens <= kMostInOneBand),
+        is_for_one_use_(is_one_band_ && prefetch_for_one_use().level == Level::kOnlyL1) {}
+
+  NEVER_INLINE void run() const {
+    const Range all = panel_.rows_together();
+    const Index height = is_one_band_ ? kGemmRows : kSliceRows, inputs = weight_.inputs;
+    const Index slices = decode_ || !is_one_band_ ? ceil_div(inputs * type_.size, kSliceBytes) : 1;
+    const Index width = ceil_div(inputs, slices * kPaddedColumns) * kPaddedColumns;
+    for (Index first = all.first; first < all.last; first += height) {
+      in_chunks(inputs, width, [&](Range columns) {
+        const Range rows{first, smaller(first + height, all.last)};
+        const bool is_last = columns.last == inputs;
+        run_slice(rows, columns, is_last ? rows.size() * stride_ : columns.last * bits_ / 8,
+                  (is_last ? smaller(width, inputs) : smaller(width, inputs - columns.last)));
+      });
     }
-    if (columns.first) low += read<Quad>(to), high += Quad{to[4], to[5]};
-    write(to, low);
-    to[4] = high[0], to[5] = high[1];
   }
+
+ private:
+  // Meanwhile the tiles prefetch the next slice at an even pace. It starts `next` bytes after the
+  // start of this one's first row.
+  ALWAYS_INLINE void run_slice(Range rows, Range columns, Index next, Index next_columns) const {
+    DecodedRow decoded[kSliceRows];
+    const Activations& x = panel_.x;
+    const Index tokens = panel_.tokens, band = is_one_band_ ? tokens : kBandTokens;
+    const Index quads = columns.first * type_.size / sizeof(Quad);
+    GemmTile tile;
+    tile.weights_stride = decode_ ? sizeof(DecodedRow) : stride_;
+    tile.lines = ceil_div(columns.size() * type_.size, kCacheLine);
+    tile.x_stride = kVectorTokens * x.row_bytes;
+    tile.out_stride = panel_.out.stride * sizeof(float);
+    tile.adds = columns.first > 0;
+    const Index passes = ceil_div(tokens, kGemmVectors * kVectorTokens);
+    const Index pace = ceil_div(next_columns * bits_ / 8, passes * tile.lines);
+    in_chunks(tokens, band, [&](Range some) {
+      for (Index first = rows.first; first < rows.last; first += kGemmRows) {
+        const char* stored = static_cast<const char*>(weight_.values.data) + first * stride_;
+        DecodedRow* own = decoded + (first - rows.first);
+        tile.rows = smaller<Index>(kGemmRows, rows.last - first);
+        if (decode_ && some.first == 0) decode_(weight_, {first, first + tile.rows}, columns, own);
+        tile.weights = decode_ ? own->bytes : stored + columns.first * type_.size;
+        Index pass = some.first / (kGemmVectors * kVectorTokens);
+        for (Index token = some.first; token < some.last; token += tile.tokens, ++pass) {
+          // A tile of one vector waits for its own sums, so it is avoided.
+          const Index left = ceil_div(some.last - token, kVectorTokens);
+          const Index vectors =
+              smaller<Index>(left, kGemmVectors - (kGemmVectors > 2 && left == kGemmVectors + 1));
+          const Index last = token + (vectors - 1) * kVectorTokens;
+          tile.tokens = smaller(vectors * kVectorTokens, some.last - token);
+          tile.x = x.start(token) + quads * sizeof(Vec);
+          tile.last_pitch = x.pitch(last);
+          tile.last_x = x.start(last) + quads * tile.last_pitch;
+          tile.out = reinterpret_cast<char*>(row<float>(panel_.out, token) + first);
+          tile.ahead = {is_for_one_use_, std::uintptr_t(stored) + next + pass * tile.lines * pace,
+                        stride_, pace};
+          const auto run = type_.tiles[vectors - 1];
+          tile.rows == kGemmRows ? run(tile) : run_short_tile(run, tile);
+        }
+      }
+    });
+  }
+
+  const Panel& panel_;
+  const Weight& weight_;
+  const GemmType& type_;
+  Decoder* const decode_;
+  const Index stride_, bits_;  // bytes from row to row, and the bits of a weight, as stored
+  const bool is_one_band_, is_for_one_use_;
+};
+
+// The Decoder of weights that are stored one to an element of type From.
+template <class From, class To>
+void convert_rows(const Weight& weight, Range rows, Range columns, DecodedRow* to) {
+  constexpr Index kCount = sizeof(Vec) / sizeof(To);
+  const auto convert = [](const From* from) __attribute__((always_inline)) {
+    if constexpr (sizeof(To) == sizeof(float)) {
+      return load(from);
+    } else {
+      return Block<To>::from(from);
+    }
+  };
+  const Index width = columns.size();
+  for (Index r = rows.first; r < rows.last; ++r, ++to) {
+    const From* from = row<From>(weight.values, r) + columns.first;
+    Index at = 0;
+#pragma GCC unroll 4
+    for (; at + kCount <= width; at += kCount) {
+      write(to->bytes + at * sizeof(To), convert(from + at));
+    }
+    for (; at < width || at * sizeof(To) % kCacheLine; at += kCount) {
+      const Index count = larger<Index>(width - at, 0);
+      write(to->bytes + at * sizeof(To),
+            convert(Tail<From>(count ? from + at : from, count).elements));
+    }
+  }
+}
+
+// For weights whose elements are of the type that is multiplied.
+template <class T>
+void multiply_as_stored(const Panel& panel, bool needs_converting = false) {
+  needs_converting |= panel.weight.inputs * sizeof(T) % kCacheLine != 0;
+  Gemm(panel, kGemm<T>, needs_converting ? convert_rows<T, T> : nullptr).run();
 }
 
 }  // namespace

@@ -1,149 +1,214 @@
-// The product of codes that have a scale for each group of a row, with activations in fp32.
+// The products of codes that have a scale for each group of a row.
 #pragma once
 
-#include "products/codes.h"
-#include "products/panel.h"
-#include "vectors/rows.h"
+#include "products/gemm.h"
+#include "products/spans.h"
 
 namespace torch_pypto {
 namespace {
 
-constexpr Index kLeastGroup = 16;  // every group is a multiple of it
+// A span whose numbers are in memory, from where a load repeats one in every lane.
+template <class Codes>
+class SpanWeights {
+ public:
+  ALWAYS_INLINE void set(const Span& span) {
+    codes_ = span.codes;
+    store(scales_, span.scale * Codes::kUnit);
+    if (Codes::kHasZero) store(offsets_, span.scale * span.zero);
+    asm("" : "+m"(scales_), "+m"(offsets_));
+  }
 
-// take(r, column, kLanes weights of `rows[r]` from that column), along `columns` of a tile's rows.
-template <class Codes, class Take>
-ALWAYS_INLINE void decode(const Weight& weight, const Index (&rows)[kTileRows], Range columns,
-                          Prefetch next, Take take) {
-  constexpr Index kPerByte = 8 / Codes::kBits, kNumbers = 1 + Codes::kHasZero;  // of a group
-  constexpr Index kHeldGroups = 128;
-  const Index size = weight.inputs * kNumbers / weight.scale.cols;
-  const Index last_group = ceil_div(columns.last, size);
-  const Byte* bytes[kTileRows];
-  for (int r = 0; r < kTileRows; ++r) bytes[r] = row<Byte>(weight.values, rows[r]);
-  std::size_t at = columns.first;
-  for (Index group = columns.first / size; group < last_group;) {
-    const Index held = smaller(kHeldGroups, last_group - group) * kNumbers;
-    float numbers[kTileRows][kHeldGroups * kNumbers];
-    for (int r = 0; r < kTileRows; ++r) {
-      const Elements scales = elements(weight.scale, rows[r]) + group * kNumbers;
-      load_row(numbers[r], scales, held);
-      prefetch_row(scales + weight.scale.stride, held);
-    }
-    for (Index i = 0; i < held; i += kNumbers) {
-      const Codes codes[kTileRows] = {Codes(numbers[0] + i), Codes(numbers[1] + i),
-                                      Codes(numbers[2] + i), Codes(numbers[3] + i)};
-      const std::size_t end = smaller(++group * size, columns.last);
-      do {
-        if (at % (kCacheLine * kPerByte) == 0) {
-          for (const Byte* from : bytes) {
-            prefetch(next.level, std::uintptr_t(from) + at / kPerByte + next.bytes, kCacheLine);
-          }
-        }
-#pragma GCC unroll 4
-        for (Index lane = 0; lane < kLeastGroup; lane += kLanes) {
-#pragma GCC unroll 4
-          for (int r = 0; r < kTileRows; ++r) {
-            take(r, at + lane, codes[r](bytes[r] + at / kPerByte + lane / kPerByte));
-          }
-        }
-      } while ((at += kLeastGroup) < end);
+  // kBlock weights from `column`.
+  ALWAYS_INLINE Pair floats(std::size_t column) const {
+    const Pair levels = Codes::levels(codes_ + column * Codes::kBits / 8);
+    return {scaled(levels.a, column), scaled(levels.b, column + kLanes)};
+  }
+
+#if defined(__AVX512BF16__)
+  ALWAYS_INLINE Bits bfloat16s(Index column) const {
+    if constexpr (Codes::kBits == 8) {
+      const Pair pair = floats(column);
+      return Bits(_mm512_cvtne2ps_pbh(pair.b, pair.a));
+    } else {
+      // Each half of the block looks its codes up in its own half of a table.
+      const Vec levels = load(Codes::kLevels);
+      const auto table =
+          _mm512_cvtne2ps_pbh(scaled(levels, column + kLanes), scaled(levels, column));
+      const Bits bytes = load_bytes(codes_ + column / 2);
+      const Bits half = Bits(lane_numbers() >= kLanes / 2) & 0x100010;
+      const Bits index = ((bytes | bytes << 12) & 0xf000f) | half;
+      return Bits(_mm512_permutexvar_epi16(__m512i(index), __m512i(table)));
     }
   }
-}
+#endif
 
-// For a token or two, weights go from their codes to the sums in registers. A tile takes one row
-// from each quarter, so that each is a stream of memory.
-template <class Codes, int kTokens>
-NEVER_INLINE void multiply_codes(const Panel& panel) {
-  const Index quarter = ceil_div(panel.rows.size(), kTileRows), stride = panel.x.stride * kBlock;
-  const float* x = static_cast<const float*>(panel.x.blocks);
+ private:
+  ALWAYS_INLINE Vec scaled(Vec levels, std::size_t column) const {
+    const Vec product = levels * scales_[column / kLaneColumns];
+    return Codes::kHasZero ? product - offsets_[column / kLaneColumns] : product;
+  }
+
+  alignas(Vec) float scales_[kLanes], offsets_[kLanes];
+  const Byte* codes_;
+};
+
+// For a few tokens: add(column, the spans of a tile's rows, sums), along each tile of a panel.
+template <class Codes, int kMostTokens, class Add>
+ALWAYS_INLINE void multiply_spans(const Panel& panel, const Groups& groups, Index tokens,
+                                  float unit, Add add) {
+  constexpr Index kRowsAhead = 4;
   const Prefetch next = prefetch_for_one_use();
   for (Index step = panel.steps.first; step < panel.steps.last; ++step) {
-    Index rows[kTileRows];
-    for (int r = 0; r < kTileRows; ++r) {
-      rows[r] = smaller(panel.rows.first + r * quarter + step, panel.rows.last - 1);
+    Index index[kTileRows];
+    panel.rows_apart(step, index);
+    Vec sums[kMostTokens][kTileRows];
+    for (Index t = 0; t < tokens; ++t) {
+      for (Vec& sum : sums[t]) sum = Vec{};
     }
-    Vec sums[kTokens][kTileRows] = {};
-    decode<Codes>(panel.weight, rows, {0, panel.weight.inputs}, next,
-                  [&](int r, Index at, Vec weights) __attribute__((always_inline)) {
-#pragma GCC unroll 2
-                    for (int t = 0; t < kTokens; ++t) {
-                      sums[t][r] += weights * load(x + t * stride + at);
-                    }
-                  });
-#pragma GCC unroll 2
-    for (int t = 0; t < kTokens; ++t) {
-      const Quad totals = sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]);
-      for (int r = 0; r < kTileRows; ++r) row<float>(panel.out, t)[rows[r]] = totals[r];
-    }
-  }
-}
-
-// For more tokens, so much of a weight is decoded at a time. It stays in L1 while they pass.
-constexpr Index kDecodedRows = 2 * kTileRows, kDecodedColumns = 512;
-using DecodedRow = float[kDecodedColumns];
-
-// Fills kTileRows rows of `to`. If `rows` has fewer, its last one is repeated.
-template <class Codes>
-NEVER_INLINE void decode_tile(const Weight& weight, Range rows, Range columns, Index bytes_ahead,
-                              DecodedRow* to) {
-  Index index[kTileRows];
-  for (int r = 0; r < kTileRows; ++r) index[r] = smaller(rows.first + r, rows.last - 1);
-  decode<Codes>(weight, index, columns, {Level::kL2, bytes_ahead},
-                [=](int r, Index at, Vec weights) __attribute__((always_inline)) {
-                  store(to[r] + (at - columns.first), weights);
-                });
-}
-
-// Adds the product of some decoded rows and columns to the panel's results.
-NEVER_INLINE void add_decoded(const Panel& panel, const DecodedRow* decoded, Range rows,
-                              Range columns) {
-  const Packed<float> x{static_cast<Block<float>*>(panel.x.blocks) + columns.first / kBlock,
-                        panel.x.stride};
-  const Matrix out = panel.out;
-  for (Index token = 0; token < panel.tokens; token += kTileTokens) {
-    for (Index first = rows.first; first < rows.last; first += kTileRows) {
-      const DecodedRow* from = decoded + (first - rows.first);
-      const float* const tile_rows[kTileRows] = {from[0], from[1], from[2], from[3]};
-      tiles(
-          tile_rows, columns.size(), x, token, smaller(token + kTileTokens, panel.tokens), [] {},
-          [&](Index t, Quad sums) __attribute__((always_inline)) {
-            float* to = row<float>(out, t) + first;
-            if (first + kTileRows <= rows.last) return write(to, read<Quad>(to) + sums);
-            for (Index r = 0; r < rows.last - first; ++r) to[r] += sums[r];
-          });
+    groups.walk<Codes>(index, {0, panel.weight.inputs}, kRowsAhead,
+                       [&](std::size_t column, const auto& spans) __attribute__((always_inline)) {
+#pragma GCC unroll 4
+                         for (const Span& span : spans) {
+                           prefetch(next.level, std::uintptr_t(span.codes) + next.bytes,
+                                    kSpanColumns * Codes::kBits / 8);
+                         }
+                         add(column, spans, sums);
+                       });
+    for (Index t = 0; t < tokens; ++t) {
+      const Quad totals = sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]) * unit;
+      for (int r = 0; r < kTileRows; ++r) row<float>(panel.out, t)[index[r]] = totals[r];
     }
   }
 }
 
-// Columns are the outer loop, so that their activations stay in L2 for all the panel's rows.
-NEVER_INLINE void multiply_decoded(const Panel& panel, decltype(decode_tile<Fp8>)* decode_tile) {
-  const Weight& weight = panel.weight;
-  const Range all = panel.rows_together();
-  if (all.size() <= 0) return;
-  for (Index t = 0; t < panel.tokens; ++t) set(row<float>(panel.out, t) + all.first, all.size(), 0);
-  const Index per_byte = weight.inputs / weight.values.cols;
-  alignas(kCacheLine) DecodedRow decoded[kDecodedRows];
-  in_chunks(weight.inputs, kDecodedColumns, [&](Range columns) {
-    // To these rows' next columns, or else to the first ones of the next panel.
-    const Index ahead = columns.last < weight.inputs
-                            ? kDecodedColumns / per_byte
-                            : all.size() * weight.values.stride - columns.first / per_byte;
-    for (Index first = all.first; first < all.last; first += kDecodedRows) {
-      const Range rows{first, smaller(first + kDecodedRows, all.last)};
-      for (Index r = 0; r < rows.size(); r += kTileRows) {
-        decode_tile(weight, {first + r, rows.last}, columns, ahead, decoded + r);
+// Weights go from their codes to fp32 sums in registers.
+constexpr int kMostFloatTokens = 2;
+
+// With kOneGroup to a span, it is the span's sums that are scaled.
+template <class Codes, int kTokens, bool kOneGroup = false>
+NEVER_INLINE void multiply_floats(const Panel& panel, const Groups& groups) {
+  if constexpr (Codes::kBits == 8 && !Codes::kHasZero && !kOneGroup) {
+    if (groups.spans_have_one_group()) return multiply_floats<Codes, kTokens, true>(panel, groups);
+  }
+  const float* x = reinterpret_cast<const float*>(panel.x.data);
+  const Index stride = panel.x.row_bytes / sizeof(float);
+  const auto add = [&](std::size_t column, const auto& spans,
+                       auto& sums) __attribute__((always_inline)) {
+    const auto add_block = [&](Pair weights, std::size_t at, int t,
+                               Vec sum) __attribute__((always_inline)) {
+      return Block<float>{weights}.multiply_add({widen(x + t * stride + column + at)}, sum);
+    };
+    if constexpr (kOneGroup) {
+#pragma GCC unroll 4
+      for (int r = 0; r < kTileRows; ++r) {
+        Vec own[kTokens] = {};
+#pragma GCC unroll 4
+        for (std::size_t at = 0; at < kSpanColumns; at += kBlock) {
+          const Pair levels = Codes::levels(spans[r].codes + at);
+          for (int t = 0; t < kTokens; ++t) own[t] = add_block(levels, at, t, own[t]);
+        }
+        for (int t = 0; t < kTokens; ++t) sums[t][r] += own[t] * spans[r].scale;
       }
-      add_decoded(panel, decoded, rows, columns);
+    } else {
+      SpanWeights<Codes> weights[kTileRows];
+#pragma GCC unroll 4
+      for (int r = 0; r < kTileRows; ++r) weights[r].set(spans[r]);
+#pragma GCC unroll 1
+      for (std::size_t at = 0; at < kSpanColumns; at += kBlock) {
+#pragma GCC unroll 4
+        for (int r = 0; r < kTileRows; ++r) {
+          const Pair pair = weights[r].floats(at);
+          for (int t = 0; t < kTokens; ++t) sums[t][r] = add_block(pair, at, t, sums[t][r]);
+        }
+      }
     }
-  });
+  };
+  multiply_spans<Codes, kTokens>(panel, groups, kTokens, kOneGroup ? Codes::kUnit : 1, add);
+}
+
+// Four-bit codes meet Digits as whole numbers, and only each lane's sum is scaled.
+constexpr int kMostDigitTokens = 8;
+
+template <class Codes, int kMostTokens>
+NEVER_INLINE void multiply_digits(const Panel& panel, const Groups& groups) {
+  const Index tokens = kMostTokens == 1 ? 1 : panel.tokens, stride = panel.x.row_bytes;
+  const char* const data = panel.x.data;
+  multiply_spans<Codes, kMostTokens>(
+      panel, groups, tokens, Codes::kUnit,
+      [&](std::size_t column, const auto& spans, auto& sums) __attribute__((always_inline)) {
+        Octets codes[kTileRows];
+#pragma GCC unroll 4
+        for (int r = 0; r < kTileRows; ++r) {
+          const Bits bytes = read<Bits>(spans[r].codes);
+          codes[r] = {Codes::raise(Ints(bytes & 0x0f0f0f0f)),
+                      Codes::raise(Ints(bytes >> 4 & 0x0f0f0f0f))};
+        }
+        const char* from = data + column / kSpanColumns * sizeof(Digits);
+#pragma GCC unroll 1
+        for (Index t = 0; t < tokens; ++t, from += stride) {
+          const Digits& x = *reinterpret_cast<const Digits*>(from);
+#pragma GCC unroll 4
+          for (int r = 0; r < kTileRows; ++r) {
+            const Vec zero = Codes::kHasZero ? spans[r].zero : splat(Codes::kRaised);
+            const Vec whole = as_floats(Bits(dot(codes[r], x.high, x.low)));
+            sums[t][r] += (whole * x.scale - zero * x.sum) * spans[r].scale;
+          }
+        }
+      });
+}
+
+// The Decoder of the product for many tokens.
+template <class Codes, class To>
+void decode_rows(const Weight& weight, Range rows, Range columns, DecodedRow* to) {
+  Index index[kGemmRows];
+  for (int r = 0; r < kGemmRows; ++r) index[r] = smaller(rows.first + r, rows.last - 1);
+  const auto decode = [=](std::size_t column, const auto& spans) __attribute__((always_inline)) {
+    SpanWeights<Codes> weights[kGemmRows];
+#pragma GCC unroll 8
+    for (int r = 0; r < kGemmRows; ++r) weights[r].set(spans[r]);
+#pragma GCC unroll 1
+    for (int r = 0; r < kGemmRows; ++r) {
+#pragma GCC unroll 4
+      for (Index at = 0; at < kSpanColumns; at += kBlock) {
+        char* block = to[r].bytes + (column - columns.first + at) * sizeof(To);
+        if constexpr (sizeof(To) == sizeof(float)) {
+          const Pair pair = weights[r].floats(at);
+          write(block, pair.a), write(block + sizeof(Vec), pair.b);
+        } else {
+          write(block, weights[r].bfloat16s(at));
+        }
+      }
+    }
+  };
+  Groups(weight, 1 + Codes::kHasZero).walk<Codes>(index, columns, 2 * kGemmRows, decode);
+}
+
+// Digits have 16 bits, which are too few for a model in fp32.
+template <class Codes>
+Reading grouped_reading(const Weight&, Dtype model) {
+  if (Codes::kBits == 4 && model != Dtype::kFloat32) {
+    return {Packing::kDigits, gemm_packing(model), kMostDigitTokens};
+  }
+  return {Packing::kFloat32, gemm_packing(model), kMostFloatTokens};
 }
 
 template <class Codes>
 void multiply_grouped(const Panel& panel) {
-  if (panel.tokens == 1) return multiply_codes<Codes, 1>(panel);
-  if (panel.tokens == 2) return multiply_codes<Codes, 2>(panel);
-  multiply_decoded(panel, decode_tile<Codes>);
+  const Groups groups(panel.weight, 1 + Codes::kHasZero);
+  if constexpr (Codes::kBits == 4) {
+    if (panel.x.packing == Packing::kDigits) {
+      return panel.tokens == 1 ? multiply_digits<Codes, 1>(panel, groups)
+                               : multiply_digits<Codes, kMostDigitTokens>(panel, groups);
+    }
+  }
+#if defined(__AVX512BF16__)
+  if (panel.x.packing == Packing::kBFloat16) {
+    return Gemm(panel, kGemm<BFloat16>, decode_rows<Codes, BFloat16>).run();
+  }
+#endif
+  if (panel.x.interleaved) return Gemm(panel, kGemm<float>, decode_rows<Codes, float>).run();
+  panel.tokens == 1 ? multiply_floats<Codes, 1>(panel, groups)
+                    : multiply_floats<Codes, 2>(panel, groups);
 }
 
 }  // namespace

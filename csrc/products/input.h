@@ -3,7 +3,6 @@
 
 #include "products/adapter.h"
 #include "products/formats.h"
-#include "vectors/rows.h"
 
 namespace torch_pypto {
 namespace {
@@ -11,143 +10,110 @@ namespace {
 // Rows of activations, packed once for each form in which some weight reads them.
 class Input {
  public:
-  // `readers` are weights of one width, of which any may be absent.
+  // For jobs of any rows. `readers` are weights of one width, of which any may be absent.
   template <class... Readers>
-  Input(Dtype model, Index rows, Arena& arena, const Readers&... readers) : model_(model) {
+  Input(Dtype model, Index rows, Arena& arena, const Readers&... readers)
+      : Input(model, rows, Jobs::kAny) {
     static_assert(sizeof...(readers) <= kMostReaders);
-    (add_reader(readers, rows, arena), ...);
+    (add_reader(readers, arena), ...);
   }
 
-  // For jobs that all start at the first row, which lets the rows be interleaved.
+  // For jobs that all start at the first row.
   template <class... Readers>
   static Input whole(Dtype model, Index rows, Arena& arena, const Readers&... readers) {
     static_assert(sizeof...(readers) <= kMostReaders);
-    Input input(model, rows, arena);
-    input.uses_gemm_ = uses_gemm(rows);
-    (input.add_reader(readers, rows, arena), ...);
+    Input input(model, rows, Jobs::kWhole);
+    (input.add_reader(readers, arena), ...);
     return input;
   }
 
-  // Every form is rounded to the model's dtype, except int8's. An expert's order lies
-  // `order_offset` after that of the first one, which is the reader.
-  void fill(Index index, const float* x, Index order_offset = 0) const {
-    fill_forms(index, x);
-    if (orders_) fill_ordered(index, x, order_offset);
+  // For jobs that share no row, each with a weight like `reader`.
+  static Input parted(Dtype model, Index rows, Arena& arena, const Weight& reader) {
+    Input input(model, rows, Jobs::kParted);
+    input.add_reader(reader, arena);
+    return input;
   }
 
-  bool is_interleaved(const Weight& reader) const {
-    return uses_gemm_ && traits(reader).has_gemm && dtype_for(reader) == model_;
-  }
-
-  // The rows from `first` on.
-  Activations for_reader(const Weight& reader, Index first) const {
-    if (is_interleaved(reader)) return {&interleaved_, nullptr, 0, nullptr};
-    if (reader.order) {
-      const Packed<float> rows = ordered_[find(reader.order)].rows.from_row(first);
-      return {nullptr, rows.blocks, rows.stride, nullptr};
+  NEVER_INLINE void fill(Index index, const float* x) const {
+    for (int i = 0; i < count_; ++i) {
+      pack(rows_of(forms_[i], {0, rows_}), index, x, width_, forms_[i].order, model_);
     }
-    const Form& found = form(dtype_for(reader));
-    return {nullptr, static_cast<char*>(found.blocks) + first * found.row_bytes, found.stride,
-            found.headers ? found.headers + first : nullptr};
+  }
+
+  // A row of a parted input. The order of its job's weight lies `order_offset` after the reader's.
+  void fill(Index index, const float* x, Range job, const Weight& reader,
+            Index order_offset) const {
+    const std::int32_t* order = reader.order ? reader.order + order_offset : nullptr;
+    pack(for_reader(reader, job), index - job.first, x, width_, order, model_);
+  }
+
+  NEVER_INLINE Activations for_reader(const Weight& reader, Range job) const {
+    return rows_of(forms_[find(form_for(reader, job.size()))], job);
   }
 
  private:
-  struct Form {
-    void* blocks = nullptr;
-    Index stride = 0;  // 0 where no weight reads this dtype
-    Index row_bytes = 0;
-    Packed<Int8>::Header* headers = nullptr;
-  };
+  enum class Jobs { kAny, kWhole, kParted };
 
-  // In fp32, as the columns of the weights with this order meet them.
-  struct Ordered {
+  struct Form {
+    Packing packing;
+    bool is_interleaved;
     const std::int32_t* order;
-    Packed<float> rows;
+    char* data = nullptr;
+    Index row_bytes = 0;
+    Int8Header* headers = nullptr;
   };
 
   static constexpr int kMostReaders = 5;
+  static constexpr int kMostForms = kMostReaders + 2;  // adapters are in the model's dtype or fp32
 
-  // `orders_` if it is not there.
-  int find(const std::int32_t* order) const {
+  Input(Dtype model, Index rows, Jobs jobs) : model_(model), rows_(rows), jobs_(jobs) {}
+
+  Form form_for(const Weight& reader, Index tokens) const {
+    const Reading reading = traits(reader).reading(reader, model_);
+    const bool is_many =
+        jobs_ != Jobs::kAny && (jobs_ == Jobs::kWhole ? rows_ : tokens) > reading.most_few;
+    return {is_many ? reading.many : reading.few, is_many, reader.order};
+  }
+
+  // `count_` if it is not there.
+  int find(const Form& form) const {
+    const auto matches = [&](const Form& other) {
+      return other.packing == form.packing && other.is_interleaved == form.is_interleaved &&
+             other.order == form.order;
+    };
     int i = 0;
-    while (i < orders_ && ordered_[i].order != order) ++i;
+    while (i < count_ && !matches(forms_[i])) ++i;
     return i;
   }
 
-  NEVER_INLINE void fill_forms(Index index, const float* x) const {
-    if (form(Dtype::kInt8).stride) packed<Int8>(Dtype::kInt8).quantize(index, x, width_);
-    with_type(model_, [&](auto element) {
-      if (interleaved_.tokens) interleaved_.fill<decltype(element)>(index, x, width_);
-      if (form(model_).stride) packed<decltype(element)>(model_).fill(index, x, width_);
-    });
-    if (model_ != Dtype::kFloat32 && form(Dtype::kFloat32).stride) {
-      const Packed<float> wide = packed<float>(Dtype::kFloat32).from_row(index);
-      wide.fill(0, x, width_);
-      round_row(reinterpret_cast<float*>(wide.blocks), width_, model_);
-    }
+  Activations rows_of(const Form& form, Range job) const {
+    const Index laid_out = jobs_ == Jobs::kWhole ? rows_ : job.size();
+    return {form.packing, form.data + job.first * form.row_bytes, form.row_bytes,
+            form.headers ? form.headers + job.first : nullptr, form.is_interleaved ? laid_out : 0};
   }
 
-  // An entry that names no input counts as the nearest one that does.
-  NEVER_INLINE void fill_ordered(Index index, const float* x, Index order_offset) const {
-    for (int i = 0; i < orders_; ++i) {
-      const std::int32_t* order = ordered_[i].order + order_offset;
-      Block<float>* blocks = ordered_[i].rows.from_row(index).blocks;
-      blocks[(width_ - 1) / kBlock].pair = Pair{};
-      float* to = reinterpret_cast<float*>(blocks);
-      for (Index at = 0; at < width_; ++at) {
-        to[at] = x[smaller<Index>(larger(order[at], 0), width_ - 1)];
-      }
-      round_row(to, width_, model_);
-    }
-  }
-
-  Dtype dtype_for(const Weight& reader) const { return traits(reader).input_dtype(reader, model_); }
-  const Form& form(Dtype dtype) const { return forms_[int(dtype)]; }
-
-  // T is the type of `dtype`.
-  template <class T>
-  Packed<T> packed(Dtype dtype) const {
-    Packed<T> rows{};
-    rows.blocks = static_cast<Block<T>*>(form(dtype).blocks);
-    rows.stride = form(dtype).stride;
-    if constexpr (sizeof(T) == 1) rows.headers = form(dtype).headers;
-    return rows;
-  }
-
-  NEVER_INLINE void add_reader(const Weight& reader, Index rows, Arena& arena) {
+  NEVER_INLINE void add_reader(const Weight& reader, Arena& arena) {
     if (!reader) return;
-    if (reader.adapter) add_reader(down_projection(reader.adapter), rows, arena);
+    if (reader.adapter) add_reader(down_projection(reader.adapter), arena);
     width_ = reader.inputs;
-    if (is_interleaved(reader)) {
-      if (!interleaved_.tokens) interleaved_ = {model_, rows, width_, arena};
-      return;
-    }
-    if (reader.order) {
-      if (find(reader.order) < orders_) return;
-      const Index stride = Packed<float>::stride_for(width_);
-      ordered_[orders_++] = {reader.order, {arena.take<Block<float>>(rows * stride), stride}};
-      return;
-    }
-    const Dtype dtype = dtype_for(reader);
-    Form& form = forms_[int(dtype)];
-    if (form.stride) return;
-    const auto reserve = [&](auto element) {
-      using T = decltype(element);
-      const Index stride = Packed<T>::stride_for(width_);
-      form = {arena.take<Block<T>>(rows * stride), stride, stride * Index(sizeof(Block<T>))};
-    };
-    if (dtype != Dtype::kInt8) return with_type(dtype, reserve);
-    reserve(Int8{});
-    form.headers = arena.take<Packed<Int8>::Header>(rows);
+    add_form(form_for(reader, rows_), arena);
+    if (jobs_ == Jobs::kParted) add_form(form_for(reader, 1), arena);
+  }
+
+  void add_form(Form form, Arena& arena) {
+    if (find(form) < count_) return;
+    form.row_bytes = packed_bytes(form.packing, width_);
+    form.data = arena.take<char>(rows_ * form.row_bytes);
+    if (form.packing == Packing::kInt8) form.headers = arena.take<Int8Header>(rows_);
+    forms_[count_++] = form;
   }
 
   const Dtype model_;
-  bool uses_gemm_ = false;
+  const Index rows_;
+  const Jobs jobs_;
   Index width_ = 0;
-  Form forms_[int(Dtype::kInt8) + 1];
-  Interleaved interleaved_;
-  int orders_ = 0;
-  Ordered ordered_[kMostReaders];
+  int count_ = 0;
+  Form forms_[kMostForms];
 };
 
 }  // namespace

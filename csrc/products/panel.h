@@ -1,28 +1,34 @@
 // What a format's product is given, and the walk over it that the formats share.
 #pragma once
 
-#include "products/gemm.h"
+#include "products/packing.h"
 
 namespace torch_pypto {
 namespace {
 
-// Activations as one weight reads them, from the first token of its job.
-struct Activations {
-  const Interleaved* interleaved;  // if not null, the others are unused
-  void* blocks;                    // those of a Packed
-  Index stride;
-  void* headers;
+// How a product reads activations: one by one for up to `most_few` tokens, and else interleaved.
+struct Reading {
+  Packing few, many;
+  Index most_few;
 };
 
 // The weights that a thread takes on at a time: out[tokens, outputs] = x @ weight[outputs].T, in
-// fp32 and without the bias. Its outputs are `steps` along each quarter of `rows` or, if
-// the product prefers that for all of a job, as many that lie together.
+// fp32 and without the bias. Its outputs are `steps` along each quarter of `rows` or, for many
+// tokens, as many that lie together.
 struct Panel {
   const Weight& weight;
   Range rows, steps;
   Activations x;
   Index tokens;
   const Matrix& out;
+
+  // A tile takes one row from each quarter, so that each is a stream of memory.
+  ALWAYS_INLINE void rows_apart(Index step, Index (&index)[kTileRows]) const {
+    const Index quarter = ceil_div(rows.size(), kTileRows);
+    for (int r = 0; r < kTileRows; ++r) {
+      index[r] = smaller(rows.first + r * quarter + step, rows.last - 1);
+    }
+  }
 
   Range rows_together() const {
     return {rows.first + steps.first * kTileRows,
@@ -32,13 +38,11 @@ struct Panel {
 
 constexpr Index kPanelTokens = 16;
 
-// A tile takes one row from each quarter, so that each is a stream of memory.
 template <bool kFromMemory, class T, class Scaling>
 void multiply_tiles(const Panel& panel, Packed<T> x, Range tokens, Scaling scaling) {
   constexpr Index kBlockBytes = Block<T>::kSize * sizeof(T);
   const Matrix weight = panel.weight.values, out = panel.out;
-  const Range rows = panel.rows, steps = panel.steps;
-  const Index quarter = ceil_div(rows.size(), kTileRows);
+  const Range steps = panel.steps;
   // While the tokens pass over one row, the next is prefetched at an even pace.
   const Index passes = ceil_div(tokens.size(), kTileTokens), pace = ceil_div(kBlockBytes, passes);
   const Prefetch next =
@@ -48,10 +52,8 @@ void multiply_tiles(const Panel& panel, Packed<T> x, Range tokens, Scaling scali
   for (Index step = steps.first; step < steps.last; ++step) {
     Index index[kTileRows], offset = next.bytes;
     const T* tile_rows[kTileRows];
-    for (int r = 0; r < kTileRows; ++r) {
-      index[r] = smaller(rows.first + r * quarter + step, rows.last - 1);
-      tile_rows[r] = row<T>(weight, index[r]);
-    }
+    panel.rows_apart(step, index);
+    for (int r = 0; r < kTileRows; ++r) tile_rows[r] = row<T>(weight, index[r]);
     const auto scaled = scaling(index);
     const auto ahead = [&]() __attribute__((always_inline)) {
       if constexpr (kFromMemory) {

@@ -22,13 +22,13 @@ class Panels {
   NEVER_INLINE Panels(const Job& job, int threads) : job_(job) {
     const Weight& weight = job.weight;
     if (!weight) return;
+    x_ = job.input->for_reader(weight, job.rows);
     // A panel stays in L2 while all the tokens pass over it.
     steps_ = ceil_div(kPanelBytes * (job.rows.size() > kPanelTokens ? 4 : 1),
                       kTileRows * weight.values.cols * size_of(weight.values.dtype));
-    if (job.input->is_interleaved(weight)) {
-      steps_ = ceil_div(steps_, kGemmRows / 2) * kGemmRows / 2;
-      if (is_sliced(weight.values, job.rows.size()))
-        steps_ = larger(steps_, kSlicedRows / kTileRows);
+    if (x_.interleaved) {
+      const Index whole = job.rows.size() > kMostInOneBand ? kSliceRows : 2 * kGemmRows;
+      steps_ = larger<Index>(steps_ * kTileRows / whole, 1) * whole / kTileRows;
     }
     quarter_ = ceil_div(weight.outputs, kTileRows * threads);
     count_ = ceil_div(quarter_, steps_);
@@ -42,12 +42,12 @@ class Panels {
     const Range rows{owner * share, smaller((owner + 1) * share, weight.outputs)};
     const Range steps{panel * steps_,
                       smaller((panel + 1) * steps_, ceil_div(rows.size(), kTileRows))};
-    const Activations x = job_.input->for_reader(weight, job_.rows.first);
-    traits(weight).multiply({weight, rows, steps, x, job_.rows.size(), job_.out});
+    traits(weight).multiply({weight, rows, steps, x_, job_.rows.size(), job_.out});
   }
 
  private:
   Job job_;
+  Activations x_{};
   Index steps_ = 0, quarter_ = 0, count_ = 0;
 };
 

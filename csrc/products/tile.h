@@ -54,7 +54,11 @@ struct Block {
   }
 };
 
-#if defined(__AVX512BF16__)
+#if !defined(__AVX512BF16__)
+constexpr bool kMultipliesBFloat16 = false;
+#else
+constexpr bool kMultipliesBFloat16 = true;
+
 template <>
 struct Block<BFloat16> {
   using Sum = Vec;
@@ -80,20 +84,6 @@ struct Tail {
   Tail(const T* from, Index count) { __builtin_memcpy(elements, from, count * sizeof(T)); }
 };
 
-// take(kBlock elements) along a row that is rounded to T, as eager's activations are, then zeros.
-template <class T, class Take>
-ALWAYS_INLINE void in_rounded_blocks(const float* from, Index width, Take take) {
-  const auto round_block = [&](const float* block) __attribute__((always_inline)) {
-    T rounded[kBlock];
-    store(rounded, load(block));
-    store(rounded + kLanes, load(block + kLanes));
-    take(rounded);
-  };
-  Index at = 0;
-  for (; at + kBlock <= width; at += kBlock) round_block(from + at);
-  if (at < width) round_block(Tail<float>(from + at, width - at).elements);
-}
-
 // Activations, one row of blocks a token.
 template <class T>
 struct Packed {
@@ -106,11 +96,6 @@ struct Packed {
 
   // What a row's sums start from.
   ALWAYS_INLINE Vec start(Index) const { return Vec{}; }
-
-  void fill(Index index, const float* from, Index width) const {
-    Block<T>* to = blocks + index * stride;
-    in_rounded_blocks<T>(from, width, [&](const T* block) { *to++ = Block<T>::from(block); });
-  }
 
   ALWAYS_INLINE void copy(Index index, const T* from, Index width) const {
     Block<T>* to = blocks + index * stride;

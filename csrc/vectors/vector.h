@@ -37,6 +37,7 @@ using Bits = std::uint32_t __attribute__((vector_size(kLanes * 4)));
 using Ints = std::int32_t __attribute__((vector_size(kLanes * 4)));
 using Shorts = std::uint16_t __attribute__((vector_size(kLanes * 2)));
 using Quad = float __attribute__((vector_size(16)));
+using Longs = std::int64_t __attribute__((vector_size(16)));
 
 struct BFloat16 {
   std::uint16_t bits;
@@ -84,6 +85,38 @@ ALWAYS_INLINE void write(void* to, V value) {
 }
 
 ALWAYS_INLINE Vec splat(float x) { return x - Vec{}; }
+
+ALWAYS_INLINE Vec as_floats(Bits whole) { return __builtin_convertvector(Ints(whole), Vec); }
+
+ALWAYS_INLINE Ints lane_numbers() {
+  constexpr std::int32_t kNumbers[] = {0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15};
+  return read<Ints>(kNumbers);
+}
+
+// The lanes that `index` names, of `a` and then `b`.
+template <class V, class I>
+ALWAYS_INLINE V shuffle(V a, V b, I index) {
+#if defined(__clang__)
+  constexpr int kCount = sizeof a / sizeof a[0];
+  V chosen;
+  for (int i = 0; i < kCount; ++i) chosen[i] = (index[i] & kCount ? b : a)[index[i] & (kCount - 1)];
+  return chosen;
+#else
+  return __builtin_shuffle(a, b, index);
+#endif
+}
+template <class V, class I>
+ALWAYS_INLINE V shuffle(V a, I index) {
+  return shuffle(a, a, index);
+}
+
+// Keeps GCC from reading a value again for each of its uses.
+ALWAYS_INLINE Vec in_register(Vec v) {
+#if defined(__AVX2__)
+  asm("" : "+v"(v));
+#endif
+  return v;
+}
 
 // The nearest bf16, ties to even, in the upper half of each lane.
 ALWAYS_INLINE Bits round_to_bf16(Vec v) {
@@ -180,15 +213,20 @@ ALWAYS_INLINE float reduce(Vec v, Join join) {
 }
 
 // In each group of four lanes, the sums of that group in `a`, `b`, `c` and `d`.
-ALWAYS_INLINE Vec sum_quads(Vec a, Vec b, Vec c, Vec d) {
+template <class V>
+ALWAYS_INLINE V sum_quads(V a, V b, V c, V d) {
 #if defined(__AVX512F__)
-  const Vec ab = _mm512_unpacklo_ps(a, b) + _mm512_unpackhi_ps(a, b);
-  const Vec cd = _mm512_unpacklo_ps(c, d) + _mm512_unpackhi_ps(c, d);
-  return _mm512_shuffle_ps(ab, cd, 0x44) + _mm512_shuffle_ps(ab, cd, 0xee);
-#elif defined(__AVX2__)
-  return _mm256_hadd_ps(_mm256_hadd_ps(a, b), _mm256_hadd_ps(c, d));
+  const auto pairs = [](V x, V y) __attribute__((always_inline)) {
+    return Vec(V(_mm512_unpacklo_ps(Vec(x), Vec(y))) + V(_mm512_unpackhi_ps(Vec(x), Vec(y))));
+  };
+  const Vec ab = pairs(a, b), cd = pairs(c, d);
+  return V(_mm512_shuffle_ps(ab, cd, 0x44)) + V(_mm512_shuffle_ps(ab, cd, 0xee));
 #else
-  return Vec{reduce(a, kAdd), reduce(b, kAdd), reduce(c, kAdd), reduce(d, kAdd)};
+  const Ints lane = lane_numbers(), even = (lane & ~3) + (lane & 1) * 2 + (lane >> 1 & 1) * kLanes;
+  const auto pairs = [=](V x, V y) __attribute__((always_inline)) {
+    return V(shuffle(Vec(x), Vec(y), even)) + V(shuffle(Vec(x), Vec(y), even + 1));
+  };
+  return pairs(pairs(a, b), pairs(c, d));
 #endif
 }
 

@@ -21,8 +21,8 @@ class Experts {
         visits_to_(setup.arena.take<Range>(moe_.held)),
         visited_(setup.arena.take<Index>(moe_.held)),
         counts_(setup.arena.take<Counts>(1)),
-        normed_(call_.dtype, setup.chunk * moe_.top, setup.arena, moe_.in.first),
-        activated_(call_.dtype, setup.chunk * moe_.top, setup.arena, moe_.out.first),
+        normed_(Input::parted(call_.dtype, setup.chunk * moe_.top, setup.arena, moe_.in.first)),
+        activated_(Input::parted(call_.dtype, setup.chunk * moe_.top, setup.arena, moe_.out.first)),
         in_(moe_.in.first, setup.chunk * moe_.top, setup.arena),
         out_(moe_.out.first, setup.chunk * moe_.top, setup.arena) {}
 
@@ -39,14 +39,12 @@ class Experts {
     team.barrier();
     const Index visits = counts_->visits, inner = moe_.out.first.inputs;
     team.split(visits, [&](Index visit) {
-      const auto [token, expert] = visitors_[visit];
-      normed_.fill(visit, row<float>(inputs_, token), expert * moe_.in.order_stride);
+      fill(normed_, moe_.in, visit, row<float>(inputs_, visitors_[visit].token));
     });
     project_visited(team, moe_.in, normed_, in_.out);
     team.split(visits, [&](Index visit) {
       float* gate = in_.result(visit);
-      activated_.fill(visit, swiglu(gate, gate + inner, inner, call_.swiglu_limit),
-                      visitors_[visit].expert * moe_.out.order_stride);
+      fill(activated_, moe_.out, visit, swiglu(gate, gate + inner, inner, call_.swiglu_limit));
     });
     project_visited(team, moe_.out, activated_, out_.out);
   }
@@ -96,6 +94,11 @@ class Experts {
         if (visits) visitors_[visits->last++] = {i, visits - visits_to_};
       }
     }
+  }
+
+  void fill(const Input& input, const Stack& stack, Index visit, const float* x) const {
+    const Index e = visitors_[visit].expert;
+    input.fill(visit, x, visits_to_[e], stack.first, e * stack.order_stride);
   }
 
   NEVER_INLINE void project_visited(Team& team, const Stack& stack, const Input& x,
