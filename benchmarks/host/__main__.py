@@ -23,6 +23,7 @@ DECODE = {"batch1": (1, 128), "batch16": (16, 128), "long": (1, 4096)}
 CASES = (*DECODE, "int8", "lora", "growth", "prefill", "generate", "compile", "memory")
 CASES += ("sampling", "token")
 CONTENDERS = ("patch", "backend", "llama.cpp", "inductor", "eager")
+PEERS = ("bf16", "int8", "llama.cpp", "onnxruntime", "inductor", "eager")
 
 
 def demo_model() -> Any:
@@ -30,7 +31,7 @@ def demo_model() -> Any:
 
 
 def show(title: str, times: Times, size: int | None = None) -> None:
-    peers = [name for name in ("bf16", "llama.cpp", "inductor", "eager") if name in times.rounds]
+    peers = [name for name in PEERS if name in times.rounds]
     rows: list[list[object]] = [
         ["", "ms", "quartiles", *(["GB/s", "x read", "share of read"] if size else [])]
     ]
@@ -44,12 +45,17 @@ def show(title: str, times: Times, size: int | None = None) -> None:
     print(title, *table(rows), "", sep="\n", flush=True)
 
 
-def best_llama(loaded: Any, batch: int, context: int) -> Contender:
+def best_llama(
+    loaded: Any, batch: int, context: int, new: int = 1, all_logits: bool = False
+) -> Contender:
     """With or without its flash attention, whichever is faster here."""
     from . import llama
 
-    both = {str(flash): llama.decoder(loaded, batch, context, flash) for flash in (False, True)}
-    times = interleave(both, 3, "llama.cpp's options")
+    both = {
+        str(flash): llama.stepper(loaded, batch, context, new, all_logits, flash)
+        for flash in (False, True)
+    }
+    times = interleave(both, 2, "llama.cpp's options", 1 if new > 1 else 3)
     return both[min(both, key=lambda name: times.quartiles_ms(name)[1])]
 
 
@@ -94,7 +100,7 @@ def int8_case(model: Any, options: argparse.Namespace, folder: Path) -> None:
     if "llama.cpp" in options.contenders:
         from . import llama
 
-        contenders["llama.cpp"] = best_llama(llama.load(model, folder, int8=True), batch, context)
+        contenders["llama.cpp"] = best_llama(llama.load(model, folder, "Q8_0"), batch, context)
     title = f"Qwen3-0.6B's shape in int8, batch {batch}, context {context}"
     show(title, interleave(contenders, options.rounds, "int8"), sum(t.nbytes for t in tensors))
 

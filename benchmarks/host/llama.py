@@ -1,12 +1,15 @@
-"""llama.cpp, through llama-cpp-python's C interface, on the same weights."""
+"""llama.cpp, through llama-cpp-python's C interface, on a model of the same shape."""
 
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import gguf
 import llama_cpp
 import torch
+from torch import Tensor
 
+from .pytorch import few_rows
 from .timing import Contender
 
 _CHUNK = 512
@@ -17,8 +20,24 @@ def _silence(level: int, text: bytes, data: object) -> None:
     pass
 
 
-def _write(model: Any, path: Path, int8: bool) -> None:
-    config, writer = model.config, gguf.GGUFWriter(path, "qwen3")
+def _weights(model: Any) -> Iterator[tuple[str, Tensor]]:
+    """With the experts' stacks as llama.cpp's converter makes them."""
+    for name, weight in model.named_parameters():
+        if name.endswith(".experts.gate_up_proj"):
+            for part, half in zip(("gate", "up"), weight.chunk(2, 1), strict=True):
+                yield f"{name.removesuffix('gate_up_proj')}{part}_proj.weight", half
+        else:
+            yield name.removesuffix(".weight") + ".weight", weight
+
+
+def _write(model: Any, path: Path, kind: Any) -> None:
+    config, has_experts = model.config, hasattr(model.config, "num_experts")
+    architecture = gguf.MODEL_ARCH.QWEN3MOE if has_experts else gguf.MODEL_ARCH.QWEN3
+    writer = gguf.GGUFWriter(path, gguf.MODEL_ARCH_NAMES[architecture])
+    if has_experts:
+        writer.add_expert_count(config.num_experts)
+        writer.add_expert_used_count(config.num_experts_per_tok)
+        writer.add_expert_feed_forward_length(config.moe_intermediate_size)
     writer.add_context_length(config.max_position_embeddings)
     writer.add_embedding_length(config.hidden_size)
     writer.add_block_count(config.num_hidden_layers)
@@ -30,26 +49,26 @@ def _write(model: Any, path: Path, int8: bool) -> None:
     writer.add_layer_norm_rms_eps(config.rms_norm_eps)
     writer.add_vocab_size(config.vocab_size)
     writer.add_tokenizer_model("none")
-    names = gguf.get_tensor_name_map(gguf.MODEL_ARCH.QWEN3, config.num_hidden_layers)
-    for name, weight in model.named_parameters():
+    names = gguf.get_tensor_name_map(architecture, config.num_hidden_layers)
+    for name, weight in _weights(model):
         target = names.get_name(name, try_suffixes=(".weight",))
-        if weight.dim() == 1:
+        if weight.dim() == 1 or name.endswith(".gate.weight"):
             writer.add_tensor(target, weight.detach().float().numpy())
-        elif int8:
-            blocks = gguf.quantize(weight.detach().float().numpy(), gguf.GGMLQuantizationType.Q8_0)
-            writer.add_tensor(target, blocks, raw_dtype=gguf.GGMLQuantizationType.Q8_0)
+        elif kind == gguf.GGMLQuantizationType.BF16:
+            writer.add_tensor(target, weight.detach().view(torch.uint8).numpy(), raw_dtype=kind)
         else:
-            raw = weight.detach().view(torch.uint8).numpy()
-            writer.add_tensor(target, raw, raw_dtype=gguf.GGMLQuantizationType.BF16)
+            some, index = few_rows(weight)
+            blocks = gguf.quantize(some.float().numpy(), kind)
+            writer.add_tensor(target, blocks[index.numpy()], raw_dtype=kind)
     writer.write_header_to_file()
     writer.write_kv_data_to_file()
     writer.write_tensors_to_file()
     writer.close()
 
 
-def load(model: Any, folder: Path, int8: bool = False) -> Any:
-    path = folder / ("q8_0.gguf" if int8 else "bf16.gguf")
-    _write(model, path, int8)
+def load(model: Any, folder: Path, kind: str = "BF16") -> Any:
+    path = folder / f"{model.config.model_type}-{kind}.gguf"
+    _write(model, path, gguf.GGMLQuantizationType[kind])
     llama_cpp.llama_log_set(_silence, None)
     llama_cpp.llama_backend_init()
     loaded = llama_cpp.llama_model_load_from_file(
@@ -60,28 +79,37 @@ def load(model: Any, folder: Path, int8: bool = False) -> Any:
     return loaded
 
 
-def decoder(loaded: Any, batch: int, context: int, flash: bool) -> Contender:
+def stepper(
+    loaded: Any, batch: int, context: int, new: int, all_logits: bool, flash: bool
+) -> Contender:
+    """The last `new` tokens of `context` in each sequence."""
     options = llama_cpp.llama_context_default_params()
     options.n_ctx, options.n_seq_max = batch * max(context, 256), batch
     options.n_threads = options.n_threads_batch = torch.get_num_threads()
     options.flash_attn_type = int(flash)
     session = llama_cpp.llama_init_from_model(loaded, options)
-    tokens = llama_cpp.llama_batch_init(max(_CHUNK, batch), 0, 1)
+    tokens = llama_cpp.llama_batch_init(max(_CHUNK, batch * new), 0, 1)
+    vocabulary = llama_cpp.llama_vocab_n_tokens(llama_cpp.llama_model_get_vocab(loaded))
+    ids = torch.randint(vocabulary, (batch, context)).tolist()
 
-    def fill(places: list[tuple[int, int]], logits: bool) -> None:
-        tokens.n_tokens = len(places)
-        for i, (sequence, position) in enumerate(places):
-            tokens.token[i], tokens.pos[i], tokens.logits[i] = 1 + position, position, logits
+    def places(first: int, last: int) -> list[tuple[int, int]]:
+        return [(sequence, at) for sequence in range(batch) for at in range(first, last)]
+
+    def fill(some: list[tuple[int, int]], logits_from: int) -> None:
+        tokens.n_tokens = len(some)
+        for i, (sequence, at) in enumerate(some):
+            tokens.token[i], tokens.pos[i] = ids[sequence][at], at
             tokens.n_seq_id[i], tokens.seq_id[i][0] = 1, sequence
+            tokens.logits[i] = at >= logits_from
 
     def decode() -> None:
         if status := llama_cpp.llama_decode(session, tokens):
             raise RuntimeError(f"llama_decode returned {status}")
 
-    past = [(sequence, position) for sequence in range(batch) for position in range(context - 1)]
+    past = places(0, context - new)
     for start in range(0, len(past), _CHUNK):
-        fill(past[start : start + _CHUNK], logits=False)
+        fill(past[start : start + _CHUNK], context)
         decode()
-    fill([(sequence, context - 1) for sequence in range(batch)], logits=True)
+    fill(places(context - new, context), 0 if all_logits else context - 1)
     memory = llama_cpp.llama_get_memory(session)
-    return Contender(decode, lambda: llama_cpp.llama_memory_seq_rm(memory, -1, context - 1, -1))
+    return Contender(decode, lambda: llama_cpp.llama_memory_seq_rm(memory, -1, context - new, -1))

@@ -40,7 +40,7 @@ def wide_model(shape: dict[str, Any]) -> Any:
     """Weights repeat after a prime number of elements, since drawing billions takes minutes."""
     from transformers.initialization import no_init_weights  # which transformers 4 has elsewhere
 
-    config = transformers.AutoConfig.for_model(**shape, vocab_size=16)
+    config = transformers.AutoConfig.for_model(**{"vocab_size": 16} | shape)
     with no_init_weights():
         model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
     torch.manual_seed(0)
@@ -50,6 +50,15 @@ def wide_model(shape: dict[str, Any]) -> Any:
             part.copy_(noise[: len(part)])
         weight += "norm" in name
     return model.eval()
+
+
+def few_rows(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Some rows of a matrix or stack, and which of them stands for each of its own.
+
+    Rounding billions of weights takes minutes, and no product's speed depends on their values.
+    """
+    some = matrix.detach().flatten(0, -2)[:1021]
+    return some, torch.arange(matrix.shape[:-1].numel()).view(matrix.shape[:-1]) % len(some)
 
 
 def twin(model: Any) -> Any:
@@ -101,10 +110,11 @@ def decoder(name: str, model: Any, batch: int, context: int, mode: str | None = 
     past = torch.randn(cache_shape(model, batch, context - 1)).to(model.device, model.dtype)
     for layer in range(model.config.num_hidden_layers):
         cache.update(past, past, layer)
-    ids = torch.ones(batch, 1, dtype=torch.long, device=model.device)
+    ids = 1 + torch.arange(batch, device=model.device)[:, None]
     step = Contender(lambda: forward(input_ids=ids, cache=cache), lambda: cache.crop(-1))
     if name in ("backend", "patch"):
-        launch = "decode_layer", preferred("auto", model.device)
+        op = "output_moe" if hasattr(model.config, "num_experts") else "decode_layer"
+        launch = op, preferred("auto", model.device)
         assert_fused(step.seconds, launch, model.config.num_hidden_layers)
     return step
 

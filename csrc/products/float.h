@@ -7,7 +7,8 @@ namespace torch_pypto {
 namespace {
 
 inline Reading float_reading(const Weight& weight, Dtype) {
-  return {packing_of(weight.values.dtype), gemm_packing(weight.values.dtype), 2 * kTileTokens};
+  constexpr Index kMostFew = kLanes == 16 ? 8 : kBandTokens - 1;
+  return {packing_of(weight.values.dtype), gemm_packing(weight.values.dtype), kMostFew};
 }
 
 inline void multiply_float(const Panel& panel) {

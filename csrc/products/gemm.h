@@ -48,7 +48,7 @@ struct GemmTile {
   Ahead ahead;
 };
 
-// Writes a vector's sums. They are int32 for int8.
+// Writes the sums of a vector's first `count` tokens, and moves `to` past them.
 template <class Sum>
 ALWAYS_INLINE void store_sums(const GemmTile& tile, Index count, char*& to,
                               const Sum (&sums)[kGemmRows]) {

@@ -24,25 +24,42 @@ class SpanWeights {
     return {scaled(levels.a, column), scaled(levels.b, column + kLanes)};
   }
 
+  // `is_one_group` says that each kBlock has one scale.
+  template <class To>
+  ALWAYS_INLINE void decode(char* __restrict to, [[maybe_unused]] bool is_one_group) const {
+#pragma GCC unroll 4
+    for (std::size_t at = 0; at < kSpanColumns; at += kBlock, to += kBlock * sizeof(To)) {
 #if defined(__AVX512BF16__)
-  ALWAYS_INLINE Bits bfloat16s(Index column) const {
+      if constexpr (sizeof(To) == sizeof(BFloat16)) {
+        write(to, bfloat16s(at, is_one_group));
+        continue;
+      }
+#endif
+      const Pair pair = floats(at);
+      write(to, pair.a), write(to + sizeof(Vec), pair.b);
+    }
+  }
+
+ private:
+#if defined(__AVX512BF16__)
+  ALWAYS_INLINE Bits bfloat16s(std::size_t column, bool is_one_group) const {
     if constexpr (Codes::kBits == 8) {
       const Pair pair = floats(column);
       return Bits(_mm512_cvtne2ps_pbh(pair.b, pair.a));
     } else {
-      // Each half of the block looks its codes up in its own half of a table.
-      const Vec levels = load(Codes::kLevels);
-      const auto table =
-          _mm512_cvtne2ps_pbh(scaled(levels, column + kLanes), scaled(levels, column));
-      const Bits bytes = load_bytes(codes_ + column / 2);
+      // Each half of the block looks its codes up in its own half of a table. Where the halves
+      // are the same, the bit that chooses between them may be any.
+      const Vec levels = load(Codes::kLevels), first = scaled(levels, column);
+      const Vec second = is_one_group ? first : scaled(levels, column + kLanes);
+      const Bits bytes = load_bytes(codes_ + column / 2), codes = bytes | bytes << 12;
       const Bits half = Bits(lane_numbers() >= kLanes / 2) & 0x100010;
-      const Bits index = ((bytes | bytes << 12) & 0xf000f) | half;
-      return Bits(_mm512_permutexvar_epi16(__m512i(index), __m512i(table)));
+      const Bits index = is_one_group ? codes : (codes & 0xf000f) | half;
+      return Bits(
+          _mm512_permutexvar_epi16(__m512i(index), __m512i(_mm512_cvtne2ps_pbh(second, first))));
     }
   }
 #endif
 
- private:
   ALWAYS_INLINE Vec scaled(Vec levels, std::size_t column) const {
     const Vec product = levels * scales_[column / kLaneColumns];
     return Codes::kHasZero ? product - offsets_[column / kLaneColumns] : product;
@@ -88,7 +105,8 @@ constexpr int kMostFloatTokens = 2;
 template <class Codes, int kTokens, bool kOneGroup = false>
 NEVER_INLINE void multiply_floats(const Panel& panel, const Groups& groups) {
   if constexpr (Codes::kBits == 8 && !Codes::kHasZero && !kOneGroup) {
-    if (groups.spans_have_one_group()) return multiply_floats<Codes, kTokens, true>(panel, groups);
+    if (groups.are_multiples_of(kSpanColumns))
+      return multiply_floats<Codes, kTokens, true>(panel, groups);
   }
   const float* x = reinterpret_cast<const float*>(panel.x.data);
   const Index stride = panel.x.row_bytes / sizeof(float);
@@ -162,25 +180,20 @@ template <class Codes, class To>
 void decode_rows(const Weight& weight, Range rows, Range columns, DecodedRow* to) {
   Index index[kGemmRows];
   for (int r = 0; r < kGemmRows; ++r) index[r] = smaller(rows.first + r, rows.last - 1);
+  const Groups groups(weight, 1 + Codes::kHasZero);
+  const bool is_one_group = sizeof(To) == 2 && Codes::kBits == 4 && groups.are_multiples_of(kBlock);
   const auto decode = [=](std::size_t column, const auto& spans) __attribute__((always_inline)) {
     SpanWeights<Codes> weights[kGemmRows];
 #pragma GCC unroll 8
     for (int r = 0; r < kGemmRows; ++r) weights[r].set(spans[r]);
 #pragma GCC unroll 1
     for (int r = 0; r < kGemmRows; ++r) {
-#pragma GCC unroll 4
-      for (Index at = 0; at < kSpanColumns; at += kBlock) {
-        char* block = to[r].bytes + (column - columns.first + at) * sizeof(To);
-        if constexpr (sizeof(To) == sizeof(float)) {
-          const Pair pair = weights[r].floats(at);
-          write(block, pair.a), write(block + sizeof(Vec), pair.b);
-        } else {
-          write(block, weights[r].bfloat16s(at));
-        }
-      }
+      char* span = to[r].bytes + (column - columns.first) * sizeof(To);
+      is_one_group ? weights[r].template decode<To>(span, true)
+                   : weights[r].template decode<To>(span, false);
     }
   };
-  Groups(weight, 1 + Codes::kHasZero).walk<Codes>(index, columns, 2 * kGemmRows, decode);
+  groups.walk<Codes>(index, columns, 2 * kGemmRows, decode);
 }
 
 // Digits have 16 bits, which are too few for a model in fp32.

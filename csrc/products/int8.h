@@ -16,21 +16,24 @@ struct Packed<Int8> {
 };
 
 inline Reading int8_reading(const Weight&, Dtype) {
-  return {Packing::kInt8, Packing::kInt8, 2 * kTileTokens};
+  return {Packing::kInt8, Packing::kInt8, kBandTokens - 1};
 }
 
 // Turns the int32 sums that the product for many tokens leaves into results.
 inline void scale_sums(const Panel& panel) {
+  constexpr Index kRows = 256;
   const Range rows = panel.rows_together();
-  for (Index first = rows.first; first < rows.last; first += kLanes) {
-    const Index count = smaller<Index>(kLanes, rows.last - first);
-    Vec scales{};
+  for (Index first = rows.first; first < rows.last; first += kRows) {
+    const Index count = smaller(kRows, rows.last - first);
+    float scales[kRows] = {};
     for (Index r = 0; r < count; ++r) scales[r] = *row<float>(panel.weight.scale, first + r);
     for (Index token = 0; token < panel.tokens; ++token) {
-      const Int8Header& header = panel.x.headers[token];
+      const std::uint32_t start = panel.x.headers[token].total_start;
+      const float scale = panel.x.headers[token].scale;
       float* out = row<float>(panel.out, token) + first;
-      const Bits sums = Bits(load(out, count)) + std::uint32_t(header.total_start);
-      store(out, as_floats(sums) * header.scale * scales, count);
+      fill(out, count, [&](Index at, Index n) {
+        return as_floats(Bits(load(out + at, n)) + start) * scale * load(scales + at);
+      });
     }
   }
 }

@@ -21,10 +21,11 @@ constexpr Packing packing_of(Dtype dtype) {
 constexpr Index kPaddedColumns = 128;  // zeros fill a row to a multiple of it
 constexpr int kVectorTokens = kLanes / 4;
 
-// Of a row in int8. `start` takes back what raising the weights adds to each lane's sum.
+// Of a row in int8. What raising the weights adds is taken back by `start` from each lane's sum, or
+// in interleaved rows by `total_start` from the whole.
 struct Int8Header {
   Ints start;
-  std::int32_t total_start;
+  std::uint32_t total_start;
   float scale;
 };
 
@@ -60,7 +61,7 @@ class RowWriter {
   template <class Value>
   ALWAYS_INLINE void put(const Value& value) {
     Quad quads[sizeof value / sizeof(Quad)];
-    write(quads, value);
+    __builtin_memcpy(quads, &value, sizeof value);
     for (const Quad quad : quads) write(to_, quad), to_ += pitch_;
   }
 
@@ -144,22 +145,26 @@ NEVER_INLINE void pack_int8(const Activations& x, Index token, const float* from
     peaks = kMax(peaks, magnitude(v));
     zeros += v - v;
   }
-  Int8Header header{{}, 0, larger(reduce(peaks, kMax) / 127, kLeastScale) + reduce(zeros, kAdd)};
+  const float scale = larger(reduce(peaks, kMax) / 127, kLeastScale) + reduce(zeros, kAdd);
   RowWriter writer(x, token);
-  for (Index first = 0; first < width; first += kPaddedColumns) {
-    Int8 codes[kPaddedColumns] = {};
-    for (Index at = first; at < smaller(width, first + kPaddedColumns); at += kLanes) {
-      const Bits whole = Bits(load(from + at, width - at) / header.scale + kRoundingShift);
-      write(codes + (at - first), __builtin_convertvector(whole, Bytes));
+  Bits total{};
+  const Index padded = ceil_div(width, kPaddedColumns) * kPaddedColumns;
+  for (Index first = 0; first < padded; first += sizeof(Quad)) {
+    Bytes codes[sizeof(Quad) / kLanes];
+    for (Index at = first; at < first + Index(sizeof(Quad)); at += kLanes) {
+      const Vec v = at < width ? load(from + at, width - at) : Vec{};
+      const Bits whole = Bits(v / scale + kRoundingShift) - Bits(splat(kRoundingShift));
+      codes[(at - first) / kLanes] = __builtin_convertvector(whole, Bytes);
+      total += whole;
     }
-    for (Index at = 0; at < kPaddedColumns; at += Block<Int8>::kSize) {
-      const Block<Int8> block{read<Ints>(codes + at)};
-      if (kRaisesWeights) header.start -= dot(Ints(Bits{} + kRaise), block.bytes, Ints{});
-      writer.put(block);
-    }
+    writer.put(codes);
   }
-  for (int lane = 0; lane < kLanes; ++lane) header.total_start += header.start[lane];
-  x.headers[token] = header;
+  Int8Header& header = x.headers[token] = Int8Header{Ints{}, 0, scale};
+  if (!kRaisesWeights) return;
+  for (int lane = 0; lane < kLanes; ++lane) header.total_start -= 128 * total[lane];
+  for (Index at = 0; !x.interleaved && at < padded; at += sizeof(Ints)) {
+    header.start -= dot(Ints(Bits{} + kRaise), read<Ints>(x.start(token) + at), Ints{});
+  }
 }
 
 // Every packing but int8 is rounded to the model's dtype, as eager's activations are. An entry of

@@ -44,7 +44,7 @@ class Groups {
         numbers_end_(numbers_of(weight.outputs - 1) + count_ * group_bytes_),
         index_((lane_numbers() * int(kLaneColumns) >> smaller(shift_, 31)) * numbers) {}
 
-  bool spans_have_one_group() const { return count_ == 1 || size_ % kSpanColumns == 0; }
+  bool are_multiples_of(Index columns) const { return count_ == 1 || size_ % columns == 0; }
 
   // take(column, a span of each row), along `columns`. `rows` do not descend. The numbers of the
   // rows that lie `rows_ahead` after them are prefetched.

@@ -1,14 +1,24 @@
-// Runs a made-up prefill layer in each dtype, and a projection in each grouped format, on the
-// portable kernels, and prints the results.
+// Runs a made-up prefill layer in each dtype, and a projection in each quantised format, and prints
+// the results. Its first line names the kernels that the processor was found to run.
 #include <cmath>
 #include <cstdio>
 #include <deque>
 #include <type_traits>
 #include <vector>
 
-#include "layers/run.h"
+#include "binding/instruction_sets.h"
+#include "vectors/vector.h"
 
 using namespace torch_pypto;
+
+// On x86 the portable kernels are the yardstick, and the only ones that are built.
+InstructionSet kernels() {
+#if defined(__x86_64__)
+  return {"portable", run_portable};
+#else
+  return instruction_sets().front();
+#endif
+}
 
 template <class T>
 constexpr Dtype kDtype = std::is_same_v<T, float>      ? Dtype::kFloat32
@@ -33,7 +43,7 @@ Weight weight(Index outputs, Index inputs) {
 template <class T>
 void run_and_print(const Call& call) {
   const Call* calls[] = {&call};
-  run(calls, 1, 2);
+  kernels().run(calls, 1, 2);
   for (Index i = 0; i < call.out.rows * call.out.cols; ++i) {
     std::printf("%.9g ", load(row<T>(call.out, 0) + i, 1)[0]);
   }
@@ -62,26 +72,34 @@ void print_layer() {
   run_and_print<T>(call);
 }
 
+// A model in 16 bits multiplies four-bit codes as integers.
+template <class T>
 void print_projection(Format format, Index tokens) {
   constexpr Index kOutputs = 11, kInputs = 96, kGroups = 2;
   const Index width = kInputs / kFormatLayouts[int(format)].per_element;
   const bool has_zero = format == Format::kUint4 || format == Format::kUint8;
-  std::vector<Byte> codes(kOutputs * width);
+  std::vector<std::uint8_t> codes(kOutputs * width);
   for (std::size_t i = 0; i < codes.size(); ++i) codes[i] = 37 * i;
-  Call call{Kernel::kLinear, {}, Dtype::kFloat32, tokens};
-  call.hidden = wave<float>(tokens, kInputs, 1);
+  Call call{Kernel::kLinear, {}, kDtype<T>, tokens};
+  call.hidden = wave<T>(tokens, kInputs, 1);
   call.out = wave<float>(tokens, kOutputs, 1);
   call.linear = {format, kOutputs, kInputs, {codes.data(), kOutputs, width, width, Dtype::kInt8}};
-  call.linear.scale = wave<Float16>(kOutputs, kGroups * (1 + has_zero), 1);
+  call.linear.scale = format == Format::kInt8
+                          ? wave<float>(kOutputs, 1, 1)
+                          : wave<Float16>(kOutputs, kGroups * (1 + has_zero), 1);
   run_and_print<float>(call);
 }
 
 int main() {
+  std::printf("%s\n", kernels().name.c_str());
   print_layer<float>();
   print_layer<BFloat16>();
   print_layer<Float16>();
   for (Format format :
-       {Format::kFp8, Format::kFp4, Format::kInt4, Format::kUint4, Format::kUint8}) {
-    for (Index tokens : {1, 5}) print_projection(format, tokens);
+       {Format::kInt8, Format::kFp8, Format::kFp4, Format::kInt4, Format::kUint4, Format::kUint8}) {
+    for (Index tokens : {1, 2, 19}) {
+      print_projection<float>(format, tokens);
+      print_projection<Float16>(format, tokens);
+    }
   }
 }
