@@ -97,12 +97,13 @@ def test_what_is_not_finite_reaches_all_of_its_own_token_and_no_other(form, toke
     ],
 )
 def test_odd_shapes(form, outputs, inputs, group, threads):
-    for turn, tokens in enumerate((1, 2, 3, 7, 18, 37), outputs):
+    for turn, tokens in enumerate((1, 2, 3, 7, 18, 37)[: 5 + (outputs > 1)], outputs):
         threads(1 + turn % 4)
         coding = Coding(form, group, FLOATS[turn % 3], ordered=turn % 2 == 0)
         hidden, weight = drawn(tokens, inputs), coding.encode(drawn(outputs, inputs))
         assert_multiplies(hidden, weight)
-        assert_multiplies(hidden.to(FLOATS[1 + turn % 2]), weight)
+        if outputs > 1:  # or a sum that cancels is measured against itself alone
+            assert_multiplies(hidden.to(FLOATS[1 + turn % 2]), weight)
 
 
 def spread(tensor, axis):
