@@ -6,7 +6,7 @@
 namespace torch_pypto {
 namespace {
 
-inline Reading float_reading(const Weight& weight, Dtype) {
+inline Reading float_reading(const Weight& weight, Dtype, bool) {
   constexpr Index kMostFew = kLanes == 16 ? 8 : kBandTokens - 1;
   return {packing_of(weight.values.dtype), gemm_packing(weight.values.dtype), kMostFew};
 }

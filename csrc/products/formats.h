@@ -9,7 +9,7 @@ namespace torch_pypto {
 namespace {
 
 struct FormatTraits {
-  Reading (*reading)(const Weight&, Dtype model);
+  Reading (*reading)(const Weight&, Dtype model, bool is_precise);
   void (*multiply)(const Panel&);
 };
 

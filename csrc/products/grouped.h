@@ -198,11 +198,12 @@ void decode_rows(const Weight& weight, Range rows, Range columns, DecodedRow* to
 
 // Digits have 16 bits, which are too few for a model in fp32.
 template <class Codes>
-Reading grouped_reading(const Weight&, Dtype model) {
+Reading grouped_reading(const Weight&, Dtype model, bool is_precise) {
+  const Packing many = is_precise ? Packing::kFloat32 : gemm_packing(model);
   if (Codes::kBits == 4 && model != Dtype::kFloat32) {
-    return {Packing::kDigits, gemm_packing(model), kMostDigitTokens};
+    return {Packing::kDigits, many, kMostDigitTokens};
   }
-  return {Packing::kFloat32, gemm_packing(model), kMostFloatTokens};
+  return {Packing::kFloat32, many, kMostFloatTokens};
 }
 
 template <class Codes>

@@ -27,6 +27,16 @@ class Input {
     return input;
   }
 
+  // Likewise, for results that cannot bear the rounding of decoded weights to bf16.
+  template <class... Readers>
+  static Input precise(Dtype model, Index rows, Arena& arena, const Readers&... readers) {
+    static_assert(sizeof...(readers) <= kMostReaders);
+    Input input(model, rows, Jobs::kWhole);
+    input.is_precise_ = true;
+    (input.add_reader(readers, arena), ...);
+    return input;
+  }
+
   // For jobs that share no row, each with a weight like `reader`.
   static Input parted(Dtype model, Index rows, Arena& arena, const Weight& reader) {
     Input input(model, rows, Jobs::kParted);
@@ -69,7 +79,7 @@ class Input {
   Input(Dtype model, Index rows, Jobs jobs) : model_(model), rows_(rows), jobs_(jobs) {}
 
   Form form_for(const Weight& reader, Index tokens) const {
-    const Reading reading = traits(reader).reading(reader, model_);
+    const Reading reading = traits(reader).reading(reader, model_, is_precise_);
     const bool is_many =
         jobs_ != Jobs::kAny && (jobs_ == Jobs::kWhole ? rows_ : tokens) > reading.most_few;
     return {is_many ? reading.many : reading.few, is_many, reader.order};
@@ -111,6 +121,7 @@ class Input {
   const Dtype model_;
   const Index rows_;
   const Jobs jobs_;
+  bool is_precise_ = false;
   Index width_ = 0;
   int count_ = 0;
   Form forms_[kMostForms];

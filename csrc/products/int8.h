@@ -15,7 +15,7 @@ struct Packed<Int8> {
   ALWAYS_INLINE Ints start(Index index) const { return headers[index].start; }
 };
 
-inline Reading int8_reading(const Weight&, Dtype) {
+inline Reading int8_reading(const Weight&, Dtype, bool) {
   return {Packing::kInt8, Packing::kInt8, kBandTokens - 1};
 }
 

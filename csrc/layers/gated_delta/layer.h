@@ -13,7 +13,9 @@ class DeltaInputs {
   explicit DeltaInputs(const Setup& setup)
       : call_(setup.call),
         delta_(call_.delta),
-        normed_(setup.input(delta_.qkv, delta_.z, delta_.b, delta_.a)),
+        // The delta rule magnifies an error in its inputs.
+        normed_(Input::precise(setup.call.dtype, setup.chunk, setup.arena, delta_.qkv, delta_.z,
+                               delta_.b, delta_.a)),
         qkv_(setup.product(delta_.qkv)),
         z_(setup.product(delta_.z)),
         b_(setup.product(delta_.b)),
