@@ -78,8 +78,8 @@ def step_name(batch: int, tokens: int) -> str:
     return f"a {tokens}-token prefill" if tokens > 1 else f"batch {batch}, context {CONTEXT}"
 
 
-def llama_step(loaded: Any, batch: int, tokens: int, all_logits: bool = False) -> Contender:
-    return best_llama(loaded, batch, tokens if tokens > 1 else CONTEXT, tokens, all_logits)
+def llama_step(loaded: Any, batch: int, tokens: int, has_experts: bool = False) -> Contender:
+    return best_llama(loaded, batch, tokens if tokens > 1 else CONTEXT, tokens, has_experts)
 
 
 def int4_case(model: Any, options: argparse.Namespace, folder: Path) -> None:
@@ -140,7 +140,6 @@ def show_share(
 
 
 def experts_case(options: argparse.Namespace, folder: Path) -> None:
-    """llama.cpp would skip most of the last layer for a token whose logits are not wanted."""
     model = pytorch.wide_model(QWEN3_30B_A3B | {"num_hidden_layers": 2, "vocab_size": 256})
     for kind in options.expert_formats:
         own, loaded = model if kind == "BF16" else coded(model, in_int4), None
@@ -151,7 +150,7 @@ def experts_case(options: argparse.Namespace, folder: Path) -> None:
         for batch, tokens in (16, 1), (1, PREFILL):
             steps = {"patch": ours(own, batch, tokens)}
             if loaded:
-                steps["llama.cpp"] = llama_step(loaded, batch, tokens, all_logits=True)
+                steps["llama.cpp"] = llama_step(loaded, batch, tokens, has_experts=True)
             title = f"Two layers of Qwen3-30B-A3B's shape as {kind}, {step_name(batch, tokens)}"
             measure(title, steps, tokens, options.rounds)
 

@@ -46,13 +46,13 @@ def show(title: str, times: Times, size: int | None = None) -> None:
 
 
 def best_llama(
-    loaded: Any, batch: int, context: int, new: int = 1, all_logits: bool = False
+    loaded: Any, batch: int, context: int, new: int = 1, has_experts: bool = False
 ) -> Contender:
     """With or without its flash attention, whichever is faster here."""
     from . import llama
 
     both = {
-        str(flash): llama.stepper(loaded, batch, context, new, all_logits, flash)
+        str(flash): llama.stepper(loaded, batch, context, new, has_experts, flash)
         for flash in (False, True)
     }
     times = interleave(both, 2, "llama.cpp's options", 1 if new > 1 else 3)

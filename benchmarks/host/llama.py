@@ -80,9 +80,13 @@ def load(model: Any, folder: Path, kind: str = "BF16") -> Any:
 
 
 def stepper(
-    loaded: Any, batch: int, context: int, new: int, all_logits: bool, flash: bool
+    loaded: Any, batch: int, context: int, new: int, has_experts: bool, flash: bool
 ) -> Contender:
-    """The last `new` tokens of `context` in each sequence."""
+    """The last `new` tokens of `context` in each sequence.
+
+    With experts the sequences differ, so as to choose different ones, and every token has logits,
+    since llama.cpp would otherwise skip most of the last layer.
+    """
     options = llama_cpp.llama_context_default_params()
     options.n_ctx, options.n_seq_max = batch * max(context, 256), batch
     options.n_threads = options.n_threads_batch = torch.get_num_threads()
@@ -106,10 +110,12 @@ def stepper(
         if status := llama_cpp.llama_decode(session, tokens):
             raise RuntimeError(f"llama_decode returned {status}")
 
-    past = places(0, context - new)
+    past = places(0, context - new)[: None if has_experts else context - new]
     for start in range(0, len(past), _CHUNK):
         fill(past[start : start + _CHUNK], context)
         decode()
-    fill(places(context - new, context), 0 if all_logits else context - 1)
     memory = llama_cpp.llama_get_memory(session)
+    for sequence in () if has_experts else range(1, batch):
+        llama_cpp.llama_memory_seq_cp(memory, 0, sequence, -1, -1)
+    fill(places(context - new, context), 0 if has_experts else context - 1)
     return Contender(decode, lambda: llama_cpp.llama_memory_seq_rm(memory, -1, context - new, -1))

@@ -8,7 +8,7 @@ namespace {
 
 inline Reading float_reading(const Weight& weight, Dtype, bool) {
   constexpr Index kMostFew = kLanes == 16 ? 8 : kBandTokens - 1;
-  return {packing_of(weight.values.dtype), gemm_packing(weight.values.dtype), kMostFew};
+  return {packing_of(weight.values.dtype), packing_of(weight.values.dtype), kMostFew};
 }
 
 inline void multiply_float(const Panel& panel) {
@@ -20,7 +20,7 @@ inline void multiply_float(const Panel& panel) {
     } else if constexpr (sizeof(Block<T>) == kBlock * sizeof(T)) {
       multiply_as_stored<T>(panel);
     } else {
-      Gemm(panel, kGemm<float>, convert_rows<T, float>).run();
+      Gemm(panel, kGemm<float>, convert_rows<T>).run();
     }
   });
 }

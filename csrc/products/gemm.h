@@ -14,15 +14,12 @@ constexpr int kGemmRows = 6, kGemmVectors = kTileTokens;
 constexpr Index kBandTokens = 16;  // a slice of them stays in L1 while the rows pass
 constexpr Index kMostInOneBand = 2 * kBandTokens;
 constexpr Index kSliceBytes = 2 << 10;  // of a row
+constexpr Index kOneBandSliceBytes = 2 * kSliceBytes;
 constexpr Index kSliceRows = 8 * kGemmRows;
 
-// In which a model's floats are multiplied.
-constexpr Packing gemm_packing(Dtype dtype) {
-  return kMultipliesBFloat16 && dtype == Dtype::kBFloat16 ? Packing::kBFloat16 : Packing::kFloat32;
-}
-
 struct alignas(kCacheLine) DecodedRow {
-  char bytes[kSliceBytes + kCacheLine];  // the spare line keeps rows out of each other's cache sets
+  char bytes[kOneBandSliceBytes +
+             kCacheLine];  // the spare line keeps rows out of each other's cache sets
 };
 
 // Fills a row of `to` for each of `rows`, and the rest of its last line with finite numbers.
@@ -158,7 +155,10 @@ class Gemm {
   NEVER_INLINE void run() const {
     const Range all = panel_.rows_together();
     const Index height = is_one_band_ ? kGemmRows : kSliceRows, inputs = weight_.inputs;
-    const Index slices = decode_ || !is_one_band_ ? ceil_div(inputs * type_.size, kSliceBytes) : 1;
+    const Index slices =
+        decode_ || !is_one_band_
+            ? ceil_div(inputs * type_.size, is_one_band_ ? kOneBandSliceBytes : kSliceBytes)
+            : 1;
     const Index width = ceil_div(inputs, slices * kPaddedColumns) * kPaddedColumns;
     for (Index first = all.first; first < all.last; first += height) {
       in_chunks(inputs, width, [&](Range columns) {
@@ -180,7 +180,9 @@ class Gemm {
     const Index quads = columns.first * type_.size / sizeof(Quad);
     GemmTile tile;
     tile.weights_stride = decode_ ? sizeof(DecodedRow) : stride_;
-    tile.lines = ceil_div(columns.size() * type_.size, kCacheLine);
+    // A widened Block is not in order, so it is taken whole.
+    const Index whole = decode_ ? ceil_div(columns.size(), kBlock) * kBlock : columns.size();
+    tile.lines = ceil_div(whole * type_.size, kCacheLine);
     tile.x_stride = kVectorTokens * x.row_bytes;
     tile.out_stride = panel_.out.stride * sizeof(float);
     tile.adds = columns.first > 0;
@@ -222,30 +224,19 @@ class Gemm {
   const bool is_one_band_, is_for_one_use_;
 };
 
-// The Decoder of weights that are stored one to an element of type From.
-template <class From, class To>
+// The Decoder of weights that are stored one to an element. It leaves them as Blocks.
+template <class T>
 void convert_rows(const Weight& weight, Range rows, Range columns, DecodedRow* to) {
-  constexpr Index kCount = sizeof(Vec) / sizeof(To);
-  const auto convert = [](const From* from) __attribute__((always_inline)) {
-    if constexpr (sizeof(To) == sizeof(float)) {
-      return load(from);
-    } else {
-      return Block<To>::from(from);
-    }
-  };
+  constexpr Index kCount = Block<T>::kSize;
   const Index width = columns.size();
   for (Index r = rows.first; r < rows.last; ++r, ++to) {
-    const From* from = row<From>(weight.values, r) + columns.first;
+    const T* from = row<T>(weight.values, r) + columns.first;
+    Block<T>* block = reinterpret_cast<Block<T>*>(to->bytes);
     Index at = 0;
 #pragma GCC unroll 4
-    for (; at + kCount <= width; at += kCount) {
-      write(to->bytes + at * sizeof(To), convert(from + at));
-    }
-    for (; at < width || at * sizeof(To) % kCacheLine; at += kCount) {
-      const Index count = larger<Index>(width - at, 0);
-      write(to->bytes + at * sizeof(To),
-            convert(Tail<From>(count ? from + at : from, count).elements));
-    }
+    for (; at + kCount <= width; at += kCount) *block++ = Block<T>::from(from + at);
+    if (at < width) *block++ = Block<T>::from(Tail<T>(from + at, width - at).elements);
+    while (std::uintptr_t(block) % kCacheLine) *block++ = Block<T>{};
   }
 }
 
@@ -253,7 +244,7 @@ void convert_rows(const Weight& weight, Range rows, Range columns, DecodedRow* t
 template <class T>
 void multiply_as_stored(const Panel& panel, bool needs_converting = false) {
   needs_converting |= panel.weight.inputs * sizeof(T) % kCacheLine != 0;
-  Gemm(panel, kGemm<T>, needs_converting ? convert_rows<T, T> : nullptr).run();
+  Gemm(panel, kGemm<T>, needs_converting ? convert_rows<T> : nullptr).run();
 }
 
 }  // namespace

@@ -199,7 +199,8 @@ void decode_rows(const Weight& weight, Range rows, Range columns, DecodedRow* to
 // Digits have 16 bits, which are too few for a model in fp32.
 template <class Codes>
 Reading grouped_reading(const Weight&, Dtype model, bool is_precise) {
-  const Packing many = is_precise ? Packing::kFloat32 : gemm_packing(model);
+  const bool is_rounded = kMultipliesBFloat16 && model == Dtype::kBFloat16 && !is_precise;
+  const Packing many = is_rounded ? Packing::kBFloat16 : Packing::kFloat32;
   if (Codes::kBits == 4 && model != Dtype::kFloat32) {
     return {Packing::kDigits, many, kMostDigitTokens};
   }
