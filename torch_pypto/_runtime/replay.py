@@ -9,7 +9,7 @@ from collections import OrderedDict, deque
 from collections.abc import Callable, Hashable, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,6 +17,7 @@ from torch import Tensor
 from .. import _host
 from . import events
 from .errors import ExecutorError, FusionWarning, Reason, Refusal
+from .shared import upload
 
 # torch.compile's modes, and whether each replays graphs.
 MODES = {
@@ -45,15 +46,35 @@ def _warn(why: str) -> None:
     warnings.warn(str(refusal(why)), FusionWarning, stacklevel=2)
 
 
+class Carried(NamedTuple):
+    """Inputs that a graph keeps on the device, and itself advances to the next step's.
+
+    `values` are this step's, on the host. Only those that the graph does not hold are uploaded.
+    `advance` runs on either side. It returns a tensor itself or a new one, and never a view.
+    """
+
+    values: Sequence[Tensor] = ()
+    advance: Callable[[Sequence[Tensor]], Sequence[Tensor]] = list
+
+
+_NOTHING = Carried()
+
+
 @dataclass
 class Capture:
     graph: Any
     inputs: list[Tensor]
+    carried: list[Tensor]
+    known: Sequence[Tensor] = ()  # on the host: what `carried` holds, once earlier work has run
     outputs: Sequence[Any] = ()
     launches: list[tuple[str, str]] = field(default_factory=list)
     # Set by an executor, and given the graph and the host's lengths before each replay.
     # It may raise ExecutorError.
     refresh: Callable[[Any, Tensor | None], None] | None = None
+
+
+class _StaleError(Exception):
+    """A graph could not be brought up to date for this step, of which nothing has run."""
 
 
 class _State(threading.local):
@@ -91,25 +112,36 @@ class Replayer:
         copied: Sequence[Tensor],
         held: tuple[Any, ...],
         lengths: Tensor | None = None,
+        carried: Carried = _NOTHING,
     ) -> Sequence[Any]:
-        """`function(*copied)`. `held` is all else that it uses: tensors, numbers and None.
+        """`function(*copied, *carried.values)`, with the latter on the device.
 
-        `lengths` are the step's, on the host.
+        `held` is all else that it uses: tensors, numbers, strings and None. `lengths` are the
+        step's, on the host.
         """
         addresses = [each.data_ptr() for each in held if isinstance(each, Tensor)]
-        key = _host.signature((*copied, *held)), *addresses
+        forms = [(each.shape, each.dtype) for each in (*copied, *carried.values)]
+        key = _host.signature(held), *forms, *addresses
+
+        def plain() -> Sequence[Any]:
+            return function(*copied, *(upload(each, self._device) for each in carried.values))
+
         with self._lock:
             if key not in self._captures and key not in self._seen:
-                return self._first(key, function, copied)
+                return self._first(key, plain)
             with self._module.device(self._device):
                 # An interceptor must see each op run.
                 if events.interceptors or self._module.is_current_stream_capturing():
-                    return function(*copied)
-                return self._again(key, function, copied, lengths)
+                    return plain()
+                try:
+                    return self._again(key, function, copied, lengths, carried)
+                except _StaleError as error:
+                    _warn(str(error))
+                    return plain()
 
-    def _first(self, key: Hashable, function: Function, copied: Sequence[Tensor]) -> Sequence[Any]:
+    def _first(self, key: Hashable, plain: Function) -> Sequence[Any]:
         with events.record() as record:
-            results = function(*copied)
+            results = plain()
         if any(executor == "reference" for _, executor in record.launches):
             _warn("the reference executor reads lengths on the host")
             return results
@@ -123,20 +155,21 @@ class Replayer:
         return results
 
     def _again(
-        self, key: Hashable, function: Function, copied: Sequence[Tensor], lengths: Tensor | None
+        self,
+        key: Hashable,
+        function: Function,
+        copied: Sequence[Tensor],
+        lengths: Tensor | None,
+        carried: Carried,
     ) -> Sequence[Any]:
         self._misses = 0
         if was_captured := key in self._captures:
             self._captures.move_to_end(key)
         else:
-            self._captures[key] = self._capture(function, copied)
+            self._captures[key] = self._capture(function, copied, carried)
             if len(self._captures) > _MOST_GRAPHS:
                 self._captures.popitem(last=False)  # capturing has waited for its replays
-        try:
-            results = self._replay(self._captures[key], copied, lengths)
-        except ExecutorError as error:  # nothing has run
-            _warn(str(error))
-            return function(*copied)
+        results = self._replay(self._captures[key], copied, lengths, carried)
         for record in events.records if was_captured else ():  # a capture records them itself
             record.launches.extend(self._captures[key].launches)
         return results
@@ -146,11 +179,12 @@ class Replayer:
         """The stream of all captures."""
         return self._module.Stream(self._device)
 
-    def _capture(self, function: Function, copied: Sequence[Tensor]) -> Capture:
+    def _capture(self, function: Function, copied: Sequence[Tensor], carried: Carried) -> Capture:
         with torch.inference_mode(False):  # a later step may be outside that mode
             inputs = [torch.empty_like(tensor) for tensor in copied]
+            own = [torch.empty_like(tensor, device=self._device) for tensor in carried.values]
         graph = getattr(self._module, f"{self._device.type.upper()}Graph")()
-        capture = Capture(graph, inputs)
+        capture = Capture(graph, inputs, own)
         pool = next((other.graph.pool() for other in self._captures.values()), None)
         with (
             _capturing,
@@ -161,14 +195,17 @@ class Replayer:
         ):
             _state.capture = capture
             try:
-                capture.outputs = function(*inputs)
+                capture.outputs = function(*inputs, *own)
+                for target, value in zip(own, carried.advance(own), strict=True):
+                    if value is not target:
+                        target.copy_(value)
             finally:
                 _state.capture = None
         capture.launches = record.launches
         return capture
 
     def _replay(
-        self, capture: Capture, copied: Sequence[Tensor], lengths: Tensor | None
+        self, capture: Capture, copied: Sequence[Tensor], lengths: Tensor | None, carried: Carried
     ) -> list[Any]:
         stream = self._module.current_stream()
         if self._latest is not None and self._latest != stream:
@@ -176,8 +213,16 @@ class Replayer:
         self._latest = stream
         for target, source in zip(capture.inputs, copied, strict=True):
             target.copy_(source)
+        known, capture.known = capture.known, ()  # unknown, if this is interrupted
+        for index, (target, value) in enumerate(zip(capture.carried, carried.values, strict=True)):
+            if not (known and torch.equal(known[index], value)):
+                target.copy_(value.pin_memory(), non_blocking=True)
         if capture.refresh is not None:
-            capture.refresh(capture.graph, lengths)
+            try:
+                capture.refresh(capture.graph, lengths)
+            except ExecutorError as error:
+                raise _StaleError(error) from None
         capture.graph.replay()
+        capture.known = carried.advance(carried.values)
         # The next replay overwrites the graph's own.
         return [each.clone() if isinstance(each, Tensor) else each for each in capture.outputs]

@@ -28,10 +28,6 @@ class Shared:
     mask_only_hides: bool = False  # it holds nothing but 0 and -inf
     _made: dict[Hashable, Any] = field(default_factory=dict)
 
-    def anew(self) -> "Shared":
-        """For copies of the step tensors."""
-        return Shared(self.lengths, self.query_starts, self.mask_only_hides)
-
     def once(self, form: Hashable, make: Callable[[], T]) -> T:
         """`make()`, or what it gave an earlier call of the same `form`."""
         if form not in self._made:
@@ -51,6 +47,8 @@ def shared_by(args: tuple[Any, ...]) -> Shared:
 
 
 def upload(tensor: Tensor, device: torch.device) -> Tensor:
-    """A host tensor on `device`, with no sync."""
+    """A tensor that is on the host or there already, on `device`, with no sync."""
+    if device.type == "cpu" or not tensor.is_cpu:
+        return tensor
     # From memory that is not pinned, torch_npu waits for the stream even with `non_blocking`.
-    return tensor if device.type == "cpu" else tensor.pin_memory().to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True)

@@ -33,9 +33,10 @@ def latest(ring: Tensor, ends: list[int], count: int, size: int) -> Tensor:
 
 
 def slots_and_table(placed: Placement, size: int, context: int) -> tuple[Tensor, Tensor]:
-    """The ops' arguments for rings of `size`, on the host."""
-    rows = torch.arange(placed.batch, dtype=torch.int32, device="cpu")[:, None]
-    columns = torch.arange(-(-context // PAGE), dtype=torch.int32, device="cpu")
+    """The ops' arguments for rings of `size`, on the placement's device."""
+    device = placed.lengths.device
+    rows = torch.arange(placed.batch, dtype=torch.int32, device=device)[:, None]
+    columns = torch.arange(-(-context // PAGE), dtype=torch.int32, device=device)
     slots = rows * size + (placed.lengths.view(placed.batch, -1) - 1) % size
     pages = size // PAGE
     return slots.flatten().where(placed.slots >= 0, -1), rows * pages + columns % pages

@@ -28,6 +28,14 @@ class Placement(NamedTuple):
     states_to: Tensor | None = None
 
 
+def locate(table: Tensor, totals: Tensor, counted: Tensor, size: int) -> tuple[Tensor, Tensor]:
+    """The slots and lengths of a step's tokens, on any device. `counted` is false for padding."""
+    lengths = totals[:, None] + counted.cumsum(1, dtype=torch.int32)
+    position = (lengths - 1).clamp(min=0)
+    slots = table.gather(1, position.long() // size) * size + position % size
+    return slots.where(counted, -1).flatten(), lengths.flatten()
+
+
 class Sequences:
     """transformers counts columns, padding included. Pages hold the real tokens only.
 
@@ -165,10 +173,7 @@ class Sequences:
             )
         else:
             counted = _all_real(batch, tokens) if new is None else new
-            lengths = _indices(self.totals)[:, None] + counted.cumsum(1, dtype=torch.int32)
-            position = (lengths - 1).clamp(min=0)
-            slots = table.gather(1, position.long() // size) * size + position % size
-            slots, lengths = slots.where(counted, -1).flatten(), lengths.flatten()
+            slots, lengths = locate(table, _indices(self.totals), counted, size)
         real = None
         if new is not None or self.real is not None:
             parts = ((self.real, self.columns), (new, tokens))

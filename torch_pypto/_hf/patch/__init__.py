@@ -15,6 +15,7 @@ from ..quantization.modules import QuantizedLinear, check_no_codes_as_floats
 from ..quantization.wrappers import is_lora
 from .decoder import DecoderForward
 from .generation import ExtendInputs, PrepareCache
+from .model import ModelForward
 from .overrides import HeadForward, HyperHeadForward, LayerForward, Override
 from .sampling import MakeProcessors
 from .settings import Settings
@@ -78,6 +79,8 @@ def patch(
             if isinstance(module, GenerationMixin) and _generates_with(module, decoder):
                 for override in (PrepareCache, ExtendInputs, MakeProcessors):
                     _install(override, module, settings, kind)
+                if settings.replays:
+                    _install(ModelForward, module, settings, kind)
                 head: Any = getattr(module, "lm_head", None)
                 head = head.base_layer if is_lora(head) else head
                 if type(head) in (nn.Linear, QuantizedLinear):

@@ -39,7 +39,7 @@ def _layers(
         plan = forward.current(held, hidden.dtype)
         call = DecoderCall(held, hidden.shape[0], hidden.shape[1], False, mask, {})
         made = passes.obstacle(plan, call) or passes.on_pages(
-            forward.settings, plan, call, False, forward.module().rotary_emb, None
+            forward.settings, plan, call, False, forward.module().rotary_emb
         )
         if isinstance(made, Refusal):
             raise ValueError(f"a compiled step cannot use this PagedCache, as {made}")

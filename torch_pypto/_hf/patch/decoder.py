@@ -8,6 +8,7 @@ transformers' own `forward` always runs. It is given one of three things to call
 """
 
 import sys
+from functools import partial
 from typing import Any
 
 import torch
@@ -19,7 +20,7 @@ from ..._runtime.errors import Refusal
 from .. import compat
 from ..cache import PagedCache
 from ..families import DECODERS
-from . import compiled, masks, passes, plan, refusals
+from . import compiled, masks, passes, plan, refusals, replayed
 from .overrides import LayerForward, Override
 from .passes import DecoderCall, ForwardPass
 from .plan import Plan
@@ -64,6 +65,8 @@ class DecoderForward(Override):
         kwargs.update({names[i]: arg for i, arg in enumerate(args)})
         if torch.compiler.is_compiling():
             return self._forward(kwargs)
+        if (run := kwargs.pop("pypto_step", None)) is not None:  # the model has planned the step
+            return self._through(run, kwargs)
         return self._eagerly(kwargs)
 
     @torch.compiler.disable  # type: ignore[untyped-decorator]
@@ -79,6 +82,23 @@ class DecoderForward(Override):
             raise
 
     def _forward(self, kwargs: dict[str, Any]) -> Any:
+        run = self.planned(kwargs)
+        if run is None:
+            return self.plain(**kwargs)  # which says what is wrong
+        if isinstance(run, list):
+            embeds = kwargs.get("inputs_embeds")
+            return self._by_layer(run, kwargs["input_ids"] if embeds is None else embeds, kwargs)
+        out = self._through(run, kwargs)
+        run.finish()
+        return out
+
+    def planned(
+        self, kwargs: dict[str, Any], is_models: bool = False
+    ) -> ForwardPass | list[Refusal] | None:
+        """The call's pass, or why each layer is on its own, or None for a call that is malformed.
+
+        `is_models` says that the whole model's call is to be replayed, with all that it returns.
+        """
         decoder, cache = self.module(), compat.given_cache(kwargs)
         ids, embeds = kwargs.get("input_ids"), kwargs.get("inputs_embeds")
         tokens: Any = ids if embeds is None else embeds
@@ -88,19 +108,19 @@ class DecoderForward(Override):
             or not tokens.numel()
             or compat.is_probe_cache(cache)
         ):
-            return self.plain(**kwargs)  # which says what is wrong
+            return None
         like = self.like() if embeds is None else embeds
         refusal = refusals.of_context(like) if embeds is None else refusals.of_input(like)
         if refusal:
-            return self._by_layer([refusal], tokens, kwargs)
+            return [refusal]
         use_cache = kwargs.get("use_cache")
         use_cache = decoder.config.use_cache if use_cache is None else use_cache
         own = self._own_cache(use_cache) if cache is None else cache
         found: Plan | None = self.current(own, like.dtype)
         if found is None:  # each layer says whether that concerns it
-            return self._by_layer([refusals.CHANGED] if self.counts_key else [], tokens, kwargs)
+            return [refusals.CHANGED] if self.counts_key else []
         if refusal := refusals.of_arguments(decoder.config, kwargs, found.words):
-            return self._by_layer([refusal], tokens, kwargs)
+            return [refusal]
 
         call = DecoderCall(
             own,
@@ -110,27 +130,29 @@ class DecoderForward(Override):
             kwargs.get("attention_mask"),
             kwargs,
         )
-        run = passes.obstacle(found, call) or self._pass(found, call)
+        run = passes.obstacle(found, call) or self._pass(found, call, is_models)
         if isinstance(run, Refusal):
             # The layers of the other families can do without a planned step.
             more = [run] if self.counts_key else passes.cache_refusals(found, own)
             if more and isinstance(own, PagedCache):
                 more = [run]  # on its pages, they would not arise
-            return self._by_layer([*found.refusals, *more], tokens, kwargs)
-        if cache is None and use_cache:
+            return [*found.refusals, *more]
+        return run
+
+    def _through(self, run: ForwardPass, kwargs: dict[str, Any]) -> Any:
+        """transformers' `forward`, with that pass for its layers."""
+        decoder, call = self.module(), run.call
+        if compat.given_cache(kwargs) is None and not call.is_cacheless:
             kwargs.pop(compat.OLD_CACHE, None)
-            kwargs[compat.CACHE] = own
-        if not found.is_hooked:
-            kwargs["attention_mask"] = self._no_mask(found, call, like.device)
-        if run.is_closed and not torch.compiler.is_compiling():
-            # The same attributes and children, and so the same embedding, RoPE and norm.
-            view = object.__new__(type(decoder))
-            vars(view).update(vars(decoder), layers=[_AllLayers(run, decoder.layers[0])])
-            out = type(decoder).forward(view, **kwargs)
-        else:
-            out = self.plain(**kwargs, pypto_step=run)
-        run.finish()
-        return out
+            kwargs[compat.CACHE] = call.cache
+        if not run.plan.is_hooked:
+            kwargs["attention_mask"] = self._no_mask(run.plan, call, kwargs)
+        if not run.is_closed or torch.compiler.is_compiling():
+            return self.plain(**kwargs, pypto_step=run)
+        # The same attributes and children, and so the same embedding, RoPE and norm.
+        view = object.__new__(type(decoder))
+        vars(view).update(vars(decoder), layers=[_AllLayers(run, decoder.layers[0])])
+        return type(decoder).forward(view, **kwargs)
 
     def like(self) -> Tensor:
         """A tensor with the dtype and device of the embeddings."""
@@ -159,28 +181,29 @@ class DecoderForward(Override):
             cache.unpaged(config if self.counts_key or has_states else None)
         return self.plain(**kwargs)
 
-    def _pass(self, found: Plan, call: DecoderCall) -> ForwardPass | Refusal:
+    def _pass(self, found: Plan, call: DecoderCall, is_models: bool) -> ForwardPass | Refusal:
         decoder, kwargs = self.module(), call.kwargs
         wants_states = kwargs.get("output_hidden_states", decoder.config.output_hidden_states)
         # Qwen3-VL adds an image's features to the results of its first layers.
         is_seen = wants_states or kwargs.get("deepstack_visual_embeds") is not None
-        is_closed = not (found.is_hooked or is_seen or self.displaced is not None)
-        is_paged, first = isinstance(call.cache, PagedCache), found.layout[0]
-        replayer = None
-        if self.settings.replays and call.count == 1 and first.device.type != "cpu":
-            is_whole = all(m.layer.layout.device == first.device for m in found.members)
-            is_whole &= not any(member.layer.is_split for member in found.members)
-            if is_paged and is_closed and is_whole and not torch.compiler.is_compiling():
-                if first.device not in self.replayers:
-                    self.replayers[first.device] = replay.Replayer(first.device)
-                replayer = self.replayers[first.device]
-            else:
+        is_own = not found.is_hooked and self.displaced is None
+        is_closed, rope = is_own and not is_seen, decoder.rotary_emb
+        is_paged, device = isinstance(call.cache, PagedCache), found.layout[0].device
+        if self.settings.replays and device.type != "cpu":
+            can_replay = is_paged and not torch.compiler.is_compiling()
+            can_replay = can_replay and (is_closed or (is_own and is_models))
+            if can_replay and replayed.suits(found, call, decoder):
+                if device not in self.replayers:
+                    self.replayers[device] = replay.Replayer(device)
+                kind = partial(replayed.ReplayedPass, self.replayers[device])
+                return passes.on_pages(self.settings, found, call, is_closed, rope, kind)
+            if call.count == 1:
                 self._refuse_replay(call.cache)
         if not is_paged:
             return ForwardPass(self.settings, found, call, is_closed)
         if torch.compiler.is_compiling():
             return compiled.CompiledPass(self.settings, found, call, is_closed, self.handle)
-        return passes.on_pages(self.settings, found, call, is_closed, decoder.rotary_emb, replayer)
+        return passes.on_pages(self.settings, found, call, is_closed, rope)
 
     def _refuse_replay(self, cache: Any) -> None:
         if not isinstance(cache, PagedCache):
@@ -189,21 +212,22 @@ class DecoderForward(Override):
             why = replay.PAGED_AND_COMPILED
         else:
             why = (
-                "a layer is not fused, has a hook, "
-                "is spread over devices or gives output_hidden_states"
+                "a layer is not fused, has a hook, is spread over devices, "
+                "or gives output_hidden_states to code of your own"
             )
         self.settings.refuse([replay.refusal(why)] if why else [])
 
-    def _no_mask(self, found: Plan, call: DecoderCall, device: torch.device) -> Any:
+    def _no_mask(self, found: Plan, call: DecoderCall, kwargs: dict[str, Any]) -> Any:
         """What keeps the model from building a mask that no layer would read."""
         if self.counts_key is None:
             return _NO_MASK
         if not any(group.layer.rate for group in found.groups):
             return {} if found.layout[0].window else {self.counts_key: None}
-        if call.kwargs.get("position_ids") is not None:
+        if kwargs.get("position_ids") is not None:
             return {}
         # A model that compresses takes its positions from the running count of real tokens.
-        past, mask = call.cache.get_seq_length(), call.mask
+        past, mask, embeds = call.cache.get_seq_length(), call.mask, kwargs.get("inputs_embeds")
+        device = (self.like() if embeds is None else embeds).device
         if mask is None:
             counts = torch.arange(past + 1, past + call.count + 1, device=device)[None]
         else:

@@ -10,9 +10,15 @@ def remember(tensor: Tensor, copy: Tensor) -> None:
     _known[tensor] = tensor._version, copy
 
 
-def of(tensor: Tensor) -> Tensor:
-    """The tensor on the host. It is read, unless it was remembered and is unchanged since."""
+def known(tensor: Tensor) -> Tensor | None:
+    """The tensor on the host, if it is there, or was remembered and is unchanged since."""
     if tensor.is_cpu:
         return tensor
-    known = _known.get(tensor)
-    return known[1] if known and known[0] == tensor._version else tensor.cpu()
+    found = _known.get(tensor)
+    return found[1] if found and found[0] == tensor._version else None
+
+
+def of(tensor: Tensor) -> Tensor:
+    """The tensor on the host. It is read, unless it is known."""
+    found = known(tensor)
+    return tensor.cpu() if found is None else found

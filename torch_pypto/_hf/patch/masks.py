@@ -119,13 +119,12 @@ def padding(
     """Refuses a mask that pages cannot follow. `real` is the cache's."""
     if mask is None:
         return Padding()
-    applied = None
     if tokens == 1 and not mask.is_cpu:
-        # It is applied whatever it holds, which is enough unless something below depends on that.
-        applied = _shown(mask, 0, past + 1)
-        if real is None and not plan.layout[0].needs_pages and plan.implementation != "eager":
-            return Padding(None, applied)
-    mask = host_copies.of(mask)
+        is_plain = not plan.layout[0].needs_pages and plan.implementation != "eager"
+        # Unread, it is applied whatever it holds: enough, unless something below depends on that.
+        if real is None and is_plain and host_copies.known(mask) is None:
+            return Padding(None, _shown(mask, 0, past + 1))
+    given, mask = mask, host_copies.of(mask)
     shown = _shown(mask, 0, past + tokens)
     new = None if shown[:, past:].all() else shown[:, past:]
     known = 0 if real is None else real.shape[1]
@@ -147,7 +146,7 @@ def padding(
             "with eager attention, a padding token sees no token: "
             "load the model with sdpa attention",
         )
-    return Padding(new, shown if applied is None and not is_as_stored else applied)
+    return Padding(new, None if is_as_stored else _shown(given, 0, past + tokens))
 
 
 def of_tokens(mask: Tensor | None, count: int) -> Tensor | None:

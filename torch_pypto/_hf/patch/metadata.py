@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from transformers.cache_utils import DynamicSlidingWindowLayer, StaticLayer
 
@@ -16,12 +15,11 @@ from .. import compat
 from ..cache import recurrent, rings
 from ..cache.layout import LayerLayout
 from ..cache.reservation import Reservation
+from ..cache.sequences import Placement
 from ..families.layer import Layer, Paging
 from . import masks
 from .plan import Group
 from .step import Step
-
-_LEAST_REPLAYED_CONTEXT = 1024
 
 
 def cos_and_sin(tables: Any) -> Sequence[Tensor]:
@@ -67,40 +65,56 @@ def _whole(mask: rows.Rows | None) -> Tensor | rows.Rows | None:
     return mask.whole()
 
 
-def _recurrent(tokens: Tokens, sources: Tensor, targets: Tensor, mask: Tensor | None) -> Paging:
-    """mask: [batch, count]"""
-    device, starts = sources.device, None
+def _factors(mask: Tensor | None, device: torch.device) -> Tensor | None:
+    """A recurrent layer's `token_mask`, of a mask [batch, count]."""
+    return None if mask is None else mask.to(device, torch.float32).flatten()
+
+
+def _recurrent(tokens: Tokens, sources: Tensor, targets: Tensor, factors: Tensor | None) -> Paging:
+    starts = None
     if tokens.count > 1:
-        starts = indices.query_starts(tokens.batch, tokens.count, device)
-    factors = None if mask is None else mask.to(device, torch.float32).flatten()
+        starts = indices.query_starts(tokens.batch, tokens.count, sources.device)
     return Paging(query_starts=starts, states_from=sources, states_to=targets, token_mask=factors)
+
+
+def paged_masks(
+    groups: Sequence[Group],
+    placed: Placement,
+    given: Tensor | None,
+    shown: Tensor | None,
+    context: int,
+) -> list[Any]:
+    """One for each group. `given` is the decoder's mask. `shown` may hide more than the padding."""
+    return [
+        _factors(masks.of_tokens(given, placed.tokens), layer.layout.device)
+        if layer.layout.states
+        else _whole(masks.over_pages(placed, shown, window, context, layer.layout.device))
+        for layer, window, _ in groups
+    ]
 
 
 def paged(
     groups: Sequence[Group],
     tokens: Tokens,
     reservation: Reservation,
-    given: Tensor | None,
-    shown: Tensor | None,
+    placed: Placement,
+    group_masks: Sequence[Any],
     rope: Any,
-    is_replayed: bool,
 ) -> Step:
-    """On a PagedCache. `given` is the decoder's mask. `shown` may hide more than the padding."""
-    placed, size = reservation.placement, reservation.sequences.pool.page_size
-    table, context = placed.block_table, reservation.sequences.columns + tokens.count
-    if is_replayed:  # only values may differ between replays, so sizes go up in powers of two
-        least = max(table.shape[1], _LEAST_REPLAYED_CONTEXT // size)
-        table = F.pad(table, (0, (1 << (least - 1).bit_length()) - table.shape[1]))
-        context = table.shape[1] * size
-    starts = None
-    if tokens.count > 1:
-        starts = indices.query_starts(tokens.batch, tokens.count, table.device)
+    """On a PagedCache. `placed` is the reservation's placement, or the same on the device."""
+    table, size = placed.block_table, reservation.sequences.pool.page_size
+
+    def starts(device: torch.device) -> Tensor | None:
+        return (
+            indices.query_starts(tokens.batch, tokens.count, device) if tokens.count > 1 else None
+        )
+
     pagings = []
-    for layer, window, _ in groups:
+    for (layer, window, _), mask in zip(groups, group_masks, strict=True):
         device, slots, own_table, lengths = layer.layout.device, placed.slots, table, placed.lengths
         if placed.states_from is not None and placed.states_to is not None and layer.layout.states:
             states = upload(placed.states_from, device), upload(placed.states_to, device)
-            pagings.append(_recurrent(tokens, *states, masks.of_tokens(given, tokens.count)))
+            pagings.append(_recurrent(tokens, *states, mask))
             continue
         if layer.layout.window:
             ring = rings.capacity(layer.layout.specs[0].history, tokens.count)
@@ -108,10 +122,8 @@ def paged(
         elif layer.layout.needs_pages:  # an indexer chooses nothing for padding
             lengths = lengths.where(slots >= 0, 0)
         slots, own_table, lengths = (upload(x, device) for x in (slots, own_table, lengths))
-        mask = _whole(masks.over_pages(placed, shown, window, context, device))
         cos, sin = tokens.rope(layer)
-        own_starts = None if starts is None else upload(starts, device)
-        paging = Paging(cos, sin, slots, own_table, lengths, own_starts, mask, window)
+        paging = Paging(cos, sin, slots, own_table, lengths, starts(device), mask, window)
         if layer.rate:
             counts = upload(placed.lengths.where(placed.slots >= 0, 0), device)
             like = cos.new_empty(0, dtype=layer.layout.dtype)
@@ -119,7 +131,8 @@ def paged(
             entries = cos[0].float(), sin[0].float(), upload(table, device)
             paging = Paging(*paging[:8], counts, *entries, own_table, lengths)
         pagings.append(paging)
-    shared = [Shared(placed.lengths, starts, mask_only_hides=True) for _ in groups]
+    on_host = reservation.placement.lengths
+    shared = [Shared(on_host, starts(on_host.device), mask_only_hides=True) for _ in groups]
     return Step(pagings, shared, reservation, tokens.ids, reservation.sequences.pool.lock)
 
 
@@ -212,7 +225,7 @@ def unpaged(
             sources = torch.full_like(slots[:, 0], -1) if is_new else slots[:, 0]
             is_decoders = isinstance(mask, masks.Columns)
             factors = masks.of_tokens(mask[0], count) if is_decoders else mask[i]
-            pagings.append(_recurrent(tokens, sources, slots, factors))
+            pagings.append(_recurrent(tokens, sources, slots, _factors(factors, device)))
             continue
         size, first = (count, 0) if held is None else compat.mask_sizes(held, count)
         places = _places(held, tokens, size, device)

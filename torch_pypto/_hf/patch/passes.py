@@ -3,7 +3,7 @@
 Whatever is irregular about a call is found here, before anything is written.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -15,7 +15,6 @@ from transformers.cache_utils import StaticLayer
 
 from ..._ops.families.gated_delta import MOST_KEPT
 from ..._runtime.errors import Reason, Refusal
-from ..._runtime.replay import Replayer
 from .. import compat
 from ..cache import PagedCache, recurrent
 from ..cache.reservation import Reservation
@@ -70,7 +69,6 @@ class ForwardPass:
 
     def __init__(self, settings: Settings, plan: Plan, call: DecoderCall, is_closed: bool) -> None:
         self.settings, self.plan, self.call, self.is_closed = settings, plan, call, is_closed
-        self.replayer: Replayer | None = None
         self._step: step.Step | None = None
         self._next, self._is_void = 0, False
 
@@ -89,7 +87,7 @@ class ForwardPass:
         if self._step is None:
             self._step = self.make(Tokens.of(hidden, kwargs))
         members = self.plan.members[first:stop]
-        return step.run(self.settings, self._step, members, hidden, self.replayer)
+        return step.run(self.settings, self._step, members, hidden)
 
     def still_holds(self, index: int, hidden: Any, kwargs: Mapping[str, Any]) -> bool:
         """Whether other code, which has run since the step was planned, has left it true."""
@@ -130,18 +128,17 @@ def _is_same(a: object, b: object) -> bool:
     return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
 
 
-class _PagedPass(ForwardPass):
+class PagedPass(ForwardPass):
     reservation: Reservation
     shown: Tensor | None
     rope: Any
     _arguments: tuple[list[object], object]  # the first layer's, from which the step was made
 
     def make(self, tokens: Tokens) -> step.Step:
-        is_replayed = self.replayer is not None
-        groups, mask = self.plan.groups, self.call.mask
-        return metadata.paged(
-            groups, tokens, self.reservation, mask, self.shown, self.rope, is_replayed
-        )
+        groups, placed = self.plan.groups, self.reservation.placement
+        context = self.reservation.sequences.columns + tokens.count
+        found = metadata.paged_masks(groups, placed, self.call.mask, self.shown, context)
+        return metadata.paged(groups, tokens, self.reservation, placed, found, self.rope)
 
     def _choice(self) -> Tensor:
         """int32 [batch, tokens, top_k]: as columns, which count padding as pages do not."""
@@ -322,7 +319,7 @@ def on_pages(
     call: DecoderCall,
     is_closed: bool,
     rope: Any,
-    replayer: Replayer | None,
+    kind: Callable[[Settings, Plan, DecoderCall, bool], PagedPass] = PagedPass,
 ) -> ForwardPass | Refusal:
     """Reserves the step's pages, unless they cannot follow its mask or hold what is cached."""
     cache = call.cache
@@ -333,8 +330,8 @@ def on_pages(
         masks.check_padding_stays_hidden(call.mask, cache, call.count)
     if (reservation := cache.reserve(plan.layout, call.batch, call.count, padding.new)) is None:
         return _LEFT_PAGES
-    run = _PagedPass(settings, plan, call, is_closed)
-    run.reservation, run.shown, run.rope, run.replayer = reservation, padding.shown, rope, replayer
+    run = kind(settings, plan, call, is_closed)
+    run.reservation, run.shown, run.rope = reservation, padding.shown, rope
     return run
 
 

@@ -1,16 +1,15 @@
 """A step's metadata, and the call that runs layers with it."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Protocol
 
 import torch
 from torch import Tensor
 
 from ..._runtime import program
 from ..._runtime.choice import preferred
-from ..._runtime.replay import Replayer
 from ..._runtime.shared import Shared
 from ..cache.layout import LayerLayout
 from ..families.layer import Paging, latest_choice
@@ -72,68 +71,27 @@ def _calls(
     return results[-1]
 
 
-def _replayed(
-    settings: Settings,
-    step: Step,
-    members: Sequence[Member],
-    caches: Sequence[Sequence[Tensor]],
-    rows: Tensor,
-    replayer: Replayer,
-) -> Tensor:
-    """A graph keeps the addresses of weights and caches. The other tensors are copied into it."""
-    values: list[Any] = [step.ids, *(value for paging in step.pagings for value in paging)]
-    held = [each for member in members for each in member.layer.held()]
-    held += [*(each for tensors in caches for each in tensors), *(m.group for m in members)]
-    held += [each for each in values if not isinstance(each, Tensor)]
-
-    def run(rows: Tensor, *copies: Tensor) -> list[Tensor]:
-        given: Iterator[Any] = iter(copies)
-        ids, *own = (next(given) if isinstance(each, Tensor) else each for each in values)
-        width = len(Paging._fields)
-        pagings = [Paging._make(own[at : at + width]) for at in range(0, len(own), width)]
-        shared = [each.anew() for each in step.shared]
-        return [_calls(settings, Step(pagings, shared, step.writer, ids), members, caches, rows)]
-
-    copied = [rows, *(each for each in values if isinstance(each, Tensor))]
-    return replayer(run, copied, tuple(held), step.shared[0].lengths)[0]
-
-
-def _run(
-    settings: Settings,
-    step: Step,
-    members: Sequence[Member],
-    hidden: Tensor,
-    replayer: Replayer | None,
-) -> Tensor:
+def _run(settings: Settings, step: Step, members: Sequence[Member], hidden: Tensor) -> Tensor:
     rows, device = hidden.flatten(0, 1), members[0].layer.layout.device
     is_short = type(rows.shape[0]) is int and rows.shape[0] <= _MOST_TOKENS_AT_ONCE
     is_together = is_short and all(member.layer.layout.device == device for member in members)
-    parts = [members] if is_together or replayer is not None else [[each] for each in members]
+    parts = [members] if is_together else [[each] for each in members]
     for part in parts:
         rows = rows.to(part[0].layer.layout.device)
         caches = [step.writer.open(layer.index, layer.layout) for layer, _, _, _ in part]
-        if replayer is None:
-            rows = _calls(settings, step, part, caches, rows)
-        else:
-            rows = _replayed(settings, step, part, caches, rows, replayer)
+        rows = _calls(settings, step, part, caches, rows)
         for member in part:
             step.writer.close(member.layer.index)
     return rows.view_as(hidden)
 
 
-def run(
-    settings: Settings,
-    step: Step,
-    members: Sequence[Member],
-    hidden: Tensor,
-    replayer: Replayer | None = None,
-) -> Tensor:
+def run(settings: Settings, step: Step, members: Sequence[Member], hidden: Tensor) -> Tensor:
     """hidden: [batch, tokens, ...] -> the same, after each of the layers in turn."""
     if torch.compiler.is_compiling():
-        return _run(settings, step, members, hidden, None)
+        return _run(settings, step, members, hidden)
     with step.lock:
         try:
-            return _run(settings, step, members, hidden, replayer)
+            return _run(settings, step, members, hidden)
         except BaseException:
             step.writer.abandon()
             raise

@@ -67,7 +67,7 @@ def test_captures_again_when_the_pool_moves():
 
 
 def test_captures_again_when_the_table_outgrows_the_graphs(monkeypatch):
-    monkeypatch.setattr("torch_pypto._hf.patch.metadata._LEAST_REPLAYED_CONTEXT", 16)
+    monkeypatch.setattr("torch_pypto._hf.patch.replayed._LEAST_CONTEXT", 16)
     plain, model = twins(mode=MODE)
     with counting() as count:
         assert_decodes_right(model, plain, (20,), 8, PagedCache(page_size=16, max_pages=4))

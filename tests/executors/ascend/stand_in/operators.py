@@ -66,6 +66,7 @@ def _copy(keys, target, source, non_blocking=False):
         return _operator(torch.ops.aten.copy_.default, target, source)
     if target.is_npu and source.is_npu:  # the stand-in's cards have no link between them
         source = source.cpu()
+    calls["upload" if target.is_npu else "download"] += 1
     # What is left to torch_npu is one plain transfer, which needs no operator.
     source = source.to(target.dtype).expand_as(target).contiguous()
     if target.is_contiguous():

@@ -3,6 +3,7 @@
 torch_npu checks few of those limits, and CANN does not check block ids.
 """
 
+from collections.abc import Callable
 from functools import cache, partial
 from itertools import pairwise
 from typing import Any, NamedTuple, TypedDict
@@ -105,10 +106,8 @@ def _hidden(call: Operands, only_hides: bool) -> Tensor:
     return hidden | (F.pad(mask, (0, context - mask.shape[1]), value=-torch.inf) != 0)
 
 
-def _decode_plan(call: Operands, shared: Shared) -> Plan:
+def _decode_plan(call: Operands, shared: Shared, contexts: list[int]) -> Plan:
     # One token of each sequence is the same memory in TND and BSH. Only BSH takes a mask.
-    lengths = _on_host(shared.lengths, call.lengths)
-    contexts = _decode_contexts(lengths, _capacity(call), *call.key_cache.shape[:2])
     arguments: _Arguments = {"input_layout": "BSH", "actual_seq_lengths_kv": contexts}
     if call.mask is None and not call.window:
         return Plan(arguments, call.lengths[:, None] <= 0)
@@ -121,19 +120,24 @@ def _causal_mask(device: torch.device) -> Tensor:
     return torch.ones(_CAUSAL_MASK_SIZE, _CAUSAL_MASK_SIZE, dtype=torch.bool).triu(1).to(device)
 
 
-def _prefill_plan(call: Operands, query_starts: Tensor, shared: Shared) -> Plan:
-    starts = _on_host(shared.query_starts, query_starts).tolist()
-    lengths = _on_host(shared.lengths, call.lengths).tolist()
+def _prefill_contexts(
+    starts: list[int], known: Tensor, capacity: int, pages: int, page_size: int
+) -> list[int]:
+    lengths = known.tolist()
     runs = [lengths[start:stop] for start, stop in pairwise(starts)]
     is_causal = all(run and run[0] > 0 and run == [*range(run[0], run[-1] + 1)] for run in runs)
     if not is_causal or (starts[0], starts[-1]) != (0, len(lengths)):
         raise ExecutorError("in a prefill CANN's attention takes causal sequences with no padding")
-    if max(lengths) > _capacity(call):
+    if max(lengths) > capacity:
         raise ExecutorError("lengths has a context that is longer than block_table shows")
+    return _checked([run[-1] for run in runs], pages, page_size)
+
+
+def _prefill_plan(call: Operands, starts: list[int], contexts: list[int]) -> Plan:
     arguments: _Arguments = {
         "input_layout": "TND",
         "actual_seq_lengths": starts[1:],
-        "actual_seq_lengths_kv": _checked([run[-1] for run in runs], *call.key_cache.shape[:2]),
+        "actual_seq_lengths_kv": contexts,
         "atten_mask": _causal_mask(call.lengths.device),
         "sparse_mode": _CAUSAL_FROM_THE_END,
     }
@@ -141,10 +145,10 @@ def _prefill_plan(call: Operands, query_starts: Tensor, shared: Shared) -> Plan:
 
 
 def _update(
-    lengths: Tensor, capacity: int, pages: int, page_size: int, graph: Any, known: Tensor | None
+    lengths: Tensor, contexts_of: Callable[[Tensor], list[int]], graph: Any, known: Tensor | None
 ) -> None:
     """The operator takes its lengths from the host, so a replay would repeat the captured ones."""
-    contexts = _decode_contexts(_on_host(known, lengths), capacity, pages, page_size)
+    contexts = contexts_of(_on_host(known, lengths))
     mode = graph.graph_dispatch_mode
     # There torch_npu leaves out the graph's wait for an update, and says nothing.
     if not all(record.event.npu_event for record in mode.graph_dispatch_records):
@@ -162,11 +166,18 @@ def plan(call: Operands, shared: Shared) -> Plan:
         capture = replay.capturing()
         if capture is None and torch_npu().npu.is_current_stream_capturing():
             raise ExecutorError("a graph of your own would freeze the lengths of CANN's attention")
-        starts = call.query_starts
-        made = _decode_plan(call, shared) if starts is None else _prefill_plan(call, starts, shared)
+        limits = {"capacity": _capacity(call), "pages": pages, "page_size": page_size}
+        lengths = _on_host(shared.lengths, call.lengths)
+        if call.query_starts is None:
+            contexts_of = partial(_decode_contexts, **limits)
+            made = _decode_plan(call, shared, contexts_of(lengths))
+        else:
+            starts = _on_host(shared.query_starts, call.query_starts).tolist()
+            contexts_of = partial(_prefill_contexts, starts, **limits)
+            made = _prefill_plan(call, starts, contexts_of(lengths))
         made.arguments["block_table"] = call.block_table.clamp(0, pages - 1).int().contiguous()
         if capture is not None:
-            capture.refresh = partial(_update, call.lengths, _capacity(call), pages, page_size)
+            capture.refresh = partial(_update, call.lengths, contexts_of)
         return made
 
     return shared.once(("cann", pages, page_size, call.window), make)
