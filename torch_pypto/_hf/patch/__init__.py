@@ -14,6 +14,7 @@ from ..parallel import check_divides
 from ..quantization.modules import QuantizedLinear, check_no_codes_as_floats
 from ..quantization.wrappers import is_lora
 from .decoder import DecoderForward
+from .drafts import MakeCandidates
 from .generation import ExtendInputs, PrepareCache
 from .model import ModelForward
 from .overrides import HeadForward, HyperHeadForward, LayerForward, Override
@@ -77,7 +78,7 @@ def patch(
             _install(LayerForward, layer, settings, kind)
         for module in model.modules():
             if isinstance(module, GenerationMixin) and _generates_with(module, decoder):
-                for override in (PrepareCache, ExtendInputs, MakeProcessors):
+                for override in (PrepareCache, ExtendInputs, MakeProcessors, MakeCandidates):
                     _install(override, module, settings, kind)
                 if settings.replays:
                     _install(ModelForward, module, settings, kind)

@@ -16,7 +16,7 @@ from .. import compat
 from ..architecture import auto_class
 from ..parallel import check_divides
 from ..patch import patch
-from . import building
+from . import building, drafts
 from .readers import Checkpoint, Scheme, check_no_codes, modelslim, open_checkpoint, scheme_of
 from .readers.files import list_tensors, read_json, shards
 from .saving import save_as_quantized_from_now_on
@@ -79,6 +79,7 @@ def _load_quantized(name: str, checkpoint: Checkpoint, arguments: dict[str, Any]
     model.name_or_path = model.config.name_or_path = name
     if "generation_config" not in arguments and (folder / "generation_config.json").exists():
         model.generation_config = GenerationConfig.from_pretrained(folder)
+    vars(model)[drafts.FOLDER] = folder.absolute()
     save_as_quantized_from_now_on(model)
     return model
 

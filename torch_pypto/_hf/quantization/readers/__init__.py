@@ -72,11 +72,12 @@ def scheme_of(folder: Path, name: str) -> Scheme | None:
     return Scheme(reader, options, {**config, **text})
 
 
-def _is_used(name: str, config: Options) -> bool:
+def _is_used(name: str, config: Options, with_drafts: bool) -> bool:
     """Draft layers, for multi-token prediction, follow the model's own."""
     first = config.get("num_hidden_layers") or 0
     drafts = range(first, first + (config.get("num_nextn_predict_layers") or 0))
-    return not _UNUSED.search(name) and not ((n := _LAYER.match(name)) and int(n[1]) in drafts)
+    is_draft = (n := _LAYER.match(name)) and int(n[1]) in drafts
+    return not _UNUSED.search(name) and (with_drafts or not is_draft)
 
 
 def check_no_codes(tensors: Tensors) -> None:
@@ -94,11 +95,11 @@ def _renamed(found: Iterable[tuple[str, T]], model_type: str) -> dict[str, T]:
     return renamed
 
 
-def open_checkpoint(folder: Path, scheme: Scheme) -> Checkpoint:
+def open_checkpoint(folder: Path, scheme: Scheme, with_drafts: bool = False) -> Checkpoint:
     """Checks the shards, and that each projection has its parts in their dtypes and shapes."""
     reader, options, config = scheme
     tensors = list_tensors(folder, *getattr(reader, "STEMS", ["model"]))
-    tensors = {name: stored for name, stored in tensors.items() if _is_used(name, config)}
+    tensors = {name: x for name, x in tensors.items() if _is_used(name, config, with_drafts)}
     projections = {each.name: each for each in reader.read(tensors, options, config)}
     check_no_codes(tensors)
     for name in tensors:
