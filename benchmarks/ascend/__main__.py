@@ -6,6 +6,8 @@ from fnmatch import fnmatch
 from pathlib import Path
 from typing import NamedTuple
 
+import torch
+
 from torch_pypto._runtime.timeline import Level
 from torch_pypto._tools.explain import table
 from torch_pypto._tools.simulate.families import PRESETS
@@ -63,18 +65,42 @@ CASES = [
 ]
 
 
+def on_card(cases: list[Case], rounds: int) -> int:
+    """Prints a Markdown table."""
+    from . import card  # which needs transformers
+
+    if not hasattr(torch, "npu") or not torch.npu.is_available():
+        sys.exit("--card needs an Ascend card: `torch-pypto doctor` says what is missing")
+    cases = [case for case in cases if card.can_measure(PRESETS[case.model], case.step)]
+    if not cases:
+        sys.exit("--card measures the cases that are a whole Qwen3 model in bf16")
+    print(f"ms a token, measured on an {torch.npu.get_device_name()}, torch {torch.__version__}\n")
+    print(f"| Case | {' | '.join(card.CONTENDERS)} |\n|---|{'--:|' * len(card.CONTENDERS)}")
+    for case in cases:
+        times = card.measure(PRESETS[case.model], case.step, rounds)
+        print(f"| {case.name} | {' | '.join(times)} |", flush=True)
+    return 0
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("patterns", nargs="*", default=["*"], help="such as 'qwen3-14b-1x*'")
     parser.add_argument("--swimlanes", type=Path, help="a folder for each case's swimlane")
+    parser.add_argument("--card", action="store_true", help="measure on a card instead")
+    parser.add_argument("--rounds", type=int, default=30, help="of --card; at least 2")
     options = parser.parse_args()
+    if options.rounds < 2:
+        parser.error("--rounds must be at least 2")
     cases = [c for c in CASES if any(fnmatch(c.name, each) for each in options.patterns)]
     if not cases:
         parser.error(f"the cases are {', '.join(case.name for case in CASES)}")
+    if options.card:
+        return on_card(cases, options.rounds)
     if options.swimlanes:
         options.swimlanes.mkdir(parents=True, exist_ok=True)
 
-    rows: list[list[object]] = [["", "cycles", "floor", "ratio", "capped", "target", "ms/token"]]
+    heading = "cycles", "floor", "ratio", "capped", "target", "ms/token", "tasks", "graphs"
+    rows: list[list[object]] = [["", *heading]]
     missed = []
     for case in cases:
         found = simulate(PRESETS[case.model].workload(case.step), f"{case.model}, {case.step}")
@@ -85,7 +111,7 @@ def main() -> int:
         ratio, capped = (n / found.floor_cycles for n in (found.cycles, found.capped_cycles))
         figures = f"{found.cycles:,}", f"{found.floor_cycles:,}", f"{ratio:.2f}", f"{capped:.2f}"
         per_token = "" if found.ms_per_token is None else f"{found.ms_per_token:.1f}"
-        rows.append([case.name, *figures, case.target or "", per_token])
+        rows.append([case.name, *figures, case.target or "", per_token, *found.tasks])
         reached = capped if case.capped else ratio
         missed += [case.name] if case.target and reached > case.target else []
     print("Modelled, not measured", *table(rows), *(f"missed: {n}" for n in missed), sep="\n")

@@ -96,11 +96,16 @@ def assert_fused(run: Callable[[], object], launch: tuple[str, str], layers: int
     assert seen.launches.count(launch) >= layers, seen.launches
 
 
-def decoder(name: str, model: Any, batch: int, context: int, mode: str | None = None) -> Contender:
+def decoder(
+    name: str, model: Any, batch: int, context: int, mode: str | None = None, executor: str = "auto"
+) -> Contender:
     """One decode step with its LM head, after `context - 1` cached tokens."""
     forward = model
     if name == "patch":
-        forward, cache = torch_pypto.patch(twin(model), mode=mode), torch_pypto.PagedCache()
+        forward, cache = (
+            torch_pypto.patch(twin(model), executor, mode=mode),
+            torch_pypto.PagedCache(),
+        )
     else:
         cache = transformers.StaticCache(config=model.config, max_cache_len=context)
     if name in ("backend", "inductor"):
@@ -114,7 +119,7 @@ def decoder(name: str, model: Any, batch: int, context: int, mode: str | None = 
     step = Contender(lambda: forward(input_ids=ids, cache=cache), lambda: cache.crop(-1))
     if name in ("backend", "patch"):
         op = "output_moe" if hasattr(model.config, "num_experts") else "decode_layer"
-        launch = op, preferred("auto", model.device)
+        launch = op, preferred(executor, model.device)
         assert_fused(step.seconds, launch, model.config.num_hidden_layers)
     return step
 

@@ -52,11 +52,15 @@ def test_a_config_alone_gives_figures_and_a_swimlane(cli):
     assert found["ratio"] == found["cycles"] / found["floor_cycles"]
     assert [stage["name"] for stage in found["stages"]] == STAGES
     assert all(stage["cycles"] > 0 for stage in found["stages"])
-    assert found["ms_per_token"] == pytest.approx((3 * found["cycles"] + 200) / 1.8e6)
+    waiting, size = found["cycles"] - found["floor_cycles"], 768 * (3 * found["floor_cycles"] + 200)
+    assert found["ms_per_token"] == pytest.approx(3 * waiting / 1.8e6 + size / 1236e6)
 
     trace, picture, kept = map(Path, found["files"])
     events = json.loads(trace.read_text())["traceEvents"]
     spans = [event for event in events if event["ph"] == "X"]
+    assert (
+        found["tasks"] >= sum(span["name"] in STAGES for span in spans) > found["task_graphs"] > 0
+    )
     assert {span["name"] for span in spans} == {*STAGES, "dispatch", "poll", "resolve"}
     last = max(span["ts"] + span["dur"] for span in spans if span["cat"] == "cores")
     assert 0.9 * found["cycles"] < last * 1800 <= found["cycles"]

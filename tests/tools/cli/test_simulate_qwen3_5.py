@@ -52,4 +52,6 @@ def test_each_kind_of_layer_is_priced_and_counted(cli):
     assert all(stages.values())
     twice = sum(stages[f"delta: {name}"] for name in kinds["delta"])
     assert found["layers"] == 3
-    assert found["ms_per_token"] == pytest.approx((found["cycles"] + twice) / 1.8e6, rel=1e-3)
+    floors = sum(x["floor_cycles"] * (1 + x["name"].startswith("delta")) for x in found["stages"])
+    cycles = found["cycles"] + twice + floors * (1382.4 / 1236 - 1)
+    assert found["ms_per_token"] == pytest.approx(cycles / 1.8e6, rel=1e-3)

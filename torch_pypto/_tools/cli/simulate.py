@@ -111,10 +111,11 @@ def _show(result: Simulation) -> None:
         "The model does not cap memory bandwidth. With no stage under its floor: "
         f"{result.capped_cycles:,} cycles, {result.capped_cycles / result.floor_cycles:.2f} x."
     )
+    print(f"Tasks: {result.tasks.tasks:,}. Task graphs: {result.tasks.graphs}.")
     if result.ms_per_token is not None:
         print(
             f"Modelled time per token: {result.ms_per_token:.1f} ms "
-            f"({result.layers} such layers, and the LM head at its floor)."
+            f"({result.layers} such layers and the LM head, at up to 1,236 GB/s)."
         )
 
 

@@ -5,11 +5,12 @@ from typing import Any, NamedTuple
 
 from ..._executors.ascend.npu.chips import CUBE_CORES, DEFAULT_CHIP
 from ..._executors.ascend.pypto import cost_model
-from ..._executors.ascend.pypto.reports import CYCLES_PER_MICROSECOND
+from ..._executors.ascend.pypto.reports import CYCLES_PER_MICROSECOND, Tasks
 from ..._runtime.timeline import Level, Timeline
 from .workload import Workload
 
 _BYTES_PER_CYCLE = 32  # for each cube core: 1.38 TB/s with 24
+_MEASURED_BYTES_PER_CYCLE = 1_236_000 / CYCLES_PER_MICROSECOND  # pypto-lib's copy on a card
 
 
 class Stage(NamedTuple):
@@ -33,6 +34,8 @@ class Simulation:
     timeline: Timeline
     bytes_per_cycle: int
     layer_cycles: int  # of all the layers, each capped
+    layer_floors: int
+    tasks: Tasks
 
     @property
     def cycles(self) -> int:
@@ -53,11 +56,12 @@ class Simulation:
 
     @property
     def ms_per_token(self) -> float | None:
-        """Every layer at `capped_cycles`, and the LM head at its floor."""
+        """Every layer's capped cycles over its floor, and all bytes at the measured rate."""
         if not self.workload.whole:
             return None
-        head = self.workload.head_bytes / self.bytes_per_cycle
-        return (self.layer_cycles + head) / CYCLES_PER_MICROSECOND / 1000
+        size = self.layer_floors * self.bytes_per_cycle + self.workload.head_bytes
+        streaming = size / min(self.bytes_per_cycle, _MEASURED_BYTES_PER_CYCLE)
+        return (self.layer_cycles - self.layer_floors + streaming) / CYCLES_PER_MICROSECOND / 1000
 
     def figures(self) -> dict[str, Any]:
         return {
@@ -66,6 +70,8 @@ class Simulation:
             "floor_cycles": self.floor_cycles,
             "ratio": self.cycles / self.floor_cycles,
             "capped_cycles": self.capped_cycles,
+            "tasks": self.tasks.tasks,
+            "task_graphs": self.tasks.graphs,
             "stages": [stage._asdict() for stage in self.stages],
             "layers": self.layers,
             "ms_per_token": self.ms_per_token,
@@ -89,8 +95,8 @@ def _stages(workload: Workload, ends: list[int], bytes_per_cycle: int) -> list[S
 
 def _price(
     workload: Workload, level: Level, keep: cost_model.Keep | None, cores: int
-) -> tuple[list[Stage], Timeline]:
-    timeline, cycles = Timeline(""), 0
+) -> tuple[list[Stage], Timeline, Tasks]:
+    timeline, cycles, tasks = Timeline(""), 0, Tasks()
     ends, keeps = [], [keep] * len(workload.kernels)
     if keep is not None and workload.by_kernel:  # several may be of one op
         keeps = [_within(keep, name) for name in workload.stage_bytes]
@@ -98,11 +104,11 @@ def _price(
         spec = replace(kernel.spec, cube_cores=cores)
         price = cost_model.price(kernel._replace(spec=spec), level, kept)
         timeline.extend(price.timeline, cycles / CYCLES_PER_MICROSECOND)
-        cycles += price.cycles
+        cycles, tasks = cycles + price.cycles, tasks.plus(price.tasks)
         ends.append(cycles)
     if not workload.by_kernel:
         ends = [*(_end_of(name, timeline) for name in list(workload.stage_bytes)[:-1]), cycles]
-    return _stages(workload, ends, _BYTES_PER_CYCLE * cores), timeline
+    return _stages(workload, ends, _BYTES_PER_CYCLE * cores), timeline, tasks
 
 
 def _within(keep: cost_model.Keep, name: str) -> cost_model.Keep:
@@ -121,11 +127,15 @@ def simulate(
     cores = CUBE_CORES[chip]
     title += "" if chip == DEFAULT_CHIP else f", on the {cores} cube cores of an {chip}"
     timeline, layer_cycles = Timeline(f"{title}: {cost_model.CAVEAT}"), 0
-    stages: list[Stage] = []
+    stages, floors, tasks = list[Stage](), 0, Tasks()
     for each in (workload, *workload.others):
         kept = _within(keep, each.kind) if keep is not None and each.kind else keep
-        own, spans = _price(each, level, kept, cores)
+        own, spans, more = _price(each, level, kept, cores)
         timeline.extend(spans, sum(stage.cycles for stage in stages) / CYCLES_PER_MICROSECOND)
         stages += [x._replace(name=f"{each.kind}: {x.name}") if each.kind else x for x in own]
         layer_cycles += each.layers * _capped(own)
-    return Simulation(workload, stages, timeline, _BYTES_PER_CYCLE * cores, layer_cycles)
+        floors += each.layers * sum(stage.floor_cycles for stage in own)
+        tasks = tasks.plus(more)
+    return Simulation(
+        workload, stages, timeline, _BYTES_PER_CYCLE * cores, layer_cycles, floors, tasks
+    )

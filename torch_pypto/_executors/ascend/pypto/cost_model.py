@@ -28,6 +28,7 @@ class Keep(NamedTuple):
 class Price(NamedTuple):
     cycles: int
     timeline: Timeline
+    tasks: reports.Tasks
 
 
 def kernel_for(contract: Contract, call: Operands) -> Kernel:
@@ -82,7 +83,8 @@ def price(kernel: Kernel, level: Level = Level.OFF, keep: Keep | None = None) ->
     with Worker() as worker:
         folder = worker.call(_run, kernel, keep is not None and keep.passes)
         title = f"{kernel.spec.op}: {CAVEAT}"
-        found = Price(reports.total_cycles(folder), reports.timeline(folder, title, level))
+        timeline = reports.timeline(folder, title, level)
+        found = Price(reports.total_cycles(folder), timeline, reports.tasks(folder))
         if keep is not None:
             keep.folder.mkdir(exist_ok=True)
             shutil.move(folder, keep.folder / kernel.spec.op)

@@ -29,6 +29,16 @@ class _Task(NamedTuple):
     successors: list[Key]
 
 
+class Tasks(NamedTuple):
+    """What the AI CPU has to schedule, and in how many task graphs it builds that."""
+
+    tasks: int = 0
+    graphs: int = 0
+
+    def plus(self, other: "Tasks") -> "Tasks":
+        return Tasks(self.tasks + other.tasks, self.graphs + other.graphs)
+
+
 def total_cycles(folder: Path) -> int:
     report = (folder / f"{_RESULTS}stat.report.txt").read_text()
     return int(re.findall(r"Total Cycles\.*: *(\d+)", report)[0])
@@ -44,6 +54,11 @@ def _graph(folder: Path) -> dict[Key, _Task]:
         successors = [(int(batch), int(each)) for each in rest if each]
         tasks[int(batch), int(task)] = _Task(root, int(call), successors)
     return tasks
+
+
+def tasks(folder: Path) -> Tasks:
+    graph = _graph(folder)
+    return Tasks(len(graph), len({batch for batch, _ in graph}))
 
 
 def _labels(folder: Path, roots: Iterable[str]) -> dict[tuple[str, int], str]:
