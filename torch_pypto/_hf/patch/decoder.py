@@ -212,7 +212,7 @@ class DecoderForward(Override):
             why = replay.PAGED_AND_COMPILED
         else:
             why = (
-                "a layer is not fused, has a hook, is spread over devices, "
+                "a layer is not fused, has a hook, is spread over devices without HCCL or NCCL, "
                 "or gives output_hidden_states to code of your own"
             )
         self.settings.refuse([replay.refusal(why)] if why else [])

@@ -43,9 +43,8 @@ class MakeCandidates(Override):
         )
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        given = self.__signature__.bind(*args, **kwargs).arguments
-        if self._reads_codes(config := given["generation_config"]):
-            made = _from_codes(self.module(), config, given["logits_processor"])
+        if self._reads_codes(config := kwargs.get("generation_config")):
+            made = _from_codes(self.module(), config, kwargs["logits_processor"])
         else:
             made = self.plain(*args, **kwargs)
         if type(made) is _GENERATOR:

@@ -4,6 +4,7 @@ It captures transformers' own `forward`. A replay runs none of that code, so all
 known, as a fused layer's is. Where it is not, the model runs and only its layers are replayed.
 """
 
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -47,18 +48,19 @@ def _is_called_plainly(module: nn.Module) -> bool:
     return not has_hook(module) and module._compiled_call_impl is None
 
 
+def _read(module: Any, code: provenance.Code) -> Iterator[tuple[str, object]]:
+    for name in (*sorted(code.attributes), *(f"config.{each}" for each in _DECORATORS_READ)):
+        own = name.removeprefix("config.")
+        yield name, vars(module).get(name) if own == name else getattr(module.config, own, None)
+
+
 def _around_layers(path: list[Any], home: str, device: torch.device) -> list[Any] | None:
     """All that the modules around the layers depend on, or None if a graph cannot hold them."""
     model, decoder, held = path[0], path[-1], list[Any]()
     for module in path:
         if (code := _own_code(module)) is None:
             return None
-        read = sorted(x.removeprefix("config.") for x in code.attributes if x.startswith("config."))
-        values = [getattr(module.config, name, None) for name in (*read, *_DECORATORS_READ)]
-        held += [
-            replayed.settings_of(module),
-            repr([x for x in values if not hasattr(x, "to_dict")]),
-        ]
+        held.append(replayed.settings(_read(module, code)))
     ends = [each for name, each in decoder.named_children() if name != "layers"]
     for module in (inner for each in (*ends, model.lm_head) for inner in each.modules()):
         kind = type(module)

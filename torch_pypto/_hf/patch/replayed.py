@@ -1,12 +1,15 @@
 """A step on a PagedCache as a device graph, which works out where its own tokens go."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import count
 from typing import Any, NamedTuple
 
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.utils._pytree import tree_flatten, tree_unflatten
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from ..._runtime.masks import Rows
 from ..._runtime.replay import Carried, Replayer
@@ -20,6 +23,8 @@ from .settings import Settings
 MOST_TOKENS = 9  # eight drafts, after the token that was accepted last
 _LEAST_CONTEXT = 1024
 _CHANGING_ROPES = ("dynamic", "longrope")  # they read the positions on the host
+
+_serials, _counter = WeakTensorKeyDictionary(), count()
 
 
 class Cursor(NamedTuple):
@@ -60,15 +65,15 @@ def _advanced(tensors: Sequence[Tensor]) -> list[Tensor]:
     return Cursor(past + counted.shape[1], totals, counted, table, sources, targets).tensors()
 
 
-def settings_of(module: nn.Module) -> str:
-    """The numbers and strings that its code may read, which a graph would freeze."""
-    plain = int | float | str | list | tuple | dict | None
-    return repr([x for x in vars(module).items() if x[0][0] != "_" and isinstance(x[1], plain)])
+def settings(attributes: Iterable[tuple[str, object]]) -> str:
+    """The numbers and strings among them, which a graph would freeze."""
+    plain = int, float, str, list, tuple, dict, type(None)
+    return repr([x for x in attributes if x[0][0] != "_" and isinstance(x[1], plain)])
 
 
 def state_of(module: nn.Module) -> list[Any]:
     """All that a call of a module without children depends on, as a Replayer holds it."""
-    return [settings_of(module), *module._parameters.values(), *module._buffers.values()]
+    return [settings(vars(module).items()), *module._parameters.values(), *module._buffers.values()]
 
 
 def is_fixed(rope: nn.Module, device: torch.device) -> bool:
@@ -78,6 +83,16 @@ def is_fixed(rope: nn.Module, device: torch.device) -> bool:
     return is_resident and not any(kind in kinds for kind in _CHANGING_ROPES)
 
 
+def _can_capture(group: Any) -> bool:
+    return any(name in dist.get_backend(group) for name in ("hccl", "nccl"))
+
+
+def _serial(cache: Tensor) -> int:
+    """Ranks must capture in the same steps, which they would not if one reused an address."""
+    whole = cache if cache._base is None else cache._base
+    return _serials.setdefault(whole, next(_counter))
+
+
 def suits(plan: Plan, call: DecoderCall, decoder: Any) -> bool:
     """Whether the call is a decode step or a check of drafts, whose layers a graph can hold."""
     device = plan.layout[0].device
@@ -85,7 +100,7 @@ def suits(plan: Plan, call: DecoderCall, decoder: Any) -> bool:
     return (
         (call.count == 1 or (call.count <= MOST_TOKENS and call.cache.get_seq_length() > 0))
         and all(layout.device == device for layout in plan.layout)
-        and not any(member.layer.is_split for member in plan.members)
+        and all(map(_can_capture, {x.group for m in plan.members for x in m.layer.stages} - {None}))
         and (not compresses or is_fixed(decoder.rotary_emb, device))
     )
 
@@ -128,7 +143,9 @@ class ReplayedPass(PagedPass):
 
     def _held(self) -> Iterator[Any]:
         for layer, group, _, _ in self.plan.members:
-            yield from (*layer.held(), *self.reservation.open(layer.index, layer.layout), group)
+            caches = self.reservation.open(layer.index, layer.layout)
+            yield from (*layer.held(), *caches, group)
+            yield from map(_serial, caches) if layer.is_split else ()
         yield from (
             self.reservation.sequences.pool.page_size,
             *(x.window for x in self.plan.groups),

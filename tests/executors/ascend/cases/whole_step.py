@@ -1,10 +1,14 @@
 """A step as one graph from token ids to logits: what it costs the host, and what may look in."""
 
 import copy
+import re
+import runpy
+import sys
 from contextlib import contextmanager, nullcontext
 
 import pytest
 import torch
+import torch.distributed as dist
 
 from tests.executors.ascend.cases import deepseek as latent
 from tests.executors.ascend.stand_in import device, kernels, operators, uncompiled
@@ -12,7 +16,11 @@ from tests.executors.ascend.stand_in.inputs import prefilled, twins
 from tests.executors.ascend.stand_in.plugin import CARD
 from tests.helpers import deepseek, gated_delta, models, published
 from torch_pypto import PagedCache, patch
+from torch_pypto._hf.parallel import Split
+from torch_pypto._ops.samples.gqa import Widths
 from torch_pypto._runtime import events
+from torch_pypto._tools.simulate.families import PRESETS
+from torch_pypto._tools.simulate.families.gqa import Gqa
 
 pytestmark = pytest.mark.uncompiled
 
@@ -22,13 +30,19 @@ ONE_REPLAY = {"replays": 1, "copy_": 2, "clone": 1}
 _HYBRID = {"num_hidden_layers": 2, "layer_types": [gated_delta.LINEAR, gated_delta.FULL]}
 FAMILIES = {
     "qwen3_5_text": lambda: gated_delta.tiny(dtype=torch.bfloat16, **_HYBRID),
-    "qwen3_5": lambda: published.tiny("qwen3_5", torch.bfloat16, **_HYBRID),
-    "qwen3_vl": lambda: published.tiny("qwen3_vl", torch.bfloat16, num_hidden_layers=2),
+    "qwen3_5": lambda: _with_a_tower("qwen3_5", **_HYBRID),
+    "qwen3_vl": lambda: _with_a_tower("qwen3_vl", num_hidden_layers=2),
     **{
         name: lambda name=name: deepseek.tiny(name, torch.bfloat16, **latent.SHAPES[name])
         for name in ("qwen3_moe", "deepseek_v32", "deepseek_v4")
     },
 }
+
+
+def _with_a_tower(name, **text):
+    model = published.tiny(name, torch.bfloat16, **text)
+    del model.model.visual.patch_embed  # the stand-in cannot upload a Conv3d
+    return model
 
 
 def _counts():
@@ -141,6 +155,32 @@ def test_replayed_drafts_get_their_own_arguments(family, arguments):
         runs.append((found[-1].get("replays"), arguments[:]))
         arguments.clear()
     assert runs[0] == (1, runs[1][1])
+
+
+def test_the_sums_of_a_split_model_are_replayed(arguments, monkeypatch):
+    """The stand-in has no HCCL. This is the first of two ranks, whose parts are always equal."""
+    monkeypatch.setattr(Split, "finish", lambda self: bool(setattr(self, "group", "ranks")) or True)
+    monkeypatch.setattr(dist, "get_rank", lambda group: 0)
+    monkeypatch.setattr(dist, "get_backend", lambda group: "hccl")
+    monkeypatch.setattr(dist, "all_reduce", lambda tensor, group: tensor.mul_(2))
+    model, runs = twins(mode=MODE)[1], []
+    for watching in (nullcontext(), nullcontext(), events.intercept(lambda launch, run: run())):
+        with watching, costs(model) as found:
+            model.generate(models.prompts(5)[0].to(CARD), max_new_tokens=4).cpu()
+        runs.append(([each.get("replays", 0) for each in found], arguments[:]))
+        arguments.clear()
+    assert {launch.spec.op for launch in kernels.launches} > {"attention_block", "mlp_block"}
+    # A new cache is captured anew, wherever it lies.
+    assert runs[0] == runs[1] == ([0, 0, 1, 1], runs[2][1])
+
+
+def test_the_benchmark_for_a_card(arguments, monkeypatch, capsys, ran):
+    monkeypatch.setitem(PRESETS, "qwen3-14b", Gqa(Widths(128, 2, 1, 64, 192, 64), 1))
+    monkeypatch.setattr(sys, "argv", ["", "qwen3-14b-1x1024", "--card", "--rounds", "2"])
+    with torch.npu.device(CARD), pytest.raises(SystemExit, match=r"^0$"):
+        runpy.run_module("benchmarks.ascend", run_name="__main__")
+    assert re.search(r"\| qwen3-14b-1x1024( \| \d+\.\d){3} \|\n$", capsys.readouterr().out)
+    assert {("decode_layer", "ascend"), ("decode_layer", "ascend-cann")} <= set(ran.launches)
 
 
 def _doubled(module, args, out):

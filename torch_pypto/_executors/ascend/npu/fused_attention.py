@@ -81,7 +81,7 @@ def _on_host(known: Tensor | None, tensor: Tensor) -> Tensor:
     return tensor.cpu() if known is None else known
 
 
-def _decode_contexts(lengths: Tensor, capacity: int, pages: int, page_size: int) -> list[int]:
+def _decode_contexts(capacity: int, pages: int, page_size: int, lengths: Tensor) -> list[int]:
     contexts = lengths.clamp(0, capacity).tolist()
     if max(contexts) > _MOST_DECODE_CONTEXT:
         raise ExecutorError(f"CANN's attention takes contexts up to {_MOST_DECODE_CONTEXT} tokens")
@@ -121,7 +121,7 @@ def _causal_mask(device: torch.device) -> Tensor:
 
 
 def _prefill_contexts(
-    starts: list[int], known: Tensor, capacity: int, pages: int, page_size: int
+    capacity: int, pages: int, page_size: int, starts: list[int], known: Tensor
 ) -> list[int]:
     lengths = known.tolist()
     runs = [lengths[start:stop] for start, stop in pairwise(starts)]
@@ -166,14 +166,14 @@ def plan(call: Operands, shared: Shared) -> Plan:
         capture = replay.capturing()
         if capture is None and torch_npu().npu.is_current_stream_capturing():
             raise ExecutorError("a graph of your own would freeze the lengths of CANN's attention")
-        limits = {"capacity": _capacity(call), "pages": pages, "page_size": page_size}
+        limits = _capacity(call), pages, page_size
         lengths = _on_host(shared.lengths, call.lengths)
         if call.query_starts is None:
-            contexts_of = partial(_decode_contexts, **limits)
+            contexts_of = partial(_decode_contexts, *limits)
             made = _decode_plan(call, shared, contexts_of(lengths))
         else:
             starts = _on_host(shared.query_starts, call.query_starts).tolist()
-            contexts_of = partial(_prefill_contexts, starts, **limits)
+            contexts_of = partial(_prefill_contexts, *limits, starts)
             made = _prefill_plan(call, starts, contexts_of(lengths))
         made.arguments["block_table"] = call.block_table.clamp(0, pages - 1).int().contiguous()
         if capture is not None:
