@@ -5,10 +5,12 @@ import re
 import runpy
 import sys
 from contextlib import contextmanager, nullcontext
+from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
+import transformers
 
 from tests.executors.ascend.cases import deepseek as latent
 from tests.executors.ascend.stand_in import device, kernels, operators, uncompiled
@@ -135,15 +137,21 @@ def drafted(model, counts, **kwargs):
 
 @pytest.mark.parametrize("executor", ["ascend", "ascend-cann"])
 def test_drafts_are_checked_in_a_replay(executor):
-    model, counts = twins(mode=MODE, executor=executor)[1], (3, 9, 3, 9, 3)
+    (plain, model), counts = twins(mode=MODE, executor=executor), (3, 9, 3, 9, 3)
     with costs(model) as found:
         replayed = drafted(model, counts, output_hidden_states=-1)
     assert [each.get("replays", 0) for each in found] == [0, 0, 0, 1, 1, 1]
     assert not {"waits", "kernels"} & found[-1].keys()
-    launched = drafted(patch(model, executor, True), counts, output_hidden_states=-1)
+    with events.intercept(lambda launch, run: run()):  # no graph
+        launched = drafted(model, counts, output_hidden_states=-1)
     for got, want in zip(replayed, launched, strict=True):
         assert torch.equal(got.logits.cpu(), want.logits.cpu())
         assert torch.equal(got.hidden_states[-1].cpu(), want.hidden_states[-1].cpu())
+
+    def logits(outs):
+        return torch.cat([out.logits for out in outs], 1).cpu().float()
+
+    models.assert_right(logits(replayed), plain, lambda model: logits(drafted(model, counts)))
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v32", "deepseek_v4"])
@@ -175,6 +183,9 @@ def test_the_sums_of_a_split_model_are_replayed(arguments, monkeypatch):
 
 
 def test_the_benchmark_for_a_card(arguments, monkeypatch, capsys, ran):
+    # The stand-in has no operator for sdpa.
+    config = partial(transformers.Qwen3Config, attn_implementation="eager")
+    monkeypatch.setattr(transformers, "Qwen3Config", config)
     monkeypatch.setitem(PRESETS, "qwen3-14b", Gqa(Widths(128, 2, 1, 64, 192, 64), 1))
     monkeypatch.setattr(sys, "argv", ["", "qwen3-14b-1x1024", "--card", "--rounds", "2"])
     with torch.npu.device(CARD), pytest.raises(SystemExit, match=r"^0$"):
