@@ -5,13 +5,12 @@ import re
 import runpy
 import sys
 from contextlib import contextmanager, nullcontext
-from functools import partial
 
 import pytest
 import torch
 import torch.distributed as dist
-import transformers
 
+from benchmarks.ascend import card
 from tests.executors.ascend.cases import deepseek as latent
 from tests.executors.ascend.stand_in import device, kernels, operators, uncompiled
 from tests.executors.ascend.stand_in.inputs import prefilled, twins
@@ -183,9 +182,11 @@ def test_the_sums_of_a_split_model_are_replayed(arguments, monkeypatch):
 
 
 def test_the_benchmark_for_a_card(arguments, monkeypatch, capsys, ran):
-    # The stand-in has no operator for sdpa.
-    config = partial(transformers.Qwen3Config, attn_implementation="eager")
-    monkeypatch.setattr(transformers, "Qwen3Config", config)
+    def without_sdpa(shape, build=card._model):  # for which the stand-in has no operator
+        (model := build(shape)).set_attn_implementation("eager")
+        return model
+
+    monkeypatch.setattr(card, "_model", without_sdpa)
     monkeypatch.setitem(PRESETS, "qwen3-14b", Gqa(Widths(128, 2, 1, 64, 192, 64), 1))
     monkeypatch.setattr(sys, "argv", ["", "qwen3-14b-1x1024", "--card", "--rounds", "2"])
     with torch.npu.device(CARD), pytest.raises(SystemExit, match=r"^0$"):
