@@ -187,7 +187,7 @@ def test_the_benchmark_for_a_card(arguments, monkeypatch, capsys, ran):
         return model
 
     monkeypatch.setattr(card, "_model", without_sdpa)
-    monkeypatch.setitem(PRESETS, "qwen3-14b", Gqa(Widths(128, 2, 1, 64, 192, 64), 1))
+    monkeypatch.setitem(PRESETS, "qwen3-14b", Gqa(Widths(128, 2, 2, 64, 192, 64), 1))
     monkeypatch.setattr(sys, "argv", ["", "qwen3-14b-1x1024", "--card", "--rounds", "2"])
     with torch.npu.device(CARD), pytest.raises(SystemExit, match=r"^0$"):
         runpy.run_module("benchmarks.ascend", run_name="__main__")
