@@ -9,6 +9,7 @@ from contextlib import contextmanager, nullcontext
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
 
 from benchmarks.ascend import card
 from tests.executors.ascend.cases import deepseek as latent
@@ -182,11 +183,12 @@ def test_the_sums_of_a_split_model_are_replayed(arguments, monkeypatch):
 
 
 def test_the_benchmark_for_a_card(arguments, monkeypatch, capsys, ran):
-    def without_sdpa(shape, build=card._model):  # for which the stand-in has no operator
-        (model := build(shape)).set_attn_implementation("eager")
-        return model
+    def timed(name, *args, time=card._milliseconds):
+        if name == "eager":  # the last; the stand-in has no operator for its attention
+            monkeypatch.setattr(F, "scaled_dot_product_attention", lambda query, *_, **__: query)
+        return time(name, *args)
 
-    monkeypatch.setattr(card, "_model", without_sdpa)
+    monkeypatch.setattr(card, "_milliseconds", timed)
     monkeypatch.setitem(PRESETS, "qwen3-14b", Gqa(Widths(128, 2, 2, 64, 192, 64), 1))
     monkeypatch.setattr(sys, "argv", ["", "qwen3-14b-1x1024", "--card", "--rounds", "2"])
     with torch.npu.device(CARD), pytest.raises(SystemExit, match=r"^0$"):
