@@ -8,6 +8,7 @@ import os
 import subprocess
 import sys
 import tempfile
+import time
 from collections.abc import Callable
 from functools import partial
 from importlib.util import find_spec
@@ -22,7 +23,7 @@ from torch_pypto._hf.quantization.quantizing import choose
 from torch_pypto._ops.weights import FP8, INT4, INT8, Weight
 
 from .deepseek import QWEN3_30B_A3B
-from .host import pytorch
+from .host import pytorch, timing
 from .host.__main__ import best_llama, show, streamed
 from .host.timing import Contender, interleave
 
@@ -162,14 +163,20 @@ def main() -> None:
     kinds = "Q4_0", "BF16"
     parser.add_argument("--expert-formats", nargs="+", choices=kinds, default=kinds)
     parser.add_argument("--rounds", type=int, default=15)
+    parser.add_argument(
+        "--busy", action="store_true", help="for a busy machine: processor time, on one thread"
+    )
     options = parser.parse_args()
+    if options.busy:
+        torch.set_num_threads(1)
+        timing.clock = time.process_time
     for peer in options.peers:
         if not all(map(find_spec, PEERS[peer])):
             parser.error(f"{peer} is not installed: see docs/performance.md, or leave it out")
     cases = {*options.cases}
     if "avx2" in cases and not ONLY_AVX2.items() <= os.environ.items():  # torch reads them once
         command = [sys.executable, "-m", "benchmarks.products", "--cases", "avx2", "--peers"]
-        command += ["--rounds", str(options.rounds)]
+        command += ["--rounds", str(options.rounds), *["--busy"] * options.busy]
         subprocess.run(command, env=os.environ | ONLY_AVX2, check=True)
         cases.remove("avx2")
     with torch.no_grad(), tempfile.TemporaryDirectory() as folder:

@@ -7,6 +7,8 @@ from dataclasses import dataclass
 
 from tqdm import trange
 
+clock: Callable[[], float] = time.perf_counter
+
 
 @dataclass(frozen=True)
 class Contender:
@@ -16,9 +18,9 @@ class Contender:
     reset: Callable[[], object] = lambda: None
 
     def seconds(self) -> float:
-        start = time.perf_counter()
+        start = clock()
         self.run()
-        elapsed = time.perf_counter() - start
+        elapsed = clock() - start
         self.reset()
         return elapsed
 
