@@ -37,6 +37,7 @@ thorough: .venv/.dev $(TRITON)
 
 emitted: .venv/.dev $(TORCH_NPU)
 	$(STAND_IN) $(wildcard tests/executors/ascend/emitted/*.py)
+	$(STAND_IN) -m thorough $(wildcard tests/executors/ascend/cases/*.py)
 	$(STAND_IN) tests/executors/ascend/twenty_cores.py
 	$(STAND_IN) -m npu
 

@@ -47,7 +47,7 @@ def test_patch(dtype, ran):
     [
         pytest.param("cpu", torch.float32, 8, marks=pytest.mark.thorough),
         ("cpu", torch.bfloat16, 8),
-        ("sim", torch.bfloat16, 1),
+        pytest.param("sim", torch.bfloat16, 1, marks=pytest.mark.thorough),
     ],
 )
 def test_backend(executor, dtype, steps, ran):

@@ -26,6 +26,7 @@ def assert_decodes_right(model, lengths, steps, cache, decode, prefill=None):
     assert_right(actual, model, lambda plain: forced_logits(plain, ids, mask, steps))
 
 
+@pytest.mark.thorough
 def test_every_graph_of_a_request_fuses(ran):
     """The window fills and wraps, and the sequences close their groups at different steps."""
     model, (ids, mask) = v4(SLIDING, SPARSE, HEAVY), prompts(6, 3)

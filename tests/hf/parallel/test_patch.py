@@ -176,6 +176,7 @@ def test_a_split_that_does_not_divide_is_refused_at_load(ranks, tmp_path):
         ranks(sharded.load_shard, folder)
 
 
+@pytest.mark.thorough
 def test_when_a_rank_dies_the_other_raises(tmp_path):
     own = Ranks(tmp_path)
     folder = saved(models.tiny(), tmp_path / "model")

@@ -21,6 +21,7 @@ def generate(model, seed, count=20, **options):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_a_thousand_requests_leave_memory_flat():
     model, resident = patch(tiny(dtype=torch.bfloat16), strict=True), []
     for seed in range(1000):

@@ -162,7 +162,7 @@ def _swap_a_weight(model):
         (None, "in a hook", _scale),
         (None, "in a hook", _swap_a_weight),
         (None, "before the call", _scale),
-        ("paged", "in a hook", _scale),
+        pytest.param("paged", "in a hook", _scale, marks=pytest.mark.thorough),
     ],
 )
 def test_a_change_that_a_compiled_step_makes_itself(kind, when, change):

@@ -84,7 +84,9 @@ def test_the_backend(kind, ran):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("through", ["from_pretrained", "backend"])
+@pytest.mark.parametrize(
+    "through", ["from_pretrained", pytest.param("backend", marks=pytest.mark.thorough)]
+)
 def test_the_pypto_kernels_from_end_to_end(through, tmp_path, ran):
     model = tiny_int8(dtype=torch.bfloat16, hidden_size=128, intermediate_size=192)
     options = {"executor": "sim", "strict": True}

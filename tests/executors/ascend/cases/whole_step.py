@@ -107,7 +107,15 @@ def arguments(monkeypatch):
     return noted
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize(
+    "family",
+    [
+        name
+        if name in ("qwen3_5", "deepseek_v4")
+        else pytest.param(name, marks=pytest.mark.thorough)
+        for name in FAMILIES
+    ],
+)
 def test_every_family_is_one_replay_with_each_steps_own_arguments(family, arguments):
     plain, runs = FAMILIES[family](), []
     model = patch(copy.deepcopy(plain).to(CARD), strict=True, mode=MODE)
@@ -155,6 +163,7 @@ def test_drafts_are_checked_in_a_replay(executor):
 
 
 @pytest.mark.parametrize("family", ["qwen3_5_text", "deepseek_v32", "deepseek_v4"])
+@pytest.mark.thorough
 def test_replayed_drafts_get_their_own_arguments(family, arguments):
     model, runs = patch(FAMILIES[family]().to(CARD), strict=True, mode=MODE), []
     for watching in (nullcontext(), events.intercept(lambda launch, run: run())):
@@ -182,6 +191,7 @@ def test_the_sums_of_a_split_model_are_replayed(arguments, monkeypatch):
     assert runs[0] == runs[1] == ([0, 0, 1, 1], runs[2][1])
 
 
+@pytest.mark.thorough
 def test_the_benchmark_for_a_card(arguments, monkeypatch, capsys, ran):
     def timed(name, *args, time=card._milliseconds):
         if name == "eager":  # the last; the stand-in has no operator for its attention

@@ -38,6 +38,7 @@ def on_ascend(plain, ids, mask, ran, cache="paged", **settings):
     return logits
 
 
+@pytest.mark.thorough
 def test_smollm2_takes_a_prompt_of_200_tokens_and_decodes(ran):
     load = partial(AutoModelForCausalLM.from_pretrained, models.SMOLLM2)
     ids = AutoTokenizer.from_pretrained(models.SMOLLM2)(TEXT * 6, return_tensors="pt")["input_ids"]

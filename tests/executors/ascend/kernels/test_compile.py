@@ -90,6 +90,7 @@ def test_every_kernel(sizes):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("sizes", BATCHES)
+@pytest.mark.thorough
 def test_int8(sizes):
     """The stages' kernels are parts of a layer's. A row of `down` is longer than a tile."""
     long_rows = replace(INT8, widths=replace(SMALL, inner=8704))

@@ -42,6 +42,7 @@ CASES = {
 
 @pytest.mark.slow
 @pytest.mark.parametrize("family", CASES)
+@pytest.mark.thorough
 def test_every_kernel(family):
     assert_compile_unchanged(CASES[family])
 

@@ -36,6 +36,7 @@ def test_matches_the_reference(case):
 
 
 @pytest.mark.slow
+@pytest.mark.thorough
 def test_every_kernel_compiles_unchanged():
     """Each way through the loops is taken: a first and a later group, and one to three turns."""
     narrow = {"hidden": 64, "heads": 2, "index_heads": 2}
