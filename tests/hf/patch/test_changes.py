@@ -95,7 +95,14 @@ _LOOK_ALIKES = [pytest.param(each, marks=pytest.mark.thorough) for each in LOOK_
 
 
 @pytest.mark.parametrize(
-    "family", ["qwen3", "deepseek_v32", "deepseek_v4", "qwen3_next", *_LOOK_ALIKES]
+    "family",
+    [
+        "qwen3",
+        "deepseek_v32",
+        pytest.param("deepseek_v4", marks=pytest.mark.thorough),
+        "qwen3_next",
+        *_LOOK_ALIKES,
+    ],
 )
 def test_any_attribute_or_setting(family):
     steps, seen, ran = Steps(family, **WINDOW if family == "qwen3" else {}), set(), 0
