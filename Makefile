@@ -49,6 +49,7 @@ lint: .venv/.dev
 	$(BIN)/clang-format --dry-run --Werror $(NATIVE)
 
 # The formats with groups come from test_formats.py, not the conformance cases.
+# avx512_vnni has no code that avx512 and avx512_bf16 both lack.
 # Instrumented kernels take several times as long to compile at -O1.
 sanitize: .venv/.dev
 	rm -rf build/sanitize
@@ -56,7 +57,7 @@ sanitize: .venv/.dev
 	    $(BIN)/python setup.py -q build -b build/sanitize --build-lib build/sanitize/lib
 	cd build/sanitize/lib && ASAN_OPTIONS=detect_leaks=0 OMP_WAIT_POLICY=passive \
 	    LD_PRELOAD="$$($(CXX) -print-file-name=libasan.so) $$($(CXX) -print-file-name=libstdc++.so)" \
-	    ../../../$(BIN)/python -m pytest -q -s -n $(JOBS) --dist worksteal -m "not slow" -k "not fake_kernel and not -in_" \
+	    ../../../$(BIN)/python -m pytest -q -s -n $(JOBS) --dist worksteal -m "not slow" -k "not fake_kernel and not -in_ and not avx512_vnni" \
 	    -o pythonpath="$$PWD $(CURDIR)" $(CURDIR)/tests/executors/cpu \
 	    $(patsubst %,$(CURDIR)/tests/ops/test_%.py,arguments conformance gqa)
 

@@ -63,6 +63,7 @@ def test_qwen3_5(ran):
     models.assert_right(actual, plain, lambda model: logits(model, lengths))
 
 
+@pytest.mark.thorough
 def test_patch_in_int8_and_replayed(ran, replays):
     plain = tiny_int8(dtype=torch.bfloat16)
     model = patch(on_device(plain), mode=MODE, **OPTIONS)

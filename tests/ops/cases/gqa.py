@@ -75,6 +75,6 @@ DECLINED = {
 THOROUGH = {
     "triton": [
         *("*-packed_int8", "*_layer-in_*", "*_block-in_*", "qkv*-in_*", "output*-in_*"),
-        *("prefill_layer-gated", "*-gated_ragged"),
+        *("prefill_layer-gated", "*-gated_ragged", "prefill_layer-long"),
     ]
 }

@@ -216,7 +216,7 @@ def unpaged(
     """
     batch, count, pagings = tokens.batch, tokens.count, []
     static = [x for x in getattr(cache, "layers", ()) if type(x) is StaticLayer][:1]
-    is_counted = compat.COUNTS_STATIC and bool(static)
+    is_counted = compat.COUNTS_STATIC and len(static) > 0
     for i, (layer, window, _) in enumerate(groups):
         device, held = layer.layout.device, compat.cache_layer(cache, layer.index)
         if layer.layout.states:
