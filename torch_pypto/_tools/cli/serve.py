@@ -158,6 +158,7 @@ def _lead(options: argparse.Namespace, stack: ExitStack) -> "Engine":
     _on_signals(signal.default_int_handler)
     engine, signals = _engine(options, results), list[int]()
     stack.callback(engine.runner.stop)
+    stack.callback(_end, process)  # first, or a reply that the runner cuts short would look whole
     _on_signals(lambda number, _: signals.append(number))
     listener.listen(socket.SOMAXCONN)
     _announce(engine, listener, options)
