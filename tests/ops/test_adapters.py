@@ -44,7 +44,7 @@ ADAPTED = {
     "delta_inputs-int8": WIDE,
     "delta_output-decode": NARROW,
 }
-INTERPRETED_IN_CI = "decode_layer-int8", "latent_attention-ragged"
+INTERPRETED_IN_CI = "decode_layer-int8", "latent_attention-ragged", "lm_head-int8"
 
 
 def operands(case):

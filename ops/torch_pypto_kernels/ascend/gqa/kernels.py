@@ -195,6 +195,7 @@ def lm_head(t: Tensors, spec: GqaSpec) -> None:
             for turn in pypto.loop(turns, name=f"{name}_columns", idx_name=f"{name}_columns"):
                 pypto.set_semantic_label("lm_head")
                 first = turn * count + start
+                tiles.for_whole_rows(x.shape[1])  # int8's fp32 input is rounded for an adapter
                 (logits,) = project(rows.of(x), t.head.part(first, count))
                 pypto.assemble(logits, [rows.first, first], t.out)
 

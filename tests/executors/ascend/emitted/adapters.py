@@ -33,6 +33,7 @@ THOROUGH = {
     "experts": case(moe.OUTPUT_MOE, 1),
     "V4": case(deepseek_v4.HYPER_ATTENTION, 1, dtypes=MIXED),
     "a head in waves": (gqa.LM_HEAD, Adapted(Sample(replace(SMALL, vocab=6200), contexts=(1,)))),
+    "an int8 head": (gqa.LM_HEAD, Adapted(Sample(SMALL, contexts=(1,), int8=("head",)))),
     "wide, of high ranks": (
         gqa.MLP_BLOCK,
         Adapted(Sample(Widths(hidden=1104, inner=4400), contexts=(1, 1)), ranks=(256, 16, 72)),
