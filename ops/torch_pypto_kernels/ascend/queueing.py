@@ -5,6 +5,8 @@ import pypto
 from .spec import KernelSpec
 
 _MOST_TURNS = 128  # of loops, in one batch of tasks
+# With more at once, all would be begun before the first had ended, and the sum would start late.
+_MOST_EXPERTS = 12
 
 
 def runtime_options(spec: KernelSpec) -> dict[str, int]:
@@ -16,9 +18,14 @@ def runtime_options(spec: KernelSpec) -> dict[str, int]:
     results = (
         4 if spec.rows >= 64 else 16 if spec.keeps_projections or spec.rows == 1 else _MOST_TURNS
     )
+    at_once = _MOST_EXPERTS if spec.adds_experts_in_turn else 32
+    attends = any(parameter.name == "lengths" for parameter in spec.parameters)
     return {
+        # With 1 the task that became ready last goes first, while its inputs are in L2. PyPTO's own
+        # models choose that for MLPs and experts.
+        "device_sched_mode": 0 if attends else 1,
         "stitch_function_num_initial": _MOST_TURNS,
-        "stitch_function_inner_memory": min(max(512 // spec.rows, 4), 32),
+        "stitch_function_inner_memory": min(max(512 // spec.rows, 4), at_once),
         "stitch_function_outcast_memory": results,
     }
 

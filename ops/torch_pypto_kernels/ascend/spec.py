@@ -73,6 +73,12 @@ class KernelSpec:
         """Whether a projection of all the tokens passes from one loop to another."""
         return False
 
+    @property
+    def adds_experts_in_turn(self) -> bool:
+        """Whether it adds one to a running sum in each turn of a loop that holds no other."""
+        stacks = [each for each in self.weights if each.name == "experts_in"]
+        return self.rows > 1 and any(not each.is_grouped for each in stacks)
+
     @cached_property
     def temporaries(self) -> tuple[Temporary, ...]:
         unread = [Temporary("unread", (1, 8), "float32")] if self.chunked else []

@@ -299,7 +299,7 @@ def _of_transformers_cache(plan: Plan, call: DecoderCall) -> Refusal | None:
     if compat.is_batching_cache(call.cache):
         return None
     given = () if call.has_columns else _given_masks(plan, call)
-    for group, mask in zip(plan.groups, given, strict=False):
+    for group, mask in zip(plan.groups, given, strict=True) if given else ():
         if (found := refusals.of_mask(mask, group.layer, call.batch, call.count)) is not None:
             return found
     if call.cache is not None and not _is_regular(plan, call):

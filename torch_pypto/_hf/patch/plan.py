@@ -245,7 +245,7 @@ def read(decoder: Any, displaced: Any, dtype: torch.dtype, layer_forward: Any) -
     is_hooked |= any(map(has_hook, modules))
 
     members, groups, places = list[Member](), list[Group](), dict[object, int]()
-    for group, r, module in zip(found or (), readings, modules, strict=False):
+    for group, r, module in zip(found, readings, modules, strict=True) if found else ():
         layer = group.layer
         history = [spec.history for spec in layer.layout.specs[:1]]
         key = (

@@ -10,6 +10,7 @@ from ..._runtime.timeline import Level, Timeline
 from .workload import Workload
 
 _BYTES_PER_CYCLE = 32  # for each cube core: 1.38 TB/s with 24
+_PRODUCTS_PER_CYCLE = 4096  # for each cube core, in 16 bits
 _MEASURED_BYTES_PER_CYCLE = 1_236_000 / CYCLES_PER_MICROSECOND  # pypto-lib's copy on a card
 
 
@@ -83,12 +84,14 @@ def _end_of(label: str, timeline: Timeline) -> int:
     return round(last * CYCLES_PER_MICROSECOND)
 
 
-def _stages(workload: Workload, ends: list[int], bytes_per_cycle: int) -> list[Stage]:
+def _stages(workload: Workload, ends: list[int], cores: int) -> list[Stage]:
     stages: list[Stage] = []
     reached = 0
     for (name, size), last in zip(workload.stage_bytes.items(), ends, strict=True):
         end = max(last, reached)
-        stages.append(Stage(name, end - reached, -(-size // bytes_per_cycle)))
+        streaming = -(-size // (_BYTES_PER_CYCLE * cores))
+        multiplying = workload.stage_products.get(name, 0) // (_PRODUCTS_PER_CYCLE * cores)
+        stages.append(Stage(name, end - reached, max(streaming, multiplying)))
         reached = end
     return stages
 
@@ -108,7 +111,7 @@ def _price(
         ends.append(cycles)
     if not workload.by_kernel:
         ends = [*(_end_of(name, timeline) for name in list(workload.stage_bytes)[:-1]), cycles]
-    return _stages(workload, ends, _BYTES_PER_CYCLE * cores), timeline, tasks
+    return _stages(workload, ends, cores), timeline, tasks
 
 
 def _within(keep: cost_model.Keep, name: str) -> cost_model.Keep:

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
+from types import MappingProxyType
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -15,18 +16,20 @@ from .quantization import Quantization
 
 PAGE_SIZE = 128
 _MOST_BATCH = 256
+_MOST_ROWS = 4096
 _MOST_POSITIONS = 1 << 19  # batch times context; the cost model holds three copies of the cache
 
 
 @dataclass(frozen=True)
 class Step:
-    """A bf16 decode step of `batch` sequences, each with `context` tokens, its new one included."""
+    """A bf16 step of `batch` sequences, each with `context` tokens, its new ones included."""
 
     batch: int = 1
     context: int = 1024
     quantization: Quantization | None = None  # of the layer's projections
     unfused: bool = False  # each stage is a launch of its own
     tp: int = 1  # the ranks that a layer is split over, of which the first is priced
+    tokens: int = 1  # new in each sequence: drafts after the last token, or a prompt
 
     def __post_init__(self) -> None:
         if self.batch > _MOST_BATCH or self.batch * self.context > _MOST_POSITIONS:
@@ -34,11 +37,17 @@ class Step:
                 f"the limits are a batch of {_MOST_BATCH} and {_MOST_POSITIONS:,} tokens of "
                 f"context in all, and this is {self.batch:,} x {self.context:,}"
             )
+        if self.tokens > self.context or self.rows > _MOST_ROWS:
+            raise ValueError(
+                f"new tokens must be within the context and at most {_MOST_ROWS:,} in all, and "
+                f"this is {self.batch:,} x {self.tokens:,} in a context of {self.context:,}"
+            )
         if self.unfused and self.tp > 1:
             raise ValueError("a rank's shard is two fused blocks, so it cannot be priced unfused")
 
     def __str__(self) -> str:
         extras = f", {self.quantization.name}" if self.quantization else ""
+        extras += f", {self.tokens:,} new tokens" * (self.tokens > 1)
         extras += ", unfused" * self.unfused
         shard = f", one of {self.tp} ranks" * (self.tp > 1)
         return f"batch {self.batch}, context {self.context:,}{extras}{shard}"
@@ -49,15 +58,20 @@ class Step:
         return size // self.tp
 
     @property
+    def rows(self) -> int:
+        return self.batch * self.tokens
+
+    @property
     def pages(self) -> int:
         return self.batch * -(-self.context // PAGE_SIZE)
 
     def indices(self) -> dict[str, Tensor]:
         table = torch.arange(self.pages, dtype=torch.int32).view(self.batch, -1)
+        positions = torch.arange(self.context - self.tokens, self.context, dtype=torch.int32)
         return {
             "block_table": table,
-            "lengths": torch.full((self.batch,), self.context, dtype=torch.int32),
-            "slots": table[:, -1] * PAGE_SIZE + (self.context - 1) % PAGE_SIZE,
+            "lengths": (positions + 1).repeat(self.batch),
+            "slots": (table[:, :1] * PAGE_SIZE + positions).flatten(),
         }
 
     def _quantized(self, contract: Contract, name: str, shape: list[int]) -> Weight | None:
@@ -74,10 +88,10 @@ class Step:
         self, contract: Contract, sizes: Mapping[str, Any], optional: Iterable[str], **scalars: Any
     ) -> Operands:
         """With those of `optional` that the op takes. Untouched, its floats take no memory."""
-        sizes = {"tokens": self.batch, "pages": self.pages, "page_size": PAGE_SIZE, **sizes}
+        sizes = {"tokens": self.rows, "pages": self.pages, "page_size": PAGE_SIZE, **sizes}
         named = scalars | self.indices()
-        if "query_starts" in contract.required:
-            named["query_starts"] = torch.arange(self.batch + 1, dtype=torch.int32)
+        if "query_starts" in contract.required or self.tokens > 1:
+            named["query_starts"] = torch.arange(self.batch + 1, dtype=torch.int32) * self.tokens
         names = [*contract.required.split(), *(n for n in optional if n in contract.names)]
         for name in (name for name in names if name not in named):
             shape = [sizes[axis] for axis in SPECS[name].axes.split()]
@@ -96,6 +110,13 @@ def bytes_of(call: Operands, *projections: str) -> int:
     return sum(x.nbytes for x in (*(x.values for x in weights), *scales) if x is not None)
 
 
+def products_of(call: Operands, *projections: str) -> int:
+    """Multiply-adds in 16 bits. One in int8 counts half."""
+    weights = [x for name, x in call.weights().items() if name in projections]
+    each = sum(len(x.values) * x.inputs // (1 + x.format.quantizes_inputs) for x in weights)
+    return len(call.first()) * each
+
+
 class Workload(NamedTuple):
     """One layer of `layers`, as kernels that run one after another.
 
@@ -112,6 +133,7 @@ class Workload(NamedTuple):
     by_kernel: bool = False  # each stage is one whole kernel, whatever its labels
     kind: str = ""  # of layer, in a model that has several
     others: tuple["Workload", ...] = ()  # the model's other kinds
+    stage_products: Mapping[str, int] = MappingProxyType({})  # where they may outlast the read
 
 
 class Shape(Protocol):

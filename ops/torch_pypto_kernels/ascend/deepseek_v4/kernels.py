@@ -1,7 +1,7 @@
 """The kernels of DeepSeek V4.
 
 Whatever reads a cache that the call writes waits behind a barrier. The query's large projection is
-queued last before attention's barrier, so that it runs beside the compressor or the indexer.
+queued after the compressor's barrier, so that it runs beside the compressor.
 """
 
 from collections.abc import Callable, Sequence
@@ -76,6 +76,7 @@ def _queries(
     """Heads of `width`, which are normalised where there is an `eps`."""
     tiles.for_columns(rows.size, width)
     columns = stream_tiles.columns_for_heads(rows.size, width)
+    tiles.join_vector_tasks(columns // width)
     y = apply(Input.of(rows.of(low), weight), weight, columns)
     for first in range(0, y.shape[1], width):
         head = pypto.view(y, [rows.size, width], [0, first])
@@ -96,9 +97,7 @@ def _index(t: Tensors, spec: V4Spec) -> Index:
     )
 
 
-def _chosen_entries(t: Tensors, spec: V4Spec, index: Index, low: Tensor) -> Entries:
-    width = index.cache.shape[1]
-    _stage(t, spec, "index_query", partial(_queries, t, t.index_q, width, None, low, index.query))
+def _chosen_entries(t: Tensors, spec: V4Spec, index: Index) -> Entries:
     selection = Selection(t.selected_rows, t.selected_bias)
     select(t, spec, index, [Payload(t.entry_rows)], selection.store)
     return Entries(selection.rows, True, spec.top_k, min(selection.rows.shape[1], SELECTED_CHUNK))
@@ -133,9 +132,13 @@ def hyper_attention(t: Tensors, spec: V4Spec) -> None:
         compress(t, compressors, spec.eps)
         entries = Entries(t.entry_rows, False, t.entry_rows.shape[1], stream_tiles.ENTRY_CHUNK)
     if index is not None:
-        entries = _chosen_entries(t, spec, index, low)
-    _stage(t, spec, "query", partial(_queries, t, t.q_up, width, spec.eps, low, query))
+        queries = partial(_queries, t, t.index_q, index.cache.shape[1], None, low, index.query)
+        _stage(t, spec, "index_query", queries)
+    queries = partial(_queries, t, t.q_up, width, spec.eps, low, query)
+    _stage(t, spec, "query", queries, barrier=not compressors)
     connection.carry()
+    if index is not None:
+        entries = _chosen_entries(t, spec, index)
     attend(t, spec, reshaped(query, by_head, "query_heads", barrier=True), entries, mixed)
     attended = mixed.by_token("attended")
     _stage(t, spec, "groups", partial(_groups, t, groups, attended, t.low_output))

@@ -3,10 +3,10 @@
 A prefill has `t.query_tiles`, int32 [tiles, 5]: the sequence, first token, number of tokens, and
 least and greatest length. `t.positions` is then fp32 [1, context] and counts from 0.
 `t.gate_logits`, where the queries have gates, is laid out as the result is.
+`t.places` is fp32 [rows * heads, 1]: where each head's KV head stands in its bundle.
 """
 
 import math
-from functools import partial
 from typing import NamedTuple
 
 import pypto
@@ -16,8 +16,8 @@ from ..pieces import tiles
 from ..pieces.cache import KvChunk, Pages, kv_chunks, visible
 from ..pieces.rowwise import round_like, widen
 from ..pieces.softmax import Queries, Softmax
-from ..pieces.tensors import Scalar, Tensors, after_earlier_work, chunks, in_turn, least
-from ..spec import CONTEXT_TILE, QUERY_TILE
+from ..pieces.tensors import Rows, Scalar, Tensors, after_earlier_work, chunks, in_turn, least
+from ..spec import QUERY_TILE
 from . import attention_tiles
 from .spec import GqaSpec
 
@@ -25,8 +25,8 @@ from .spec import GqaSpec
 class Bundle(NamedTuple):
     """Neighbouring KV heads from `kv_head`, whose keys lie side by side and are loaded as one."""
 
-    kv_head: int
-    q: Tensor  # [their heads, their KV heads * head_dim], as `_spread` makes it
+    kv_head: Scalar
+    q: Tensor  # [their heads, their KV heads * head_dim], as `spread` makes it
     softmax: Softmax
 
 
@@ -34,10 +34,6 @@ def _scaled(t: Tensors, spec: GqaSpec, scores: Tensor, rows: Queries, chunk: KvC
     if t.mask is None:
         return scores * spec.scale
     return scores * spec.scale + rows.of(t.mask, chunk.position, chunk.size, chunk.live)
-
-
-def _mix(values: Tensor, weights: Tensor) -> Tensor:
-    return pypto.matmul(round_like(weights, values), values, DT_FP32)
 
 
 def _zeros_unless(
@@ -50,32 +46,25 @@ def _zeros_unless(
         pypto.assemble(round_like(zeros, attended), corner, attended)
 
 
-def _spread(spec: GqaSpec, query: Tensor, spread: Tensor) -> Tensor:
-    """[rows, head_dim] -> [rows, bundle * head_dim], zero except under the row's own KV head.
+def spread(t: Tensors, spec: GqaSpec, rows: Rows, q: Tensor) -> None:
+    """q: fp32 [rows * heads, head_dim] -> `t.spread`, zero except under a head's own KV head.
 
-    One product with the keys of a whole bundle then gives every row its own scores.
+    One product with the keys of a whole bundle then gives every head its own scores.
     """
-    group, width = spec.heads // spec.kv_heads, spec.head_dim
-    tokens, bundle = spread.shape[0], spec.bundle
-    zero = pypto.Element(query.dtype, 0.0)
-    for _ in in_turn("by_head"):
-        by_head = pypto.reshape(query, [tokens, spec.heads, width], inplace=True)
-    for rows in chunks(tokens, spec.rows, "spread"):
+    pypto.set_vec_tile_shapes(spec.heads, spec.head_dim)
+    with tiles.as_one_task():
+        places = t.places + 0.0
+        for place in range(spec.bundle):
+            is_own = pypto.relu(pypto.abs(places - float(place)) * -1.0 + 1.0)
+            corner = [rows.first * spec.heads, place * spec.head_dim]
+            pypto.assemble(round_like(q * is_own, t.spread), corner, t.spread)
+
+
+def spread_given(t: Tensors, spec: GqaSpec) -> None:
+    for rows in chunks(t.spread.shape[0] // spec.heads, spec.rows, "spread"):
         pypto.set_semantic_label("attention")
-        pypto.set_vec_tile_shapes(
-            min(rows.size, 16 if group * width <= 2048 else 8), group, (bundle - 1) * width
-        )
-        for kv_head in range(spec.kv_heads):
-            corner, own = [rows.first, kv_head * group], kv_head % bundle * width
-            q = pypto.view(by_head, [rows.size, group, width], [*corner, 0])
-            pypto.assemble(q, [*corner, own], spread)
-            for start, stop in ((0, own), (own + width, bundle * width)):
-                if start < stop:
-                    zeros = pypto.full([rows.size, group, stop - start], zero, query.dtype)
-                    pypto.assemble(zeros, [*corner, start], spread)
-    for _ in in_turn("by_row"):
-        flat = pypto.reshape(spread, [query.shape[0], bundle * width], inplace=True)
-    return flat
+        pypto.set_vec_tile_shapes(spec.heads, spec.head_dim)
+        spread(t, spec, rows, widen(rows.times(spec.heads).of(t.query)))
 
 
 def _store(t: Tensors, x: Tensor, rows: Queries, column: Scalar, attended: Tensor) -> None:
@@ -122,12 +111,11 @@ def _absorb_chunk(
     bundle.softmax.absorb(_scaled(t, spec, scores, Queries(token, 1, 1), chunk), mix, first)
 
 
-def _attend_one_token(t: Tensors, spec: GqaSpec, query: Tensor, attended: Tensor) -> None:
-    """query, attended: [tokens * heads, head_dim]"""
+def _attend_one_token(t: Tensors, spec: GqaSpec, attended: Tensor) -> None:
+    """attended, `t.query`: [tokens * heads, head_dim]"""
     bundle, size = spec.bundle, attention_tiles.kv_chunk_for(spec)
     rows = bundle * spec.heads // spec.kv_heads
-    query = _spread(spec, query, t.spread) if bundle > 1 else query
-    tokens = t.lengths.shape[0]
+    query, tokens = t.spread if spec.spreads else t.query, t.lengths.shape[0]
     # One barrier is cheaper than an edge from each write of the cache to each task that reads it.
     for token in pypto.loop(tokens, name="attention", idx_name="token", submit_before_loop=True):
         length = t.lengths[token, 0]
@@ -151,10 +139,10 @@ def _hide_unseen(
     t: Tensors, spec: GqaSpec, scores: Tensor, rows: Queries, chunk: KvChunk
 ) -> Tensor:
     """-inf where a token's own length, or the window, ends within the chunk."""
-    shape, live = [rows.size, CONTEXT_TILE], [rows.live, chunk.live]
+    shape, live = [rows.size, chunk.size], [rows.live, chunk.live]
     ahead = pypto.cast(rows.of(t.lengths, 0, 1, 1), DT_FP32)
     start = [0, chunk.position]
-    steps = pypto.view(t.positions, [1, CONTEXT_TILE], start, valid_shape=[1, chunk.live])
+    steps = pypto.view(t.positions, [1, chunk.size], start, valid_shape=[1, chunk.live])
     distance = pypto.expand_clone(ahead, shape, valid_shape=live) - steps
     scores = pypto.where(pypto.gt(distance, 0.0), scores, -math.inf)
     if spec.window:
@@ -162,12 +150,33 @@ def _hide_unseen(
     return scores
 
 
+def _absorb_for_tile(
+    t: Tensors, spec: GqaSpec, head: Bundle, rows: Queries, chunk: KvChunk, first: bool
+) -> None:
+    width = spec.head_dim
+    pypto.set_vec_tile_shapes(chunk.piece, width)
+    keys, values = (chunk.of(cache, width, head.kv_head) for cache in (t.key_cache, t.value_cache))
+
+    def mix(weights: Tensor) -> Tensor:
+        weights = round_like(weights, values)
+        pypto.set_pass_options(sg_set_scope=-1)
+        attention_tiles.for_tile_values(rows.size, chunk.size, chunk.piece, width)
+        return pypto.matmul(weights, values, DT_FP32)
+
+    attention_tiles.for_tile_keys(rows.size, chunk.size, chunk.piece, width)
+    scores = pypto.matmul(head.q, keys, DT_FP32, b_trans=True)
+    pypto.set_pass_options(sg_set_scope=1)  # as in `_absorb_chunk`
+    scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[rows.live, chunk.live])
+    scores = _hide_unseen(t, spec, _scaled(t, spec, scores, rows, chunk), rows, chunk)
+    head.softmax.absorb(scores, mix, first)
+
+
 def _attend_in_tiles(
     t: Tensors, spec: GqaSpec, plan: Tensor, query: Tensor, attended: Tensor
 ) -> None:
     """query, attended: [tokens, heads * head_dim]"""
     width, group = spec.head_dim, spec.heads // spec.kv_heads
-    count = plan.shape[0] * spec.heads
+    count, size = plan.shape[0] * spec.heads, attention_tiles.kv_chunk_for(spec)
     for item in pypto.loop(count, name="attention", idx_name="item", submit_before_loop=True):
         tile, head = item // spec.heads, item % spec.heads
         rows = Queries(plan[tile, 1], QUERY_TILE, plan[tile, 2])
@@ -175,17 +184,11 @@ def _attend_in_tiles(
         softmax = Softmax(QUERY_TILE, rows.live, width)
         corner = [rows.first, head * width]
         pages = Pages(t, spec, t.key_cache, plan[tile, 0])
-        for chunk in kv_chunks(pages, start, stop, CONTEXT_TILE):
+        for chunk in kv_chunks(pages, start, stop, size):
             first = bool(pypto.cond(pypto.is_loop_begin(chunk.turn)))
             pypto.set_semantic_label("attention")
-            attention_tiles.for_prefill(QUERY_TILE)
-            tiles.for_scores(QUERY_TILE, CONTEXT_TILE)
-            keys, values = (
-                chunk.of(cache, width, head // group) for cache in (t.key_cache, t.value_cache)
-            )
             q = rows.of(query, head * width, width, width)
-            scores = _scaled(t, spec, pypto.matmul(q, keys, DT_FP32, b_trans=True), rows, chunk)
-            softmax.absorb(_hide_unseen(t, spec, scores, rows, chunk), partial(_mix, values), first)
+            _absorb_for_tile(t, spec, Bundle(head // group, q, softmax), rows, chunk, first)
             if pypto.cond(pypto.is_loop_end(chunk.turn)):
                 _store(t, softmax.result(), rows, head * width, attended)
         _zeros_unless(stop + 1 - least(rows.live, 1), rows, width, corner, attended)
@@ -203,10 +206,10 @@ def _await_earlier_work(t: Tensors, attended: Tensor) -> None:
         pypto.assemble(zeros, [after_earlier_work(t), 0], attended)
 
 
-def attend(t: Tensors, spec: GqaSpec, query: Tensor, attended: Tensor) -> None:
-    """query, attended: a row for each token of a prefill, and for each head of a decode step."""
+def attend(t: Tensors, spec: GqaSpec, attended: Tensor) -> None:
+    """attended, `t.query`: a row for each token of a prefill, and for each head of a decode step."""
     _await_earlier_work(t, attended)
     if spec.prefill:
-        _attend_in_tiles(t, spec, t.query_tiles, query, attended)
+        _attend_in_tiles(t, spec, t.query_tiles, t.query, attended)
     else:
-        _attend_one_token(t, spec, query, attended)
+        _attend_one_token(t, spec, attended)

@@ -2,26 +2,35 @@
 
 import pypto
 
-from ..pieces.tiles import VECTOR_ELEMENTS, ceil_div, even, l0_depth
+from ..pieces.tiles import VECTOR_ELEMENTS, ceil_div, even, join_vector_tasks, l0_depth
 from ..spec import CONTEXT_TILE
 from .spec import GqaSpec
 
 _RUNNING_SUMS = 10 << 10  # in fp32; a softmax's update holds four such tiles, and more would spill
 
 
-def for_prefill(rows: int) -> None:
-    rows = ceil_div(rows, 16) * 16
-    pypto.set_cube_tile_shapes([rows, rows], [128, 128], [128, 128])
+def for_tile_keys(rows: int, size: int, piece: int, width: int) -> None:
+    """A tile of queries takes a chunk's keys as one task."""
+    pypto.set_pass_options(cube_l1_reuse_setting={-1: size // piece})
+    pypto.set_cube_tile_shapes([rows, rows], [min(width, 128), width], [piece, piece])
+    pypto.set_vec_tile_shapes(even(rows, VECTOR_ELEMENTS // size), size)
+    join_vector_tasks(4)
+
+
+def for_tile_values(rows: int, size: int, piece: int, width: int) -> None:
+    near = min(l0_depth(rows, width), piece)
+    pypto.set_cube_tile_shapes([rows, rows], [near, size, piece], [width, width])
+    pypto.set_vec_tile_shapes(even(rows, VECTOR_ELEMENTS // width), width)
 
 
 def kv_chunk_for(spec: GqaSpec) -> int:
-    """The positions that a decode step takes in one turn of its loop.
+    """The positions that attention takes in one turn of its loop.
 
-    Turns join the running softmax one by one, and a lone token has no work to hide that.
+    Turns join the running softmax one by one, so long ones keep that chain short.
     """
-    if not (spec.whole_tiles or spec.head_major):
+    if not (spec.whole_tiles or (spec.head_major and not spec.prefill)):
         return CONTEXT_TILE
-    return (8 if spec.rows == 1 else 4) * CONTEXT_TILE
+    return (4 if spec.prefill else 8) * CONTEXT_TILE
 
 
 def for_softmax(spec: GqaSpec, rows: int, positions: int, width: int) -> None:

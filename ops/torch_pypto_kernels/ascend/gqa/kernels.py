@@ -4,6 +4,7 @@
 """
 
 from collections.abc import Callable
+from contextlib import nullcontext
 from functools import partial
 
 import pypto
@@ -23,7 +24,7 @@ from ..pieces.rowwise import (
 )
 from ..pieces.tensors import Rows, Tensors, chunks, step
 from ..spec import KernelSpec
-from .attention import attend
+from .attention import attend, spread, spread_given
 from .spec import GqaSpec
 
 
@@ -57,7 +58,13 @@ def _store_queries(t: Tensors, spec: GqaSpec, rows: Rows, q: Tensor, query: Tens
         tiles.for_heads(spec.heads, spec.head_dim)
         q, logits = (pypto.view(q, shape, [0, 0, first]) for first in (0, spec.head_dim))
         _store_heads(rows, logits, t.gate_logits)
-    _store_heads(rows, _turned(t, spec, rows, q, t.q_norm), query)
+    if not spec.spreads:
+        _store_heads(rows, _turned(t, spec, rows, q, t.q_norm), query)
+        return
+    # Several tokens' RoPE shares its tables, and as one task with them would take all the tokens.
+    with tiles.as_one_task() if rows.size == 1 else nullcontext():
+        q = _turned(t, spec, rows, q, t.q_norm)
+        spread(t, spec, rows, pypto.reshape(q, [rows.size * spec.heads, spec.head_dim]))
 
 
 def _qkv_rope_cache(t: Tensors, spec: GqaSpec, query: Tensor) -> None:
@@ -65,12 +72,14 @@ def _qkv_rope_cache(t: Tensors, spec: GqaSpec, query: Tensor) -> None:
     apart = in_steps(spec)
     for rows in chunks(t.hidden.shape[0], spec.rows, "qkv"):
         for _ in step("attn_norm", "qkv", apart):
+            tiles.for_each_row(rows.size)
             normed = model_norm(spec, rows.of(t.hidden), t.attn_norm, t.attn_norm_bias)
             x = Input.of(normed, t.q, t.k, t.v)
             del normed
         for _ in step("q_k_v", "qkv", apart):
             q, k, v = project(x, t.q, t.k, t.v, by_row=not apart)
         for _ in step("rotate", "qkv", apart):
+            tiles.for_each_row(rows.size)
             _store_queries(t, spec, rows, q, query)
             k = _turned(t, spec, rows, split_heads(k, spec.head_dim), t.k_norm)
             cache.write(t.key_cache, rows.of(t.slots), k)
@@ -98,6 +107,7 @@ def _mlp(
     """Of `residual`, or else of these rows of `t.hidden`. `store` takes the fp32 result."""
     apart = in_steps(spec)
     for _ in step("mlp_norm", "gate_up", apart):
+        tiles.for_each_row(rows.size)
         x = rows.of(t.hidden) if residual is None else residual
         x = model_norm(spec, x, t.mlp_norm, t.mlp_norm_bias)
         x = Input.of(x, t.gate, t.up)
@@ -131,7 +141,7 @@ def finish_layer(t: Tensors, spec: KernelSpec, attended: Tensor) -> None:
 def _attention(t: Tensors, spec: GqaSpec) -> Tensor:
     """A layer up to its output projection."""
     _qkv_rope_cache(t, spec, t.query)
-    attend(t, spec, t.query, t.attended)
+    attend(t, spec, t.attended)
     return t.attended
 
 
@@ -158,7 +168,9 @@ def qkv_rope_cache(t: Tensors, spec: GqaSpec) -> None:
 
 
 def paged_attention(t: Tensors, spec: GqaSpec) -> None:
-    attend(t, spec, t.query, t.out)
+    if spec.spreads:
+        spread_given(t, spec)
+    attend(t, spec, t.out)
 
 
 def output_mlp(t: Tensors, spec: GqaSpec) -> None:
@@ -167,7 +179,7 @@ def output_mlp(t: Tensors, spec: GqaSpec) -> None:
 
 def attention_front(t: Tensors, spec: GqaSpec) -> None:
     _qkv_rope_cache(t, spec, t.query)
-    attend(t, spec, t.query, t.out)
+    attend(t, spec, t.out)
 
 
 def attention_block(t: Tensors, spec: GqaSpec) -> None:

@@ -10,6 +10,7 @@ padding. Of `t.count`, [real tokens], the shape is read.
 
 import itertools
 from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import accumulate, takewhile
 from typing import NamedTuple
 
@@ -20,7 +21,7 @@ from ..pieces import tiles
 from ..pieces.grouped.codes import Expert
 from ..pieces.projections import Input, Weight, apply, project, project_narrow
 from ..pieces.rowwise import sigmoid, swiglu
-from ..pieces.tensors import Rows, Scalar, Tensors, chunks, columns_of, least, side_by_side
+from ..pieces.tensors import Rows, Scalar, Tensors, chunks, columns_of, least, side_by_side, step
 from ..spec import KernelSpec, bank_name
 from .routing import distinct, route
 from .spec import Routing
@@ -41,47 +42,66 @@ class _Plan(NamedTuple):
     gates: Tensor  # [rows, held]: each expert's weight, or 0
     order: Tensor  # as `distinct` gives it
     experts: Tensor  # the same, as plain numbers of experts
+    shares: Tensor | None  # of a lone token, [experts, 1]: their gates, in that order
+    may_skip: bool  # whether to expect entries that no token chose
+
+
+def _addresses(plan: _Plan, turn: Scalar, outputs: int, firsts: list[int]) -> list[Scalar]:
+    """The rows of a stack at which an expert's tasks start, `firsts` from its own first.
+
+    PyPTO compiles tasks that look alike once, and with them whatever is added to a computed
+    scalar in an address. So each task reads a scalar of its own, and one task computes them all.
+    """
+    pypto.set_vec_tile_shapes(1, 8)
+    with tiles.as_one_task():
+        start = pypto.view(plan.experts, [1, 1], [0, turn]) * outputs
+        return [(start + first)[0, 0] for first in firsts]
+
+
+def _products(
+    plan: _Plan, turn: Scalar, x: Input, weight: Weight, count: int
+) -> list[list[Tensor]]:
+    """Onto each `count` of an expert's outputs, in parts that lie side by side."""
+    (rows, held), expert = plan.gates.shape, Expert(plan.order, turn)
+    outputs = weight.outputs // held
+    firsts = range(0, outputs, count)
+    if weight.codes is not None:
+        (y,) = project(x, weight._replace(codes=weight.codes.of_expert(expert)))
+        return [[pypto.view(y, [rows, count], [0, first])] for first in firsts]
+    widths, int8 = [count] * len(firsts), weight.quantizes_inputs
+    columns = tiles.columns_for_experts(rows, widths, plan.order.shape[1], int8)
+    starts = range(0, count, columns)
+    used = expert.read(held)[1] if plan.may_skip else 1
+    addresses = iter(_addresses(plan, turn, outputs, [a + b for a in firsts for b in starts]))
+
+    def part(at: int) -> Tensor:
+        own = weight.part(next(addresses), min(columns, count - at), computed=True)
+        tiles.for_columns(rows, columns)
+        return apply(x, own, columns, used)
+
+    return [[*map(part, starts)] for _ in firsts]
+
+
+def _expert(routing: Routing, plan: _Plan, turn: Scalar) -> list[Tensor]:
+    """The parts of fp32 [rows, hidden]. They are anything if no token chose the expert."""
+    inward, outward = plan.inward, plan.outward
+    gate, up = map(side_by_side, _products(plan, turn, plan.x, inward, outward.inputs))
+    gated = Input.of(_clamped_swiglu(gate, up, routing.swiglu_limit), outward)
+    return _products(plan, turn, gated, outward, inward.inputs)[0]
+
+
+def _weighted(y: Tensor, share: Tensor) -> Tensor:
+    """share: [rows, 1], and 0 for a row that may hold anything"""
+    share = pypto.expand_clone(share, y.shape)
+    return pypto.where(pypto.eq(share, 0.0), 0.0, y * share)
 
 
 def _add_expert(routing: Routing, plan: _Plan, turn: Scalar, total: Tensor) -> None:
-    rows, hidden = total.shape
-    held = plan.gates.shape[1]
-    expert = Expert(plan.order, turn)
-    inward, outward, inner = plan.inward, plan.outward, plan.outward.inputs
-
-    def products(x: Input, weight: Weight, count: int) -> list[Tensor]:
-        """Onto each `count` of the expert's outputs."""
-        firsts = range(0, weight.outputs // held, count)
-        if weight.codes is None:
-            used = expert.read(held)[1]
-            return [product(x, weight, first, count, used) for first in firsts]
-        (y,) = project(x, weight._replace(codes=weight.codes.of_expert(expert)))
-        return [pypto.view(y, [rows, count], [0, first]) for first in firsts]
-
-    def product(x: Input, weight: Weight, first: int, count: int, used: Scalar) -> Tensor:
-        """A token's experts run side by side.
-
-        PyPTO compiles tasks that look alike once, and with them whatever is added to a computed
-        scalar in an address. So each task reads a scalar of its own that is its whole address.
-        """
-        outputs, parts = weight.outputs // held, []
-        widths = [count] * (outputs // count * routing.top_experts)
-        columns = tiles.columns_for(rows, widths, weight.quantizes_inputs, evenly=weight is outward)
-        for at in range(0, count, columns):
-            pypto.set_vec_tile_shapes(1, 8)
-            start = pypto.view(plan.experts, [1, 1], [0, turn]) * outputs + (first + at)
-            part = weight.part(start[0, 0], min(columns, count - at), computed=True)
-            tiles.for_columns(rows, columns)
-            parts.append(apply(x, part, columns, used))
-        return side_by_side(parts)
-
-    gate, up = products(plan.x, inward, inner)
-    gated = Input.of(_clamped_swiglu(gate, up, routing.swiglu_limit), outward)
-    del gate, up  # PyPTO writes to memory whatever outlives a function
-    (y,) = products(gated, outward, hidden)
-    share = pypto.view(plan.gates, [rows, 1], [0, expert.read(held)[0]], valid_shape=[rows, 1])
-    share = pypto.expand_clone(share, [rows, hidden])
-    total[:] = total + pypto.where(pypto.eq(share, 0.0), 0.0, y * share)
+    (rows, held), y = plan.gates.shape, side_by_side(_expert(routing, plan, turn))
+    corner = [0, Expert(plan.order, turn).read(held)[0]]
+    total[:] = total + _weighted(
+        y, pypto.view(plan.gates, [rows, 1], corner, valid_shape=[rows, 1])
+    )
 
 
 def _banks(t: Tensors, name: str) -> list[Weight]:
@@ -109,7 +129,11 @@ def _plans(t: Tensors, routing: Routing, rows: Rows, normed: Tensor) -> Iterator
             order = distinct(own_picks, rows.size * routing.top_experts)
             entries = pypto.cast(order, DT_FP32)
             experts = pypto.where(pypto.lt(entries, float(held)), entries, entries - float(held))
-            yield _Plan(inward, outward, x, own_gates, order, pypto.cast(experts, DT_INT32))
+            experts, shares = pypto.cast(experts, DT_INT32), None
+            if rows.size == 1:
+                shares = pypto.reshape(pypto.gather(own_gates, 1, experts), [order.shape[1], 1])
+            may_skip = rows.size > 1 or held < t.router.outputs
+            yield _Plan(inward, outward, x, own_gates, order, experts, shares, may_skip)
 
 
 def with_shared(t: Tensors, routing: Routing, normed: Tensor, residual: Tensor | None) -> Tensor:
@@ -128,6 +152,27 @@ def with_shared(t: Tensors, routing: Routing, normed: Tensor, residual: Tensor |
         tiles.for_whole_rows(y.shape[1])
         return y + (0.0 if residual is None else residual)
     return y if residual is None else y + residual
+
+
+def _mix_for_one(
+    routing: Routing, plans: list[_Plan], start: Tensor, store: Callable[[Tensor], None]
+) -> None:
+    """A token's experts end together, and adding them one by one would be a chain of tasks."""
+    shapes = ([plan.order.shape[1], start.shape[1]] for plan in plans)
+    results = [pypto.tensor(shape, DT_FP32, "results") for shape in shapes]
+    for plan, own in zip(plans, results, strict=True):
+        for turn in pypto.loop(own.shape[0], name="expert", idx_name="expert"):
+            pypto.set_semantic_label("experts")
+            column = 0
+            for part in _expert(routing, plan, turn):
+                pypto.assemble(part, [turn, column], own)
+                column += part.shape[1]
+            del part  # PyPTO writes to memory whatever outlives the turn
+    for _ in step("mixed", "experts"):
+        for plan, own in zip(plans, results, strict=True):
+            tiles.for_sum_of_rows(*own.shape)
+            start = start + pypto.sum(_weighted(own, plan.shares), dim=0, keepdim=True)
+        store(start)
 
 
 def mixture(
@@ -157,11 +202,14 @@ def mixture(
         total = pypto.tensor([rows.size, t.router.inputs], DT_FP32, "total")
         for _ in loop(1, "route"):
             plans = start(rows, total)
+        if rows.size == 1:
+            _mix_for_one(routing, plans, total, partial(store, rows))
+            continue
         # A loop's bounds are read before any task has run, so this one covers the worst case.
         most = (t.count.shape[0] - rows.first) * routing.top_experts
         # One barrier is cheaper than an edge from each row of the input to each expert's tasks.
         for plan in plans:
-            for turn in loop(least(most, plan.order.shape[1]), "expert", barrier=rows.size > 1):
+            for turn in loop(least(most, plan.order.shape[1]), "expert", barrier=True):
                 pypto.set_semantic_label("experts")
                 _add_expert(routing, plan, turn, total)
         for _ in loop(1, "mixed"):

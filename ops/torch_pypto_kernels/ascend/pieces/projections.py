@@ -140,5 +140,8 @@ def project_narrow(x: Tensor, weight: Weight) -> Tensor:
     rounded = round_like(x, weight)
     x = round_like(rounded, weight.values)
     parts = tiles.narrow_depths_for(rows, depth)
-    y = split_k(x, weight.values, parts, lambda _: tiles.for_narrow_projection(rows), DT_FP32)
+    fp32 = x.dtype == DT_FP32
+    y = split_k(
+        x, weight.values, parts, lambda _: tiles.for_narrow_projection(rows, fp32=fp32), DT_FP32
+    )
     return adapted(y, rounded, weight.adapter, 16)

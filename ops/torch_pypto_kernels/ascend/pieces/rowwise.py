@@ -47,6 +47,7 @@ def normed_input(
 ) -> Tensor:
     """[rows, hidden] -> fp32"""
     tiles.for_whole_rows(x.shape[1])
+    tiles.keep_chains_whole()
     # Widening a weight once for all rows would be a task of its own, which they all wait for.
     weight = weight if x.shape[0] == 1 else pypto.expand_clone(weight, x.shape)
     return plus(rms_norm(x, weight, eps, zero_centered), bias)

@@ -56,6 +56,12 @@ def join_vector_tasks(count: int) -> None:
     pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: min(max(count, 1), _MOST_JOINED)})
 
 
+def for_each_row(rows: int) -> None:
+    """In a loop's body with a task for each row: no more tasks than the vector cores take at once."""
+    if rows > 2 * cube_cores.get():
+        join_vector_tasks(ceil_div(rows, 2 * cube_cores.get()) + 1)
+
+
 def wave() -> int:
     """Columns that fill every core once."""
     return cube_cores.get() * 256
@@ -77,6 +83,17 @@ def columns_for(rows: int, widths: list[int], int8: bool = False, evenly: bool =
     # Compiling takes as long as there are tiles in L0, so a fuller tile is worth a few percent.
     close = [columns for columns in choices if cost(columns) <= 1.06 * best]
     return max(close, key=lambda columns: (columns * l0_depth(rows, columns), -cost(columns)))
+
+
+def columns_for_experts(rows: int, widths: list[int], experts: int, int8: bool) -> int:
+    """As `columns_for`, where so many experts run side by side and no barrier ends a wave.
+
+    The schedulers set the pace, so the tasks are the widest that give each core two.
+    """
+    every = range(512 if rows <= 32 else 256, 0, -32 if int8 else -16)
+    choices = [n for n in every if widths[0] % n == 0 and n >= 128]
+    enough = (n for n in choices if experts * sum(widths) // n >= 2 * cube_cores.get())
+    return next(enough, 0) or columns_for(rows, widths * min(experts, 8), int8, evenly=True)
 
 
 def l0_depth(rows: int, columns: int) -> int:
@@ -128,17 +145,23 @@ def for_projection(rows: int, depth: int, columns: int, int8: bool = False) -> N
     step, whole = max(near, _RUN * packing), ceil_div(depth, near) * near
     weights = _L1_WEIGHTS * packing // columns // step * step
     weights = min(weights, _L1_INPUTS * packing // room_rows // step * step, whole)
-    inputs = min(_L1_INPUTS * packing // room_rows // weights, ceil_div(depth, weights)) * weights
+    if rows > 32:  # the inputs weigh as much as the weights, and both come as deep as they can
+        room = (_L1_INPUTS + _L1_WEIGHTS) * packing // (room_rows + columns)
+        inputs = weights = min(room // step * step, whole)
+    else:
+        inputs = (
+            min(_L1_INPUTS * packing // room_rows // weights, ceil_div(depth, weights)) * weights
+        )
     # Left to itself PyPTO pairs tasks that share their input, and half of the cores then idle.
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
     pypto.set_cube_tile_shapes([rows, rows], [near, inputs, weights], [columns, columns])
 
 
-def for_narrow_projection(rows: int, columns: int = 16) -> None:
+def for_narrow_projection(rows: int, columns: int = 16, fp32: bool = True) -> None:
     """Few outputs and perhaps fp32: the smallest tasks spread them best."""
     rows, near = cube_rows(rows), _narrow_l0_depth(rows)
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
-    pypto.set_cube_tile_shapes([rows, rows], [near, 4 * near], [columns, columns])
+    pypto.set_cube_tile_shapes([rows, rows], [near, (4 if fp32 else 8) * near], [columns, columns])
 
 
 def for_adapter(rows: int, rank: int, columns: int) -> None:
@@ -157,17 +180,30 @@ def kept() -> Iterator[None]:
         pypto.set_vec_tile_shapes(*tile)
 
 
+@contextmanager
+def as_one_task() -> Iterator[None]:
+    """The vector operations that are connected. PyPTO would make a task for each result."""
+    pypto.set_pass_options(sg_set_scope=3)
+    yield
+    pypto.set_pass_options(sg_set_scope=-1)
+
+
 def for_whole_rows(width: int) -> None:
     """For a reduction along the row."""
     pypto.set_vec_tile_shapes(1, even(width, VECTOR_ELEMENTS, 16))
 
 
-@contextmanager
-def for_quantizing(width: int) -> Iterator[None]:
-    """One task for each row. PyPTO would cut a long chain, or a row of several tiles, in parts."""
-    for_whole_rows(width)
+def keep_chains_whole() -> None:
+    """In this loop's body. PyPTO would cut a long chain of vector operations into several tasks."""
     if _BOUNDS_TASKS:
         pypto.set_options(pass_options={"pg_upper_bound": 40000})  # a task's most cycles
+
+
+@contextmanager
+def for_quantizing(width: int) -> Iterator[None]:
+    """One task for each row. PyPTO would cut a row of several tiles in parts."""
+    for_whole_rows(width)
+    keep_chains_whole()
     pypto.set_pass_options(sg_set_scope=2 if width > VECTOR_ELEMENTS else -1)
     yield
     pypto.set_pass_options(sg_set_scope=-1)
@@ -176,6 +212,12 @@ def for_quantizing(width: int) -> Iterator[None]:
 def for_columns(rows: int, columns: int) -> None:
     """For elementwise work on a projection's result, cut as its tasks are."""
     pypto.set_vec_tile_shapes(even(rows, VECTOR_ELEMENTS // columns), columns)
+
+
+def for_sum_of_rows(rows: int, width: int) -> None:
+    pypto.set_vec_tile_shapes(
+        min(rows, 32), even(width, VECTOR_ELEMENTS // min(max(rows, 8), 32), 16)
+    )
 
 
 def for_heads(heads: int, head_dim: int) -> None:

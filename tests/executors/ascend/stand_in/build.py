@@ -1,7 +1,9 @@
 """Builds what torch_npu's wheel and PyPTO's expect of CANN."""
 
 import os
+import platform
 import re
+import shutil
 import subprocess
 from pathlib import Path
 
@@ -37,6 +39,16 @@ def _lacking(binaries):
     )
 
 
+def _precompile_for_control_flow(home):
+    """PyPTO compiles a small file for each loop, and most of that time goes to these headers."""
+    header, real = home / "include/control_flow.h", shutil.which("g++")
+    header.write_text("#include <atomic>\n#include <vector>\n")
+    flags = ("-mno-sse2", "-mno-sse") if platform.machine() == "x86_64" else ()
+    _run(real, "-fPIC", "-fno-stack-protector", "-O2", *flags, "-xc++-header", header)
+    (program := home / "bin/g++").write_text(f'#!/bin/sh\nexec {real} -include {header} "$@"\n')
+    program.chmod(0o755)
+
+
 def build(torch_npu, home):
     """`torch_npu` is the package's folder."""
     libraries, programs = home / "lib64", home / "bin"
@@ -61,6 +73,7 @@ def build(torch_npu, home):
         Path(path).write_text(_PROGRAM)
         Path(path).chmod(0o755)
     compiler.precompile(home)
+    _precompile_for_control_flow(home)
 
 
 def environment(torch_npu, home):

@@ -2,7 +2,7 @@
 
 import torch
 from torch import Tensor
-from torch_pypto_kernels.ascend.gqa.spec import GqaSpec
+from torch_pypto_kernels.ascend.gqa.spec import GqaSpec, bundle_of
 from torch_pypto_kernels.ascend.spec import CONTEXT_TILE, MOST_ELEMENTS, QUERY_TILE, KernelSpec
 
 from ...._ops.contract import Contract, Sizes
@@ -15,7 +15,8 @@ from ...._ops.families.gqa import (
     QKV_ROPE_CACHE,
 )
 from ...._ops.operands import Operands
-from ..buckets import padded, padded_count
+from ...._ops.paged_rows import sequence_of_tokens
+from ..buckets import bucket, padded, padded_count
 from . import Parameters
 
 REPLACED = ("query_starts",)
@@ -36,10 +37,22 @@ _ATTENDING = (DECODE_LAYER, PREFILL_LAYER, ATTENTION_BLOCK, ATTENTION_FRONT, PAG
 _PAGED = {*_WRITING, *_ATTENDING}
 _HEAD_DIMS = (64, 128, 256)
 _MOST_HEADS = 128
+_FEW_TOKENS = 9  # for each sequence, as in a check of eight drafts
 
 
 def _is_head_major(cache: Tensor) -> bool:
     return not cache.is_contiguous()
+
+
+def _takes_tiles(call: Operands) -> bool:
+    """A tile of queries costs as much however empty it is, so a few tokens attend one by one."""
+    return call.query_starts is not None and len(call.first()) > _FEW_TOKENS * len(call.block_table)
+
+
+def _heads(contract: Contract, call: Operands) -> int:
+    if contract is PAGED_ATTENTION:
+        return call.query.shape[1]
+    return len(call.q.values) // call.key_cache.shape[3] // (1 + call.q_gated)
 
 
 def declines(contract: Contract, call: Operands) -> str | None:
@@ -48,13 +61,9 @@ def declines(contract: Contract, call: Operands) -> str | None:
     keys, values = call.key_cache, call.value_cache
     if (head_dim := keys.shape[3]) not in _HEAD_DIMS:
         return f"head_dim is {head_dim}, and the PyPTO kernels take 64, 128 and 256"
-    if contract is PAGED_ATTENTION:
-        heads = call.query.shape[1]
-    elif (rope_dim := call.cos.shape[1]) % 16:
+    if contract is not PAGED_ATTENTION and (rope_dim := call.cos.shape[1]) % 16:
         return f"cos is {rope_dim} wide, which is not a multiple of 16"
-    else:
-        heads = len(call.q.values) // head_dim // (1 + call.q_gated)
-    if heads > _MOST_HEADS:
+    if (heads := _heads(contract, call)) > _MOST_HEADS:
         return f"there are {heads} heads, and the PyPTO kernels take {_MOST_HEADS}"
     order = (0, 2, 1, 3) if _is_head_major(keys) else (0, 1, 2, 3)
     if not all(cache.permute(order).is_contiguous() for cache in (keys, values)):
@@ -100,10 +109,17 @@ def step_tensors(contract: Contract, call: Operands, tokens: int) -> Parameters:
     found |= {"block_table": call.block_table, "lengths": call.lengths[:, None]}
     found |= {} if call.mask is None else {"mask": call.mask}
     found["page"] = call.key_cache.as_strided([page_size], [1])
-    if call.query_starts is not None:
+    if _takes_tiles(call):
         capacity = call.block_table.shape[1] * page_size
         found["query_tiles"] = _query_tiles(call.query_starts, call.lengths)
         found["positions"] = torch.arange(capacity, device=call.lengths.device).float()[None]
+        return found
+    if call.query_starts is not None:
+        found["block_table"] = call.block_table[sequence_of_tokens(call)]
+    heads, (_, _, kv_heads, head_dim) = _heads(contract, call), call.key_cache.shape
+    if (bundle := bundle_of(heads, kv_heads, head_dim, _is_head_major(call.key_cache))) > 1:
+        each = torch.arange(bucket(tokens) * heads, device=call.lengths.device)
+        found["places"] = (each // (heads // kv_heads) % bundle).float()[:, None]
     return found
 
 
@@ -116,9 +132,9 @@ def layer_tensors(contract: Contract, call: Operands, tensors: Parameters) -> Pa
             found[name] = tensors[name].transpose(1, 2).view(-1, head_dim)
         else:
             found[name] = tensors[name].view(-1, kv_heads * head_dim)
-    # Queries and attention's result have a row for each head, or in a prefill for each token.
+    # Queries and attention's result have a row for each head, or in tiles for each token.
     out = tensors["out"]
-    row = head_dim if call.query_starts is None else out[0].numel()
+    row = out[0].numel() if _takes_tiles(call) else head_dim
     if contract in (QKV_ROPE_CACHE, PAGED_ATTENTION, ATTENTION_FRONT):
         found["out"] = out.view(-1, row)
     if contract is PAGED_ATTENTION:
@@ -139,7 +155,7 @@ def spec(contract: Contract, call: Operands, sizes: Sizes, common: KernelSpec) -
         whole_tiles=not head_major and sizes["page_size"] % CONTEXT_TILE == 0,
         scale=call.score_scale(sizes["head_dim"]),
         window=call.window,
-        prefill=call.query_starts is not None,
+        prefill=_takes_tiles(call),
         qk_eps=call.head_eps(),
         interleaved=call.interleaved,
         q_gated=call.q_gated,

@@ -13,13 +13,15 @@ from ...._ops.families.gqa import (
     MLP_BLOCK,
     OUTPUT_MLP,
     PAGED_ATTENTION,
+    PREFILL_LAYER,
     QKV_ROPE_CACHE,
 )
 from ...._ops.operands import Operands
 from ...._ops.samples.gqa import Widths
-from ..workload import Step, Workload, bytes_of
+from ..workload import Step, Workload, bytes_of, products_of
 
 _BLOCKS = (ATTENTION_BLOCK, MLP_BLOCK)
+_STAGES = {"qkv": ("q", "k", "v"), "output": ("o",), "gate_up": ("gate", "up"), "down": ("down",)}
 
 
 @dataclass(frozen=True)
@@ -75,9 +77,13 @@ class Gqa:
 
     def workload(self, step: Step) -> Workload:
         apart = (*self.stages, OUTPUT_MLP)
-        contracts = _BLOCKS if step.tp > 1 else apart if step.unfused else (DECODE_LAYER,)
-        front = self.front(contracts, step)
-        return front._replace(stage_bytes=front.stage_bytes | self.mlp_bytes(step))
+        layer = PREFILL_LAYER if step.tokens > 1 else DECODE_LAYER
+        contracts = _BLOCKS if step.tp > 1 else apart if step.unfused else (layer,)
+        front, call = self.front(contracts, step), self.call(layer, step)
+        return front._replace(
+            stage_bytes=front.stage_bytes | self.mlp_bytes(step),
+            stage_products={stage: products_of(call, *names) for stage, names in _STAGES.items()},
+        )
 
 
 PRESETS = {
