@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 import torch
 
+from torch_pypto._executors.ascend.npu.chips import CUBE_CORES, DEFAULT_CHIP
 from torch_pypto._runtime.timeline import Level
 from torch_pypto._tools.explain import table
 from torch_pypto._tools.simulate.families import PRESETS
@@ -20,8 +21,8 @@ from torch_pypto._tools.swimlane import files
 class Case(NamedTuple):
     model: str
     step: Step
-    target: float | None = None  # cycles over the floor
-    capped: bool = False  # the target is for cycles with no stage under its floor
+    target: float | None = None  # cycles over the floor, with no stage under its own
+    chip: str = DEFAULT_CHIP
 
     @property
     def name(self) -> str:
@@ -29,17 +30,23 @@ class Case(NamedTuple):
         extras = "".join(f"-{word}" for word in words if word[-1].isdigit())
         extras += "-unfused" * self.step.unfused
         extras += f"-tp{self.step.tp}" * (self.step.tp > 1)
+        extras += f"-new{self.step.tokens}" * (self.step.tokens > 1)
+        extras += f"-{CUBE_CORES[self.chip]}cores" * (self.chip != DEFAULT_CHIP)
         return f"{self.model}-{self.step.batch}x{self.step.context}{extras}"
 
 
+_INT8 = in_format("int8")
 CASES = [
-    *(
-        Case(model, Step(batch, context), target)
-        for model in ("qwen3-14b", "qwen3-32b")
-        for batch, context, target in ((1, 1024, 1.15), (16, 1024, 1.30), (16, 4096, 1.40))
-    ),
-    Case("qwen3-14b", Step(1, quantization=in_format("int8")), 1.35),
-    Case("qwen3-14b", Step(16, quantization=in_format("int8")), 1.50),
+    Case("qwen3-0.6b", Step(), 2.5),
+    Case("qwen3-14b", Step(), 1.15),
+    Case("qwen3-14b", Step(16), 1.30),
+    Case("qwen3-14b", Step(16, 4096), 1.15),
+    Case("qwen3-14b", Step(), 1.15, "Ascend910B4"),
+    Case("qwen3-14b", Step(unfused=True)),
+    *(Case("qwen3-14b", Step(batch, tokens=9)) for batch in (1, 16)),
+    Case("qwen3-14b", Step(tokens=1024), 1.4),
+    Case("qwen3-14b", Step(1, quantization=_INT8), 1.2),
+    Case("qwen3-14b", Step(16, quantization=_INT8), 1.25),
     *(
         Case("qwen3-14b", Step(batch, quantization=in_format(name, group=group)))
         for batch, name, group in (
@@ -50,16 +57,19 @@ CASES = [
             (16, "int4", 128),
         )
     ),
-    Case("qwen3-14b", Step(1, unfused=True)),
-    *(Case("qwen3-32b", Step(tp=ranks)) for ranks in (2, 4, 8)),
+    Case("qwen3-32b", Step(), 1.15),
+    Case("qwen3-32b", Step(tp=4), 1.25),
+    Case("qwen3-32b", Step(tp=8), 1.5),
+    Case("qwen3-30b-a3b", Step(), 1.8),
+    Case("qwen3-30b-a3b", Step(16), 1.3),
     *(
-        Case(f"qwen3.5-27b-{kind}", Step(batch, 4096), 1.30, capped=True)
+        Case(f"qwen3.5-27b-{kind}", Step(batch, 4096), 1.30)
         for kind in ("delta", "attention")
         for batch in (1, 16)
     ),
-    Case("deepseek-v3.2", Step(16, 4096), 1.8),
-    Case("deepseek-v3.2", Step(1, 4096, quantization=in_format("int8"), tp=16)),
-    Case("deepseek-v4-hca", Step(4, 8192), 1.8),
+    Case("deepseek-v3.2", Step(16, 4096), 1.5),
+    Case("deepseek-v3.2", Step(1, 4096, _INT8, tp=8), 1.8),
+    Case("deepseek-v4-hca", Step(4, 8192), 1.5),
     Case("deepseek-v4", Step(4, 8192)),
     Case("deepseek-v4", Step(1, 8192, in_format("fp8", "fp4"), tp=4)),
 ]
@@ -71,12 +81,10 @@ def on_card(cases: list[Case], rounds: int) -> int:
 
     if not hasattr(torch, "npu") or not torch.npu.is_available():
         sys.exit("--card needs an Ascend card: `torch-pypto doctor` says what is missing")
-    cases = [case for case in cases if card.can_measure(PRESETS[case.model], case.step)]
-    if not cases:
-        sys.exit("--card measures the cases that are a whole Qwen3 model in bf16")
-    print(f"ms a token, measured on an {torch.npu.get_device_name()}, torch {torch.__version__}\n")
-    print(f"| Case | {' | '.join(card.CONTENDERS)} |\n|---|{'--:|' * len(card.CONTENDERS)}")
-    for case in cases:
+    print(f"Measured on an {torch.npu.get_device_name()}, torch {torch.__version__}\n")
+    columns = ["A layer's kernels, µs", *(f"A token, {name}, ms" for name in card.CONTENDERS)]
+    print(f"| Case | {' | '.join(columns)} |\n|---|{'--:|' * len(columns)}")
+    for case in (case for case in cases if case.chip == DEFAULT_CHIP):  # the card is what it is
         times = card.measure(PRESETS[case.model], case.step, rounds)
         print(f"| {case.name} | {' | '.join(times)} |", flush=True)
     return 0
@@ -103,8 +111,9 @@ def main() -> int:
     rows: list[list[object]] = [["", *heading]]
     missed = []
     for case in cases:
-        found = simulate(PRESETS[case.model].workload(case.step), f"{case.model}, {case.step}")
-        stages = ", ".join(f"{stage.name} {stage.cycles:,}" for stage in found.stages)
+        workload = PRESETS[case.model].workload(case.step)
+        found = simulate(workload, f"{case.model}, {case.step}", chip=case.chip)
+        stages = ", ".join(f"{x.name} {x.cycles:,} of {x.floor_cycles:,}" for x in found.stages)
         print(f"{case.name}: {found.cycles:,} cycles ({stages})", file=sys.stderr)
         if options.swimlanes:
             files.save(found.timeline, Level.CORES, options.swimlanes, case.name)
@@ -112,8 +121,7 @@ def main() -> int:
         figures = f"{found.cycles:,}", f"{found.floor_cycles:,}", f"{ratio:.2f}", f"{capped:.2f}"
         per_token = "" if found.ms_per_token is None else f"{found.ms_per_token:.1f}"
         rows.append([case.name, *figures, case.target or "", per_token, *found.tasks])
-        reached = capped if case.capped else ratio
-        missed += [case.name] if case.target and reached > case.target else []
+        missed += [case.name] if case.target and capped > case.target else []
     print("Modelled, not measured", *table(rows), *(f"missed: {n}" for n in missed), sep="\n")
     return bool(missed)
 

@@ -122,11 +122,14 @@ def _project(
                     FORMAT, GROUP, weight, stride, weight_scale,
                     first, start, OUTPUTS, WIDTH, COLUMNS, DEPTH,
                 )  # fmt: skip
-                w = narrow(w, x.dtype.element_ty)
+                exact, w = w, narrow(w, x.dtype.element_ty)
             else:
                 w, inside = _block(weight, stride, first, start, OUTPUTS, WIDTH, COLUMNS, DEPTH)
                 w = tl.load(w, inside, 0.0)
-            y = dot(tl.load(a, real, 0.0), tl.trans(w), y)
+            a = tl.load(a, real, 0.0)
+            y = dot(a, tl.trans(w), y)
+            if GROUP and w.dtype == tl.bfloat16:  # which holds too little of a code times its scale
+                y = dot(a, tl.trans(narrow(exact - w.to(tl.float32), tl.bfloat16)), y)
         if FORMAT == "int8":
             rows = token + tl.arange(0, ROWS)
             y = y.to(tl.float32) * read(scales + rows, rows < tokens)[:, None]

@@ -111,6 +111,36 @@ def test_the_floor_of_qwen3_14b():
     assert sum(workload.stage_bytes.values()) == 2 * 330_301_440 + 16 * 4096 * 4096
 
 
+def test_a_prompts_floor_is_its_products():
+    workload = PRESETS["qwen3-14b"].workload(Step(tokens=1024))
+    assert workload.kernels[0].spec.prefill
+    assert list(workload.stage_bytes) == ["qkv", "attention", "mlp"]
+    assert sum(workload.stage_products.values()) == 1024 * 330_301_440
+
+
+def test_drafts_attend_one_by_one_to_their_own_sequences():
+    ((spec, tensors),) = PRESETS["qwen3-0.6b"].workload(Step(2, 200, tokens=3)).kernels
+    assert spec.op == "prefill_layer" and not spec.prefill
+    assert tensors["block_table"].tolist() == [[0, 1]] * 3 + [[2, 3]] * 3
+    assert tensors["lengths"].flatten().tolist() == [198, 199, 200] * 2
+    assert tensors["slots"][:6].flatten().tolist() == [197, 198, 199, 453, 454, 455]
+
+
+@pytest.mark.parametrize(
+    ("model", "tokens", "cause"),
+    [
+        ("qwen3-14b", 1025, "within the context"),
+        *(
+            (model, 2, "only for dense")
+            for model in ("deepseek-v4", "qwen3-30b-a3b", "qwen3.5-27b")
+        ),
+    ],
+)
+def test_new_tokens_that_are_not_priced(model, tokens, cause):
+    with pytest.raises(ValueError, match=cause):
+        PRESETS[model].workload(Step(tokens=tokens))
+
+
 def test_biases_and_a_window_reach_the_kernel():
     config = Qwen2Config(**TINY, use_sliding_window=True, sliding_window=100, max_window_layers=0)
     workload = shape_of(config).workload(Step(unfused=True))

@@ -71,6 +71,12 @@ def _compiled(spec: KernelSpec, chip: str) -> _Compiled:
     return _Compiled(spec)
 
 
+def launch(kernel: lowering.Kernel, device: torch.device, chip: str) -> None:
+    """PyPTO takes its stream from the current card, which must be `device`."""
+    with _launching:
+        _compiled(kernel.spec, chip).launch(kernel, device)
+
+
 def _with_padding(hidden: Tensor, previous: Tensor | None) -> Tensor:
     """The previous layer's whole result, if `hidden` is its real rows. That saves a copy."""
     if previous is None or not hidden.is_contiguous() or hidden.data_ptr() != previous.data_ptr():
@@ -96,11 +102,8 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
         latest: dict[str, Tensor] = shared.once("latest", dict)
         if call.hidden is not None:
             call.hidden = _with_padding(call.hidden, latest.get("hidden"))
-        # PyPTO takes its stream from the current card, wherever the tensors are.
         with npu.device(device):
-            kernel = lower(call, out := lower.new_result(call), shared)
-            with _launching:
-                _compiled(kernel.spec, chip).launch(kernel, device)
+            launch(lower(call, out := lower.new_result(call), shared), device, chip)
         if contract.ends_layer:
             latest["hidden"] = out
         return out[: sizes["tokens"]]

@@ -1,4 +1,4 @@
-"""Price one layer's decode step with PyPTO's cost model of the Ascend A2 and A3."""
+"""Price one layer's step with PyPTO's cost model of the Ascend A2 and A3."""
 
 import argparse
 import json
@@ -32,6 +32,13 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--batch", type=loading.positive, default=1)
     parser.add_argument("--context", type=loading.positive, default=1024, help="tokens a sequence")
+    parser.add_argument(
+        "--tokens",
+        type=loading.positive,
+        default=1,
+        metavar="N",
+        help="of those, the new ones: a prompt, or a token and its drafts",
+    )
     formats = parser.add_mutually_exclusive_group()
     formats.add_argument(
         "--format",
@@ -121,7 +128,9 @@ def _show(result: Simulation) -> None:
 
 def run(options: argparse.Namespace) -> int:
     shape, quantization = _model(options.model, _asked(options))
-    step = Step(options.batch, options.context, quantization, options.unfused, options.tp)
+    step = Step(
+        options.batch, options.context, quantization, options.unfused, options.tp, options.tokens
+    )
     workload, level = shape.workload(step), Level(options.swimlane)
     keep = Keep(options.output / "pypto", options.keep == "passes") if options.keep else None
     if keep is not None and keep.folder.exists():

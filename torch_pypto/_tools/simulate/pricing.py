@@ -58,7 +58,7 @@ class Simulation:
     @property
     def ms_per_token(self) -> float | None:
         """Every layer's capped cycles over its floor, and all bytes at the measured rate."""
-        if not self.workload.whole:
+        if not self.workload.whole or self.workload.stage_products:
             return None
         size = self.layer_floors * self.bytes_per_cycle + self.workload.head_bytes
         streaming = size / min(self.bytes_per_cycle, _MEASURED_BYTES_PER_CYCLE)

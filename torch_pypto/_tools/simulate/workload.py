@@ -57,6 +57,12 @@ class Step:
             raise ValueError(f"{name} is {size}, which does not divide among {self.tp} ranks")
         return size // self.tp
 
+    def require_one_token(self) -> None:
+        if self.tokens > 1:
+            raise ValueError(
+                "several new tokens are priced only for dense layers of grouped-query attention"
+            )
+
     @property
     def rows(self) -> int:
         return self.batch * self.tokens
@@ -133,7 +139,7 @@ class Workload(NamedTuple):
     by_kernel: bool = False  # each stage is one whole kernel, whatever its labels
     kind: str = ""  # of layer, in a model that has several
     others: tuple["Workload", ...] = ()  # the model's other kinds
-    stage_products: Mapping[str, int] = MappingProxyType({})  # where they may outlast the read
+    stage_products: Mapping[str, int] = MappingProxyType({})  # of several new tokens
 
 
 class Shape(Protocol):

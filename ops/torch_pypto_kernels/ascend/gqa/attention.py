@@ -207,7 +207,7 @@ def _await_earlier_work(t: Tensors, attended: Tensor) -> None:
 
 
 def attend(t: Tensors, spec: GqaSpec, attended: Tensor) -> None:
-    """attended, `t.query`: a row for each token of a prefill, and for each head of a decode step."""
+    """attended, `t.query`: a row for each token if they come in tiles, or else for each head."""
     _await_earlier_work(t, attended)
     if spec.prefill:
         _attend_in_tiles(t, spec, t.query_tiles, t.query, attended)

@@ -57,7 +57,7 @@ def join_vector_tasks(count: int) -> None:
 
 
 def for_each_row(rows: int) -> None:
-    """In a loop's body with a task for each row: no more tasks than the vector cores take at once."""
+    """In a loop's body with a task for each row. Each task is an edge that a scheduler resolves."""
     if rows > 2 * cube_cores.get():
         join_vector_tasks(ceil_div(rows, 2 * cube_cores.get()) + 1)
 
@@ -215,9 +215,8 @@ def for_columns(rows: int, columns: int) -> None:
 
 
 def for_sum_of_rows(rows: int, width: int) -> None:
-    pypto.set_vec_tile_shapes(
-        min(rows, 32), even(width, VECTOR_ELEMENTS // min(max(rows, 8), 32), 16)
-    )
+    rows = min(rows, 32)
+    pypto.set_vec_tile_shapes(rows, even(width, VECTOR_ELEMENTS // max(rows, 8), 16))
 
 
 def for_heads(heads: int, head_dim: int) -> None:

@@ -200,10 +200,14 @@ def test_the_benchmark_for_a_card(arguments, monkeypatch, capsys, ran):
 
     monkeypatch.setattr(card, "_milliseconds", timed)
     monkeypatch.setitem(PRESETS, "qwen3-14b", Gqa(Widths(128, 2, 2, 64, 192, 64), 1))
-    monkeypatch.setattr(sys, "argv", ["", "qwen3-14b-1x1024", "--card", "--rounds", "2"])
+    monkeypatch.setattr(
+        sys, "argv", ["", "qwen3-14b-1x1024", "qwen3-14b-1x1024-int8", "--card", "--rounds", "2"]
+    )
     with torch.npu.device(CARD), pytest.raises(SystemExit, match=r"^0$"):
         runpy.run_module("benchmarks.ascend", run_name="__main__")
-    assert re.search(r"\| qwen3-14b-1x1024( \| \d+\.\d){3} \|\n$", capsys.readouterr().out)
+    *_, whole, layer = capsys.readouterr().out.splitlines()
+    assert re.fullmatch(r"\| qwen3-14b-1x1024 \| \d+( \| \d+\.\d){3} \|", whole)
+    assert re.fullmatch(r"\| qwen3-14b-1x1024-int8 \| \d+( \| ){3} \|", layer)
     assert {("decode_layer", "ascend"), ("decode_layer", "ascend-cann")} <= set(ran.launches)
 
 

@@ -156,6 +156,16 @@ TILES = {
     **{name: (deepseek_v4.HYPER_ATTENTION, each) for name, each in test_hyper.LONG.items()},
     **WIDE_ROWS,
     **ROUTING,
+    **{
+        f"a lone token's experts: {name}": (moe.MOE_BLOCK, replace(each, contexts=(1,)))
+        for name, each in {
+            "hashed": MIXTURES["hashed"],
+            "some held": MIXTURES["some_held"],
+            "one": sample(NARROW | {"top_experts": 1}, groups=(1, 1)),
+            "forty": sample(NARROW | {"experts": 48, "top_experts": 40}, groups=(1, 1)),
+            "wide": sample(FEW_EXPERTS | {"hidden": 4096, "expert_inner": 1536}, groups=(1, 1)),
+        }.items()
+    },
     "groups ranked by their best": (moe.MOE_BLOCK, MIXTURES["best_of_group"]),
     **{
         f"{name}, {tokens} tokens": (contract, sample(NARROW, **prompt(tokens), **values))

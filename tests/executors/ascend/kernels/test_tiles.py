@@ -33,6 +33,10 @@ ATTENTION = {
     "pages of part of a tile": replace(NARROW, contexts=(100, 17), page_size=48),
     "head-major": replace(NARROW, head_major=True, page_size=1200),
     "head-major pages, windowed": replace(NARROW, head_major=True, page_size=600, window=550),
+    "drafts": replace(BUNDLED, new_tokens=(9, 1, 9, 4), masked=True),
+    "a prompt over several chunks": replace(NARROW, new_tokens=(70, 40, 130), masked=True),
+    "a prompt in a window": replace(NARROW, new_tokens=(130, 1, 3), window=600),
+    "a prompt on head-major pages": replace(NARROW, new_tokens=(30, 2, 1), head_major=True),
 }
 
 

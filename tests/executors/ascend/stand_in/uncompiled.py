@@ -41,6 +41,8 @@ def by_reference(spec, tensors):
         sequence, _, live, *_ = named["query_tiles"].T
         counts = torch.zeros(len(named["block_table"]) + 1, dtype=live.dtype)
         named["query_starts"] = counts.index_add(0, sequence + 1, live).cumsum(0)
+    elif "query_starts" in contract.required:
+        named["query_starts"] = torch.arange(tokens + 1)
     named |= {f"{name}_adapter_scale": scale for name, scale in spec.adapters}
     named["adapters"] = None
     result = contract.reference(contract.take(Operands.of((vars(spec) | named).items())))

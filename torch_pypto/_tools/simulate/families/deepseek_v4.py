@@ -143,6 +143,7 @@ class DeepseekV4:
 
     def workload(self, step: Step) -> Workload:
         """Every rank has all of attention."""
+        step.require_one_token()
         if step.unfused:
             raise ValueError("DeepSeek V4's blocks are each one kernel, and not priced unfused")
         blocks = {kind.name: self._attention(kind, step) for kind in self.types}

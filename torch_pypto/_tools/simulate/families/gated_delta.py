@@ -76,6 +76,7 @@ class Hybrid:
         attending = moe.Moe(self.attention, self.mixture) if self.mixture else self.attention
         if not self.delta_layers:
             return attending.workload(step)
+        step.require_one_token()
         delta = self._delta_layer(step)
         if not self.attention.layers:
             return delta

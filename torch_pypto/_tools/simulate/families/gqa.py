@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
+from ...._executors.ascend.buckets import bucket
 from ...._executors.ascend.pypto.cost_model import kernel_for
 from ...._ops.contract import Contract
 from ...._ops.families.gqa import (
@@ -80,10 +81,13 @@ class Gqa:
         layer = PREFILL_LAYER if step.tokens > 1 else DECODE_LAYER
         contracts = _BLOCKS if step.tp > 1 else apart if step.unfused else (layer,)
         front, call = self.front(contracts, step), self.call(layer, step)
-        return front._replace(
-            stage_bytes=front.stage_bytes | self.mlp_bytes(step),
-            stage_products={stage: products_of(call, *names) for stage, names in _STAGES.items()},
-        )
+        sizes = front.stage_bytes | self.mlp_bytes(step)
+        products = {name: products_of(call, *each) for name, each in _STAGES.items()}
+        if step.rows > bucket(step.rows):  # each chunk of tokens goes through these in turn
+            names = ("gate_up", "down") if step.tp > 1 else ("output", "gate_up", "down")
+            for figures in (sizes, products):
+                figures["mlp"] = sum(map(figures.pop, names))
+        return front._replace(stage_bytes=sizes, stage_products=products if step.tokens > 1 else {})
 
 
 PRESETS = {

@@ -98,6 +98,7 @@ class Mla:
         )
 
     def workload(self, step: Step) -> Workload:
+        step.require_one_token()
         if step.tp == 1 and self.mixture.needs_ranks:
             front = self.front(step)
             return front._replace(notes=(_FRONT_ALONE, *front.notes), whole=False)

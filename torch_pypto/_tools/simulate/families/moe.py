@@ -75,6 +75,7 @@ class Moe:
     mixture: Mixture
 
     def workload(self, step: Step) -> Workload:
+        step.require_one_token()
         contracts = (ATTENTION_BLOCK,) if step.tp > 1 else self.attention.stages
         widths = self.attention.widths
         front = self.attention.front(contracts, step)
