@@ -75,9 +75,11 @@ def _queries(
 ) -> None:
     """Heads of `width`, which are normalised where there is an `eps`."""
     tiles.for_columns(rows.size, width)
+    x = Input.of(rows.of(low), weight)
+    tiles.for_columns(rows.size, width)  # quantising sets a tile of its own
     columns = stream_tiles.columns_for_heads(rows.size, width)
     tiles.join_vector_tasks(columns // width)
-    y = apply(Input.of(rows.of(low), weight), weight, columns)
+    y = apply(x, weight, columns)
     for first in range(0, y.shape[1], width):
         head = pypto.view(y, [rows.size, width], [0, first])
         if eps is not None:

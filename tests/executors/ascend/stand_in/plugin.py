@@ -1,5 +1,6 @@
 """The pytest plugin under which cases/ runs."""
 
+import ctypes
 import os
 from contextlib import contextmanager
 from pathlib import Path
@@ -13,12 +14,15 @@ from . import attention, device, kernels, operators
 
 # The current card stays the first, so that whatever forgets to switch goes wrong.
 CARD = torch.device("npu", 1)
+_PR_SET_TIMERSLACK = 29
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "uncompiled: a launch computes without compiling its kernel")
     if config.getoption("numprocesses"):  # its workers would inherit the variable below
         return
+    # Threads inherit this. One of torch_npu's sleeps a nanosecond at a time, and would busy a core.
+    ctypes.CDLL(None).prctl(_PR_SET_TIMERSLACK, ctypes.c_ulong(1_000_000))
     torch.npu.init()
     # Set any earlier, it would make torch_npu look for more of CANN.
     home = Path(os.environ["LD_LIBRARY_PATH"].split(os.pathsep)[0]).parent
