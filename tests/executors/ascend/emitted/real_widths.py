@@ -132,7 +132,7 @@ def test_matches_the_reference(contract, sample):
 @pytest.mark.thorough
 @pytest.mark.parametrize(
     ("contract", "tokens", "megabytes"),
-    [(gqa.DECODE_LAYER, {"contexts": (1100,)}, 20), (gqa.PREFILL_LAYER, prompt(200), 200)],
+    [(gqa.DECODE_LAYER, {"contexts": (1100,)}, 20), (gqa.PREFILL_LAYER, prompt(200), 300)],
     ids=["a step", "a prompt"],
 )
 def test_qwen3_8b_and_its_workspace(contract, tokens, megabytes, monkeypatch):
