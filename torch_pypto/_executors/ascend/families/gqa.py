@@ -109,12 +109,12 @@ def step_tensors(contract: Contract, call: Operands, tokens: int) -> Parameters:
     found |= {"block_table": call.block_table, "lengths": call.lengths[:, None]}
     found |= {} if call.mask is None else {"mask": call.mask}
     found["page"] = call.key_cache.as_strided([page_size], [1])
-    if _takes_tiles(call):
-        capacity = call.block_table.shape[1] * page_size
-        found["query_tiles"] = _query_tiles(call.query_starts, call.lengths)
-        found["positions"] = torch.arange(capacity, device=call.lengths.device).float()[None]
-        return found
     if call.query_starts is not None:
+        if _takes_tiles(call):
+            capacity = call.block_table.shape[1] * page_size
+            found["query_tiles"] = _query_tiles(call.query_starts, call.lengths)
+            found["positions"] = torch.arange(capacity, device=call.lengths.device).float()[None]
+            return found
         found["block_table"] = call.block_table[sequence_of_tokens(call)]
     heads, (_, _, kv_heads, head_dim) = _heads(contract, call), call.key_cache.shape
     if (bundle := bundle_of(heads, kv_heads, head_dim, _is_head_major(call.key_cache))) > 1:
