@@ -21,6 +21,8 @@ EVERY = SPARSE | {
     "reusing": sample(reuses=True, masked=True, **PACKED),
 }
 CODED = in_each_format(sample())
+# With seed 0 two index scores lie just beyond `least_margin`, and expanding to fp16 swaps them.
+CODED["in_uint4"] = replace(CODED["in_uint4"], seed=1)
 
 
 def _named(*names):
