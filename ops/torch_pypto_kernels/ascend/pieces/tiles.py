@@ -67,6 +67,11 @@ def wave() -> int:
     return cube_cores.get() * 256
 
 
+def _task_widths(rows: int, int8: bool) -> range:
+    """The widest first, in steps of 32 bytes."""
+    return range(512 if rows <= 32 else 256, 0, -32 if int8 else -16)
+
+
 def columns_for(rows: int, widths: list[int], int8: bool = False, evenly: bool = False) -> int:
     """The output columns of one task, for projections of one input that run side by side.
 
@@ -77,7 +82,7 @@ def columns_for(rows: int, widths: list[int], int8: bool = False, evenly: bool =
         tasks = sum(ceil_div(width, columns) for width in widths)
         return ceil_div(tasks, cube_cores.get()) * (columns + max(rows, 8))
 
-    every = range(512 if rows <= 32 else 256, 0, -32 if int8 else -16)  # 32 bytes
+    every = _task_widths(rows, int8)
     choices = [n for n in every if not evenly or n >= widths[0] or _is_even(widths[0], n)]
     best = min(map(cost, choices))
     # Compiling takes as long as there are tiles in L0, so a fuller tile is worth a few percent.
@@ -90,8 +95,7 @@ def columns_for_experts(rows: int, widths: list[int], experts: int, int8: bool) 
 
     The schedulers set the pace, so the tasks are the widest that give each core two.
     """
-    every = range(512 if rows <= 32 else 256, 0, -32 if int8 else -16)
-    choices = [n for n in every if widths[0] % n == 0 and n >= 128]
+    choices = [n for n in _task_widths(rows, int8) if widths[0] % n == 0 and n >= 128]
     enough = (n for n in choices if experts * sum(widths) // n >= 2 * cube_cores.get())
     return next(enough, 0) or columns_for(rows, widths * min(experts, 8), int8, evenly=True)
 
@@ -143,15 +147,13 @@ def for_projection(rows: int, depth: int, columns: int, int8: bool = False) -> N
     room_rows = ceil_div(rows, 16 * packing) * 16 * packing
     near = _packed_l0_depth(rows, columns, packing)
     step, whole = max(near, _RUN * packing), ceil_div(depth, near) * near
-    weights = _L1_WEIGHTS * packing // columns // step * step
-    weights = min(weights, _L1_INPUTS * packing // room_rows // step * step, whole)
     if rows > 32:  # the inputs weigh as much as the weights, and both come as deep as they can
         room = (_L1_INPUTS + _L1_WEIGHTS) * packing // (room_rows + columns)
         inputs = weights = min(room // step * step, whole)
     else:
-        inputs = (
-            min(_L1_INPUTS * packing // room_rows // weights, ceil_div(depth, weights)) * weights
-        )
+        room = _L1_INPUTS * packing // room_rows
+        weights = min(_L1_WEIGHTS * packing // columns // step * step, room // step * step, whole)
+        inputs = min(room // weights, ceil_div(depth, weights)) * weights
     # Left to itself PyPTO pairs tasks that share their input, and half of the cores then idle.
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
     pypto.set_cube_tile_shapes([rows, rows], [near, inputs, weights], [columns, columns])
