@@ -58,6 +58,9 @@ CASES = [
         )
     ),
     Case("qwen3-32b", Step(), 1.15),
+    Case("qwen3-32b", Step(16), 1.30),
+    Case("qwen3-32b", Step(16, 4096), 1.40),
+    Case("qwen3-32b", Step(tp=2)),
     Case("qwen3-32b", Step(tp=4), 1.25),
     Case("qwen3-32b", Step(tp=8), 1.5),
     Case("qwen3-30b-a3b", Step(), 1.8),
