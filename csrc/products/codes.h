@@ -63,6 +63,7 @@ struct FourBits {
     return {level(load_nibbles(from)), level(load_nibbles(from + kLanes / 2))};
   }
   static ALWAYS_INLINE Ints raise(Ints codes) { return codes; }
+  static ALWAYS_INLINE EightCodes raised(Bits nibbles) { return EightCodes::of_nibbles(nibbles); }
 };
 
 struct Int4 : FourBits<Int4> {
@@ -86,6 +87,10 @@ struct Fp4 : FourBits<Fp4> {
   static ALWAYS_INLINE Ints raise(Ints codes) {
     static constexpr Byte kTable[] = {12, 13, 14, 15, 16, 18, 20, 24, 12, 11, 10, 9, 8, 6, 4, 0};
     return look_up(kTable, codes);
+  }
+  static ALWAYS_INLINE EightCodes raised(Bits nibbles) {
+    return EightCodes::of_bytes(raise(Ints(nibbles & 0x0f0f0f0f)),
+                                raise(Ints(nibbles >> 4 & 0x0f0f0f0f)));
   }
 };
 

@@ -82,15 +82,13 @@ ALWAYS_INLINE void multiply_spans(const Panel& panel, const Groups& groups, Inde
     for (Index t = 0; t < tokens; ++t) {
       for (Vec& sum : sums[t]) sum = Vec{};
     }
-    groups.walk<Codes>(index, {0, panel.weight.inputs}, kRowsAhead,
-                       [&](std::size_t column, const auto& spans) __attribute__((always_inline)) {
-#pragma GCC unroll 4
-                         for (const Span& span : spans) {
-                           prefetch(next.level, std::uintptr_t(span.codes) + next.bytes,
-                                    kSpanColumns * Codes::kBits / 8);
-                         }
-                         add(column, spans, sums);
-                       });
+    groups.walk<Codes, kMostTokens == 1>(
+        index, {0, panel.weight.inputs}, kRowsAhead,
+        [=](std::uintptr_t codes) __attribute__((always_inline)) {
+          prefetch(next.level, codes + next.bytes, kSpanColumns * Codes::kBits / 8);
+        },
+        [&](std::size_t column, const auto& spans)
+            __attribute__((always_inline)) { add(column, spans, sums); });
     for (Index t = 0; t < tokens; ++t) {
       const Quad totals = sum_each(sums[t][0], sums[t][1], sums[t][2], sums[t][3]) * unit;
       for (int r = 0; r < kTileRows; ++r) row<float>(panel.out, t)[index[r]] = totals[r];
@@ -145,31 +143,32 @@ NEVER_INLINE void multiply_floats(const Panel& panel, const Groups& groups) {
 }
 
 // Four-bit codes meet Digits as whole numbers, and only each lane's sum is scaled.
-constexpr int kMostDigitTokens = 8;
+constexpr int kMostDigitTokens = kLanes == 8 ? 12 : 8;
 
 template <class Codes, int kMostTokens>
 NEVER_INLINE void multiply_digits(const Panel& panel, const Groups& groups) {
   const Index tokens = kMostTokens == 1 ? 1 : panel.tokens, stride = panel.x.row_bytes;
   const char* const data = panel.x.data;
+  constexpr int kRows = kTileTokens;  // whose codes take up to half of the registers
   multiply_spans<Codes, kMostTokens>(
       panel, groups, tokens, Codes::kUnit,
       [&](std::size_t column, const auto& spans, auto& sums) __attribute__((always_inline)) {
-        Octets codes[kTileRows];
 #pragma GCC unroll 4
-        for (int r = 0; r < kTileRows; ++r) {
-          const Bits bytes = read<Bits>(spans[r].codes);
-          codes[r] = {Codes::raise(Ints(bytes & 0x0f0f0f0f)),
-                      Codes::raise(Ints(bytes >> 4 & 0x0f0f0f0f))};
-        }
-        const char* from = data + column / kSpanColumns * sizeof(Digits);
+        for (int first = 0; first < kTileRows; first += kRows) {
+          EightCodes codes[kRows];
+#pragma GCC unroll 4
+          for (int r = 0; r < kRows; ++r)
+            codes[r] = Codes::raised(read<Bits>(spans[first + r].codes));
+          const char* from = data + column / kSpanColumns * sizeof(Digits);
 #pragma GCC unroll 1
-        for (Index t = 0; t < tokens; ++t, from += stride) {
-          const Digits& x = *reinterpret_cast<const Digits*>(from);
+          for (Index t = 0; t < tokens; ++t, from += stride) {
+            const Digits& x = *reinterpret_cast<const Digits*>(from);
 #pragma GCC unroll 4
-          for (int r = 0; r < kTileRows; ++r) {
-            const Vec zero = Codes::kHasZero ? spans[r].zero : splat(Codes::kRaised);
-            const Vec whole = as_floats(Bits(dot(codes[r], x.high, x.low)));
-            sums[t][r] += (whole * x.scale - zero * x.sum) * spans[r].scale;
+            for (int r = first; r < first + kRows; ++r) {
+              const Vec zero = Codes::kHasZero ? spans[r].zero : splat(Codes::kRaised);
+              const Vec whole = as_floats(Bits(dot(codes[r - first], x.wholes)));
+              sums[t][r] += (whole * x.scale - zero * x.sum) * spans[r].scale;
+            }
           }
         }
       });
@@ -193,7 +192,7 @@ void decode_rows(const Weight& weight, Range rows, Range columns, DecodedRow* to
                    : weights[r].template decode<To>(span, false);
     }
   };
-  groups.walk<Codes>(index, columns, 2 * kGemmRows, decode);
+  groups.walk<Codes, false>(index, columns, 2 * kGemmRows, [](std::uintptr_t) {}, decode);
 }
 
 // Digits have 16 bits, which are too few for a model in fp32.

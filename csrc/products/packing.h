@@ -74,13 +74,13 @@ constexpr float kRoundingShift = 0x1.8p23f;  // adding it leaves the nearest int
 
 ALWAYS_INLINE Vec magnitude(Vec v) { return Vec(Bits(v) & 0x7fffffff); }
 
-// Activations as 16-bit whole numbers, in two signed bytes each. A lane holds eight neighbours, as
-// it does of four-bit codes, and has its own scale. That is a power of two, so a bf16 is exact
-// unless it is under 1/64 of the lane's largest.
+// Activations as 16-bit whole numbers. A lane holds eight neighbours, as it does of four-bit codes,
+// and has its own scale. That is a power of two, so a bf16 is exact unless it is under 1/64 of the
+// lane's largest.
 struct Digits {
   static constexpr int kSize = 8 * kLanes;
 
-  Octets high, low;
+  EightWholes wholes;
   Vec scale;  // NaN if any of the eight is not finite
   Vec sum;    // of what they stand for
 
@@ -92,17 +92,15 @@ struct Digits {
     // The carry keeps the high digit under 128.
     const Bits exponent = ((Bits(peak) + (1 << 17)) & 0x7f800000) - (14 << 23);
     const Vec scale = Vec(exponent), inverse = Vec((254 << 23) - exponent);
-    Bits high[2] = {}, low[2] = {};
+    EightWholes wholes{};
     Vec sum{};
 #pragma GCC unroll 8
     for (int i = 0; i < 8; ++i) {
       const Vec shifted = v[i] * inverse + kRoundingShift;
-      high[i % 2] |= ((Bits(shifted) + 128) >> 8 & 0xff) << i / 2 * 8;
-      low[i % 2] |= (Bits(shifted) & 0xff) << i / 2 * 8;
+      wholes.put(i, Bits(shifted));
       sum += shifted - kRoundingShift;
     }
-    return {
-        {Ints(high[0]), Ints(high[1])}, {Ints(low[0]), Ints(low[1])}, scale + zeros, sum * scale};
+    return {wholes, scale + zeros, sum * scale};
   }
 
  private:

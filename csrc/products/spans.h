@@ -17,6 +17,24 @@ struct Span {
   Vec scale, zero;  // a lane for each kLaneColumns
 };
 
+// numbers[index] in each lane. An index is below kLanes.
+template <class T>
+ALWAYS_INLINE Vec picked(const T* numbers, Ints index) {
+  return shuffle(load(numbers), index);
+}
+
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// A shuffle of bytes costs a fraction of widening and then crossing the vector's halves.
+ALWAYS_INLINE Vec picked(const BFloat16* numbers, Ints index) {
+  const Ints bytes = index * 0x02020000 + 0x01008080;
+  return Vec(_mm256_shuffle_epi8(__m256i(repeat(read<Quad>(numbers))), __m256i(bytes)));
+}
+ALWAYS_INLINE Vec picked(const Float16* numbers, Ints index) {
+  const Shorts bytes = __builtin_convertvector(index, Shorts) * 0x0202 + 0x0100;
+  return _mm256_cvtph_ps(_mm_shuffle_epi8(read<__m128i>(numbers), __m128i(bytes)));
+}
+#endif
+
 // Spans of some rows, whose lanes all find their groups in the same way.
 template <int kRows>
 struct Run {
@@ -46,31 +64,43 @@ class Groups {
 
   bool are_multiples_of(Index columns) const { return count_ == 1 || size_ % columns == 0; }
 
-  // take(column, a span of each row), along `columns`. `rows` do not descend. The numbers of the
-  // rows that lie `rows_ahead` after them are prefetched.
-  template <class Codes, int kRows, class Take>
-  ALWAYS_INLINE void walk(const Index (&rows)[kRows], Range columns, Index rows_ahead,
+  // ahead(the address of each row's codes), and then take(column, a span of each row), along
+  // `columns`. `rows` do not descend. The numbers of the rows that lie `rows_ahead` after them are
+  // prefetched. With kIsLight, `take` is so short that it is compiled for each type of number.
+  template <class Codes, bool kIsLight, int kRows, class Ahead, class Take>
+  ALWAYS_INLINE void walk(const Index (&rows)[kRows], Range columns, Index rows_ahead, Ahead ahead,
                           Take take) const {
     Run<kRows> run;
     const Dtype dtype = weight_.scale.dtype;
-    const Index group_bytes = group_bytes_;
     for (std::size_t column = columns.first; Index(column) < columns.last;) {
       start(run, rows, {Index(column), columns.last}, rows_ahead);
       const Ints index = run.index;
-      do {
+      Span spans[kRows];
+      const auto find = [&](auto element) __attribute__((always_inline)) {
         const std::size_t byte = column * Codes::kBits / 8;
-        const std::size_t number = (column >> run.shift) * group_bytes;
-        Span spans[kRows];
-        with_type(dtype, [&](auto element) __attribute__((always_inline)) {
+        const std::size_t first = (column >> run.shift) * (1 + Codes::kHasZero);
 #pragma GCC unroll 8
-          for (int r = 0; r < kRows; ++r) {
-            const Vec numbers = load(reinterpret_cast<decltype(&element)>(run.numbers[r] + number));
-            spans[r] = {reinterpret_cast<const Byte*>(run.codes[r] + byte), shuffle(numbers, index),
-                        Codes::kHasZero ? shuffle(numbers, index + 1) : Vec{}};
-          }
+        for (int r = 0; r < kRows; ++r) {
+          const auto* numbers = reinterpret_cast<decltype(&element)>(run.numbers[r]) + first;
+          spans[r] = {reinterpret_cast<const Byte*>(run.codes[r] + byte), picked(numbers, index),
+                      Codes::kHasZero ? picked(numbers, index + 1) : Vec{}};
+        }
+      };
+      const auto along = [&](auto find_spans) __attribute__((always_inline)) {
+        do {
+#pragma GCC unroll 8
+          for (const auto codes : run.codes) ahead(codes + column * Codes::kBits / 8);
+          find_spans();
+          take(column, spans);
+        } while (Index(column += kSpanColumns) < run.last);
+      };
+      if constexpr (kIsLight) {
+        with_type(dtype, [&](auto element) __attribute__((always_inline)) {
+          along([&]() __attribute__((always_inline)) { find(element); });
         });
-        take(column, spans);
-      } while (Index(column += kSpanColumns) < run.last);
+      } else {
+        along([&]() __attribute__((always_inline)) { with_type(dtype, find); });
+      }
     }
   }
 
