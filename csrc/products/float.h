@@ -6,9 +6,10 @@
 namespace torch_pypto {
 namespace {
 
+constexpr Index kMostFewFloats = kLanes == 16 ? 8 : kBandTokens - 1;
+
 inline Reading float_reading(const Weight& weight, Dtype, bool) {
-  constexpr Index kMostFew = kLanes == 16 ? 8 : kBandTokens - 1;
-  return {packing_of(weight.values.dtype), packing_of(weight.values.dtype), kMostFew};
+  return {packing_of(weight.values.dtype), packing_of(weight.values.dtype), kMostFewFloats};
 }
 
 inline void multiply_float(const Panel& panel) {
@@ -20,6 +21,12 @@ inline void multiply_float(const Panel& panel) {
     } else if constexpr (sizeof(Block<T>) == kBlock * sizeof(T)) {
       multiply_as_stored<T>(panel);
     } else {
+      // One tile's tokens use each weight once, so a pass of its own to widen it would show.
+      if constexpr (kOneTileTokens > kMostFewFloats) {
+        if (panel.tokens <= kOneTileTokens && panel.weight.inputs % kBlock == 0) {
+          return Gemm(panel, kGemm<float, T>, nullptr).run();
+        }
+      }
       Gemm(panel, kGemm<float>, convert_rows<T>).run();
     }
   });

@@ -11,6 +11,7 @@ namespace torch_pypto {
 namespace {
 
 constexpr int kGemmRows = 6, kGemmVectors = kTileTokens;
+constexpr Index kOneTileTokens = kGemmVectors * kVectorTokens;
 constexpr Index kBandTokens = 16;  // a slice of them stays in L1 while the rows pass
 constexpr Index kMostInOneBand = 2 * kBandTokens;
 constexpr Index kSliceBytes = 2 << 10;  // of a row
@@ -67,8 +68,11 @@ ALWAYS_INLINE void store_sums(const GemmTile& tile, Index count, char*& to,
   }
 }
 
-template <class T, int kVectors>
+// Weights that are Stored in a narrower type are widened on the way. `lines` counts them widened.
+template <class T, int kVectors, class Stored = T>
 NEVER_INLINE void gemm_tile(const GemmTile& tile) {
+  constexpr int kGrowth = sizeof(T) / sizeof(Stored);
+  constexpr int kStep = kGrowth > 1 ? sizeof(Block<Stored>) : kCacheLine;  // in bytes
   for (Index i = 0; i < tile.tokens; ++i) {
     prefetch<Level::kL1>(std::uintptr_t(tile.out) + i * tile.out_stride + 4 * kGemmRows - 1, 1);
   }
@@ -83,14 +87,22 @@ NEVER_INLINE void gemm_tile(const GemmTile& tile) {
   }
   const char *x = tile.x, *last_x = tile.last_x;
   std::uintptr_t ahead = tile.ahead.address;
-  for (Index at = 0; at < tile.lines * kCacheLine; ahead += tile.ahead.pace) {
+  for (Index at = 0; at < tile.lines * kCacheLine; ahead += tile.ahead.pace * kStep / kCacheLine) {
     std::uintptr_t next = ahead;
 #pragma GCC unroll 8
     for (int r = 0; r < kGemmRows; ++r, next += tile.ahead.stride) {
       tile.ahead.is_for_one_use ? prefetch<Level::kOnlyL1>(next, 1) : prefetch(next, 1);
     }
+    Quad widened[kGemmRows][kStep / sizeof(Quad)];
+    if constexpr (kGrowth > 1) {
+#pragma GCC unroll 8
+      for (int r = 0; r < kGemmRows; ++r) {
+        write(widened[r], widen(reinterpret_cast<const Stored*>(rows[r] + at / kGrowth)));
+      }
+      asm("" : "+m"(widened));  // from memory, a load repeats a quad
+    }
 #pragma GCC unroll 4
-    for (int quad = 0; quad < 4; ++quad, at += sizeof(Quad)) {
+    for (std::size_t quad = 0; quad < kStep / sizeof(Quad); ++quad, at += sizeof(Quad)) {
       Vec lanes[kVectors];
 #pragma GCC unroll 4
       for (int v = 0; v < kVectors; ++v) {
@@ -99,7 +111,7 @@ NEVER_INLINE void gemm_tile(const GemmTile& tile) {
       x += sizeof(Vec), last_x += tile.last_pitch;
 #pragma GCC unroll 8
       for (int r = 0; r < kGemmRows; ++r) {
-        const Vec factor = repeat(read<Quad>(rows[r] + at));
+        const Vec factor = repeat(kGrowth > 1 ? widened[r][quad] : read<Quad>(rows[r] + at));
 #pragma GCC unroll 4
         for (int v = 0; v < kVectors; ++v) {
           sums[v][r] = Block<T>::add_products(factor, lanes[v], sums[v][r]);
@@ -120,14 +132,15 @@ struct GemmType {
   void (*tiles[4])(const GemmTile&);
 };
 
-template <class T>
-constexpr GemmType kGemm{sizeof(T),
-                         {gemm_tile<T, 1>, gemm_tile<T, 2>, gemm_tile<T, smaller(3, kGemmVectors)>,
-                          gemm_tile<T, kGemmVectors>}};
+template <class T, class Stored = T>
+constexpr GemmType kGemm{
+    sizeof(T),
+    {gemm_tile<T, 1, Stored>, gemm_tile<T, 2, Stored>,
+     gemm_tile<T, smaller(3, kGemmVectors), Stored>, gemm_tile<T, kGemmVectors, Stored>}};
 
 // A tile always writes kGemmRows results for a token, so one with fewer rows is given other room.
 NEVER_INLINE void run_short_tile(void (*run)(const GemmTile&), const GemmTile& tile) {
-  float room[kGemmVectors * kVectorTokens][kGemmRows] = {};
+  float room[kOneTileTokens][kGemmRows] = {};
   GemmTile moved = tile;
   moved.out = reinterpret_cast<char*>(room), moved.out_stride = sizeof *room;
   for (Index i = 0; tile.adds && i < tile.tokens; ++i) {
@@ -186,7 +199,7 @@ class Gemm {
     tile.x_stride = kVectorTokens * x.row_bytes;
     tile.out_stride = panel_.out.stride * sizeof(float);
     tile.adds = columns.first > 0;
-    const Index passes = ceil_div(tokens, kGemmVectors * kVectorTokens);
+    const Index passes = ceil_div(tokens, kOneTileTokens);
     const Index pace = ceil_div(next_columns * bits_ / 8, passes * tile.lines);
     in_chunks(tokens, band, [&](Range some) {
       for (Index first = rows.first; first < rows.last; first += kGemmRows) {
@@ -195,7 +208,7 @@ class Gemm {
         tile.rows = smaller<Index>(kGemmRows, rows.last - first);
         if (decode_ && some.first == 0) decode_(weight_, {first, first + tile.rows}, columns, own);
         tile.weights = decode_ ? own->bytes : stored + columns.first * type_.size;
-        Index pass = some.first / (kGemmVectors * kVectorTokens);
+        Index pass = some.first / kOneTileTokens;
         for (Index token = some.first; token < some.last; token += tile.tokens, ++pass) {
           // A tile of one vector waits for its own sums, so it is avoided.
           const Index left = ceil_div(some.last - token, kVectorTokens);
