@@ -27,7 +27,7 @@ def test_the_same_logits_are_left(kind, k, p):
     scores = LOGITS[kind](torch.randn(16, 4099, generator=torch.Generator().manual_seed(0)))
     warpers = TopKLogitsWarper(k), TopPLogitsWarper(p)
     expected = warpers[1](None, warpers[0](None, scores))
-    assert torch.equal(sampling.top_k_then_top_p(scores, *warpers, None), expected)
+    assert torch.equal(sampling.top_k_then_top_p(scores, k, p), expected)
 
     with mock.patch.object(torch, "sort", functools.partial(torch.sort, stable=True)):
         expected = warpers[1](None, warpers[0](None, scores))

@@ -19,6 +19,7 @@ class _Cut(NamedTuple):
     logit: Tensor
     probability: Tensor
     below: Tensor
+    kth: Tensor  # the least that top-k leaves
 
 
 def _cut(scores: Tensor, top_k: int, top_p: float) -> _Cut:
@@ -31,9 +32,8 @@ def _cut(scores: Tensor, top_k: int, top_p: float) -> _Cut:
     scale = masses.sum(1, keepdim=True).reciprocal()
     masses = masses * scale
     logit = values.masked_fill(masses.cumsum(1) <= 1 - top_p, torch.inf).amin(1, keepdim=True)
-    return _Cut(
-        logit, (logit - best).exp() * scale, (masses * (values < logit)).sum(1, keepdim=True)
-    )
+    below = (masses * (values < logit)).sum(1, keepdim=True)
+    return _Cut(logit, (logit - best).exp() * scale, below, least)
 
 
 def _removed_in_stable_order(scores: Tensor, cut: _Cut, top_p: float) -> Tensor:
@@ -42,20 +42,33 @@ def _removed_in_stable_order(scores: Tensor, cut: _Cut, top_p: float) -> Tensor:
     return (scores < cut.logit) | (is_tied & (reached <= 1 - top_p))
 
 
-def top_k_then_top_p(scores: Tensor, k: TopKLogitsWarper, p: TopPLogitsWarper, ids: Any) -> Tensor:
+def _as_the_host_sorts(scores: Tensor, cut: _Cut, top_p: float) -> Tensor:
+    """The host's order of equal logits depends on the whole row, as top-k leaves it."""
+    is_tied = cut.below + cut.probability <= 1 - top_p
+    # `threshold` is ten times as fast as `where`. Its bound goes too, and may not be subnormal.
+    bounds = torch.where(is_tied, cut.kth, cut.logit) - torch.finfo(scores.dtype).tiny
+    bounds = bounds.nextafter(bounds.new_tensor(-torch.inf))
+    pairs = zip(scores, bounds[:, 0].tolist(), strict=True)
+    out = torch.stack([torch.threshold(row, bound, -torch.inf) for row, bound in pairs])
+    if len(rows := is_tied.nonzero()[:, 0]):
+        ordered, order = torch.sort(out[rows])
+        first = int(torch.searchsorted(ordered, bounds[rows], right=True).min())
+        left, own = ordered[:, first:], _Cut(*(each[rows] for each in cut))
+        left = left.masked_fill(_removed_in_stable_order(left, own, top_p), -torch.inf)
+        out[rows[:, None], order[:, first:]] = left
+    return out
+
+
+def top_k_then_top_p(scores: Tensor, top_k: int, top_p: float) -> Tensor:
     """scores: fp32 [batch, vocab]. A device is not waited for.
 
     Where top-p cuts between equal logits, the order of transformers' sort decides. CUDA's is
-    stable. The host's depends on the whole row, so there such a row is sorted after all.
+    stable. The host's is not, so there such a row is sorted after all.
     """
-    cut = _cut(scores, k.top_k, p.top_p)
-    if not scores.is_cpu:
-        return scores.masked_fill(_removed_in_stable_order(scores, cut, p.top_p), -torch.inf)
-    out = torch.where(scores < cut.logit, -torch.inf, scores)
-    rows = (cut.below + cut.probability <= 1 - p.top_p).nonzero()[:, 0]
-    if len(rows):
-        out[rows] = p(ids, k(ids, scores[rows]))
-    return out
+    cut = _cut(scores, top_k, top_p)
+    if scores.is_cpu:
+        return _as_the_host_sorts(scores, cut, top_p)
+    return scores.masked_fill(_removed_in_stable_order(scores, cut, top_p), -torch.inf)
 
 
 def _is_stock(processor: Any, kind: Any) -> bool:
@@ -79,7 +92,7 @@ class Processors(LogitsProcessorList):
                     and k.top_k < scores.shape[1]
                     and p.top_p >= _LEAST_TOP_P
                 ):
-                    scores, both = top_k_then_top_p(scores, k, p, input_ids), []
+                    scores, both = top_k_then_top_p(scores, k.top_k, p.top_p), []
                 return LogitsProcessorList(both + after)(input_ids, scores, **kwargs)
         return super().__call__(input_ids, scores, **kwargs)
 
