@@ -87,8 +87,7 @@ def test_explain(capsys):
         re.sub(r"/\S+/(\w+\.py):\d+", r"\1", str(report)),
         """\
 op               executor  calls
-qkv_rope_cache   cpu       2
-paged_attention  cpu       2
+attention_front  cpu       2
 lm_head          cpu       1
 
 Not fused:

@@ -72,7 +72,7 @@ def test_qwen2_moe(ran):
     shape = {"num_experts": 8, "moe_intermediate_size": 32, "shared_expert_intermediate_size": 64}
     model = models.tiny("qwen2_moe", num_hidden_layers=1, **shape)
     assert_runs_right(model, [9, 5], 1, "static", compiled(model))
-    assert ran.launches == on(["qkv_rope_cache", "paged_attention", "output_moe", "lm_head"])
+    assert ran.launches == on(["attention_front", "output_moe", "lm_head"])
 
 
 @pytest.mark.parametrize(

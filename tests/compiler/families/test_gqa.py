@@ -138,7 +138,16 @@ def test_gelu_keeps_its_other_stages(ran):
     model = tiny(hidden_act="gelu")
     with pytest.warns(FusionWarning, match=r"not SwiGLU: it has gelu \(.*\.py:\d+\)"):
         assert_decodes_right(model, [8, 5], 2, "static", compiled(model))
-    assert ran.launches[:4] == [("qkv_rope_cache", "cpu"), ("paged_attention", "cpu")] * 2
+    assert ran.launches[:2] == [("attention_front", "cpu")] * 2
+
+
+def test_attention_that_no_projection_takes_keeps_its_stages(ran):
+    model = tiny()
+    for layer in model.model.layers:
+        layer.self_attn.o_proj.register_forward_pre_hook(lambda _, args: args[0].tanh())
+    assert_decodes_right(model, [8, 5], 2, "static", compiled(model))
+    stages = ["qkv_rope_cache", "paged_attention", "output_mlp"]
+    assert ran.launches[:6] == [(stage, "cpu") for stage in stages] * 2
 
 
 def test_gpt2_is_right_and_says_why_it_does_not_fuse():

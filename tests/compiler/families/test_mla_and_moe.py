@@ -44,7 +44,7 @@ def test_qwen3_moe(experts, dtype, cache, dynamic, ran):
     model = tiny("qwen3_moe", dtype, num_hidden_layers=1)
     model.set_experts_implementation(experts)
     assert_decodes_right(model, [12, 7, 9], 3, cache, compiled(model, dynamic))
-    assert ran.launches == launches("qkv_rope_cache", "paged_attention", "output_moe") * 3
+    assert ran.launches == launches("attention_front", "output_moe") * 3
 
 
 def test_v3_with_no_q_rank_and_scaled_rope_in_halves(ran):

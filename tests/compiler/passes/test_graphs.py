@@ -58,13 +58,11 @@ def test_the_stages_around_an_mlp_that_does_not_fuse():
 index unsqueeze unsqueeze index embedding to
 reshape narrow narrow narrow strided joined_table
 strided joined_table transpose transpose from_the_start slots_at
-pypto.qkv_rope_cache
-reshape transpose contiguous block_table strided additive_mask
-masked_lengths reshape strided strided pypto.paged_attention
-reshape transpose contiguous transpose view linear
-add to mul mean add rsqrt
-mul type_as mul linear linear relu
-mul linear add reshape pypto.lm_head
+block_table strided additive_mask masked_lengths pypto.attention_front
+reshape linear add to mul mean
+add rsqrt mul type_as mul linear
+linear relu mul linear add reshape
+pypto.lm_head
 reshape""",
     )
 

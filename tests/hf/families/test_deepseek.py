@@ -12,7 +12,7 @@ from torch_pypto import FusionWarning, PagedCache, patch
 EXECUTOR = "cpu"
 _LATENT = ["mla_front", "output_mlp", "mla_front", "output_moe", "lm_head"]
 STEPS = {
-    "qwen3_moe": ["qkv_rope_cache", "paged_attention", "output_moe"] * 2 + ["lm_head"],
+    "qwen3_moe": ["attention_front", "output_moe"] * 2 + ["lm_head"],
     "deepseek_v3": _LATENT,
     "deepseek_v32": _LATENT,
     "deepseek_v4": ["hyper_attention", "hyper_moe"] * 3 + ["hyper_head", "lm_head"],

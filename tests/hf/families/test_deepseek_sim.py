@@ -16,7 +16,7 @@ pytestmark = [
 ]
 
 LAYERS = {
-    "qwen3_moe": ["qkv_rope_cache", "paged_attention", "output_moe"],
+    "qwen3_moe": ["attention_front", "output_moe"],
     "deepseek_v32": ["mla_front", "output_moe"],
 }
 

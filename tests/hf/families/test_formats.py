@@ -46,7 +46,7 @@ def assert_last_step(ran, ops):
     ("family", "form", "ordered", "ops"),
     [
         ("qwen3", UINT4, EVERY, ["decode_layer"]),
-        ("qwen3_moe", INT4, EVERY, ["qkv_rope_cache", "paged_attention", "output_moe"]),
+        ("qwen3_moe", INT4, EVERY, ["attention_front", "output_moe"]),
         ("deepseek_v32", FP8, EVERY, ["mla_front", "output_moe"]),
     ],
 )

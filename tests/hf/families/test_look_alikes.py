@@ -13,7 +13,7 @@ from tests.helpers.twins import fused_layers, generated, generated_logits, watch
 from torch_pypto import FusionError, PagedCache, patch
 from torch_pypto._executors.ascend.pypto import package
 
-_GQA = ["qkv_rope_cache", "paged_attention", "output_moe"]
+_GQA = ["attention_front", "output_moe"]
 _LATENT = ["mla_front", "output_mlp", "mla_front", "output_moe"]
 STEPS = {
     "mistral": ["decode_layer"] * 2,

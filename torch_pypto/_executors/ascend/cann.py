@@ -5,6 +5,7 @@ from torch import Tensor
 from ..._ops.checks import check
 from ..._ops.contract import Arguments, Contract, Sizes
 from ..._ops.families.gqa import (
+    ATTENTION_FRONT,
     DECODE_LAYER,
     OUTPUT_MLP,
     PAGED_ATTENTION,
@@ -17,7 +18,7 @@ from ..._runtime.shared import Shared, SharingArguments, shared_by
 from . import launch
 from .npu import card, fused_attention
 
-_ATTENDING = (DECODE_LAYER, PREFILL_LAYER, PAGED_ATTENTION)
+_ATTENDING = (DECODE_LAYER, PREFILL_LAYER, ATTENTION_FRONT, PAGED_ATTENTION)
 
 
 def _sharing(stage: Contract, call: Operands, shared: Shared) -> Arguments:
@@ -53,6 +54,8 @@ def prepare(contract: Contract, call: Operands, sizes: Sizes) -> Runner:
                 return fused_attention.attend(call, call.query, paging)
             query = before(_sharing(QKV_ROPE_CACHE, call, shared))
             call.attended = fused_attention.attend(call, query, paging)
+            if contract is ATTENTION_FRONT:
+                return call.attended
             return after(_sharing(OUTPUT_MLP, call, shared))
 
     return run

@@ -11,8 +11,7 @@ from . import blocks
 from .layer import Layer
 from .reading import Reading, joined
 
-_FRONT = [(gqa.QKV_ROPE_CACHE, "query"), (gqa.PAGED_ATTENTION, "attended")]
-_GATED_FRONT = [(gqa.ATTENTION_FRONT, "attended")]
+_FRONT = [(gqa.ATTENTION_FRONT, "attended")]
 _BLOCK = partial(blocks.summed, gqa.ATTENTION_BLOCK)
 
 
@@ -33,8 +32,7 @@ def read(r: Reading, layer: Any, is_gated: bool = False, is_partial: bool = Fals
         call |= joined(Operands(q_norm=q.gain, qk_eps=q.eps), Operands(k_norm=k.gain, qk_eps=k.eps))
     if is_gated:
         call.q_gated = True
-    front = _GATED_FRONT if is_gated else _FRONT
-    stages = blocks.stages(r, layer, blocks.Attention(call, front, _BLOCK, gqa.DECODE_LAYER))
+    stages = blocks.stages(r, layer, blocks.Attention(call, _FRONT, _BLOCK, gqa.DECODE_LAYER))
     head_dim, kv_width = r.value(attention, "head_dim"), len(call.k.values)
     r.expect(attention, num_key_value_groups=len(call.q.values) // (1 + is_gated) // kv_width)
     turned = attention.config.rope_parameters.get("partial_rotary_factor", 1) if is_partial else 1

@@ -169,7 +169,7 @@ LM_HEAD = Contract(
     chained=1,
     later=f"zero_centered {ADAPTERS}",
 )
-# What comes before `output_moe` where the queries have gates, which `qkv_rope_cache` cannot return.
+# What comes before `output_moe`. Unlike `qkv_rope_cache`, it takes queries with gates.
 ATTENTION_FRONT = Contract(
     "attention_front",
     f"hidden {_QKV} {_WRITE} block_table lengths",

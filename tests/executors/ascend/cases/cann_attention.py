@@ -18,6 +18,7 @@ from tests.helpers import calls
 from torch_pypto import FusionWarning, PagedCache
 from torch_pypto._ops.families.gqa import (
     ATTENTION_BLOCK,
+    ATTENTION_FRONT,
     DECODE_LAYER,
     PAGED_ATTENTION,
     PREFILL_LAYER,
@@ -40,6 +41,8 @@ def for_cann(call):
         (DECODE_LAYER, DECODE, "BSH"),
         (DECODE_LAYER, replace(DECODE, page_size=16, window=40, biases=True), "BSH"),
         (PREFILL_LAYER, PREFILL, "TND"),
+        (ATTENTION_FRONT, DECODE, "BSH"),
+        (ATTENTION_FRONT, PREFILL, "TND"),
         (PAGED_ATTENTION, replace(DECODE, dtype=torch.float16), "BSH"),
         (PAGED_ATTENTION, replace(PREFILL, page_size=256), "TND"),
     ],
@@ -54,7 +57,8 @@ def test_reads_the_pages_and_the_queries_where_they_lie(contract, sample, layout
     if contract is PAGED_ATTENTION:
         assert made["query"] == call.query.data_ptr()
     else:
-        assert [launch.spec.op for launch in kernels.launches] == ["qkv_rope_cache", "output_mlp"]
+        after = [] if contract is ATTENTION_FRONT else ["output_mlp"]
+        assert [launch.spec.op for launch in kernels.launches] == ["qkv_rope_cache", *after]
         assert made["query"] == kernels.launches[0].addresses["out"]
     assert_matches(contract, out, call, sample.operands(contract))
 

@@ -35,10 +35,12 @@ def _layer_or_stages(matcher: Matcher, node: Node, after: Node | None, end: Node
         front = stages.front(tracer, found, gate)
         if end is not None:
             return matcher.take(_layer(matcher, front, found, end))
-    with matcher.attempt(node):
-        if o and front and front.gate:
+    if o and front:
+        # Without gates the two stages below do the same, and give their own reasons.
+        with matcher.attempt(node) if front.gate else suppress(DeclinedError):
             out, mask = stages.whole_input(o, found.axes.rows), shared_mask(tracer, found)
             return matcher.take(fusions.attention_front(front, found, mask, out))
+    with matcher.attempt(node):
         matcher.take(fusions.qkv_rope_cache(front, found) if front else None)
     # A write that is about to move into an op must stay attention's input.
     writers = {front.keys.writer, front.values.writer} if front else set()

@@ -71,13 +71,9 @@ class Gqa:
     def head_bytes(self, step: Step) -> int:
         return 2 * self.widths.vocab * self.widths.hidden // step.tp
 
-    @property
-    def stages(self) -> tuple[Contract, ...]:
-        """The ops before the output projection, where that is in another."""
-        return (ATTENTION_FRONT,) if self.gated else (QKV_ROPE_CACHE, PAGED_ATTENTION)
-
     def workload(self, step: Step) -> Workload:
-        apart = (*self.stages, OUTPUT_MLP)
+        stages = (ATTENTION_FRONT,) if self.gated else (QKV_ROPE_CACHE, PAGED_ATTENTION)
+        apart = (*stages, OUTPUT_MLP)
         layer = PREFILL_LAYER if step.tokens > 1 else DECODE_LAYER
         contracts = _BLOCKS if step.tp > 1 else apart if step.unfused else (layer,)
         front, call = self.front(contracts, step), self.call(layer, step)

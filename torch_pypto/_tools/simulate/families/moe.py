@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from ...._executors.ascend.pypto.cost_model import kernel_for
-from ...._ops.families.gqa import ATTENTION_BLOCK
+from ...._ops.families.gqa import ATTENTION_BLOCK, ATTENTION_FRONT
 from ...._ops.families.moe import MOE_BLOCK, OUTPUT_MOE
 from ...._ops.samples.gqa import Widths
 from ..workload import Step, Workload, bytes_of
@@ -76,7 +76,7 @@ class Moe:
 
     def workload(self, step: Step) -> Workload:
         step.require_one_token()
-        contracts = (ATTENTION_BLOCK,) if step.tp > 1 else self.attention.stages
+        contracts = (ATTENTION_BLOCK if step.tp > 1 else ATTENTION_FRONT,)
         widths = self.attention.widths
         front = self.attention.front(contracts, step)
         return self.mixture.after(front, widths.heads * widths.head_dim, step)
