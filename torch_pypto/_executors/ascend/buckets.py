@@ -3,7 +3,7 @@
 import torch.nn.functional as F
 from torch import Tensor
 
-_BUCKETS = (1, 16, 32, 64, 128)
+_BUCKETS = (1, 4, 16, 32, 64, 128)
 
 
 def bucket(tokens: int) -> int:

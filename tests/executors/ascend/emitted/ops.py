@@ -85,7 +85,7 @@ WHOLE += (gated_delta.DELTA_LAYER,)
 BUCKETS = {
     f"{name}, {tokens} tokens": (each, any_sample(each, tokens))
     for name, each in CONTRACTS.items()
-    for tokens in ((16, 17, 33, 128, 260) if each in WHOLE else (16, 129))
+    for tokens in ((4, 16, 17, 33, 128, 260) if each in WHOLE else (16, 129))
 }
 INT8 = {
     f"{name} in int8, {tokens} tokens": (each, any_sample(each, tokens, int8=True))

@@ -122,7 +122,7 @@ def test_real_models_heads_and_the_options():
 
 @pytest.mark.parametrize("contract", UNSPLIT.values(), ids=UNSPLIT)
 def test_context_and_batch_within_a_bucket_share_a_kernel(contract):
-    batches = [(5, 9, 2), (5000, 129, 1), tuple(range(100, 116))]
+    batches = [(5, 9, 2, 7, 3), (5000, 129, 1, 1, 1, 1), tuple(range(100, 116))]
     assert len({lowered(contract, one_token_each(contract, each))[0] for each in batches}) == 1
 
 

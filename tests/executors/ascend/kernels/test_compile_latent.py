@@ -50,6 +50,6 @@ def test_every_kernel(family):
 @pytest.mark.parametrize("top_k", [0, 32])
 @pytest.mark.parametrize("contract", [mla.MLA_FRONT, mla.MLA_BLOCK, *moe.CONTRACTS])
 def test_context_and_batch_within_a_bucket_share_a_kernel(contract, top_k):
-    batches = [(5, 9, 2), (5000, 129, 1), tuple(range(100, 116))]
+    batches = [(5, 9, 2, 7, 3), (5000, 129, 1, 1, 1, 1), tuple(range(100, 116))]
     specs = {lowered(contract, sample({"top_k": top_k}, contexts=each))[0] for each in batches}
     assert len(specs) == 1

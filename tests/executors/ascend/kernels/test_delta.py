@@ -82,7 +82,7 @@ def test_a_slot_outside_the_caches_is_none(sample):
 
 
 def test_sequences_slots_and_kept_states_within_a_bucket_share_a_kernel():
-    steps = [replace(STEP, contexts=(5,) * n, kept=n) for n in (2, 3, 16)]
+    steps = [replace(STEP, contexts=(5,) * n, kept=n) for n in (5, 6, 16)]
     prompts = [replace(each, new_tokens=(1,) * len(each.contexts)) for each in steps]
     for samples in (steps, prompts):
         assert len({lowered(DELTA_LAYER, each)[0] for each in samples}) == 1
