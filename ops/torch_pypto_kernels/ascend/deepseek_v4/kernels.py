@@ -76,7 +76,6 @@ def _queries(
     """Heads of `width`, which are normalised where there is an `eps`."""
     tiles.for_columns(rows.size, width)
     x = Input.of(rows.of(low), weight)
-    tiles.for_columns(rows.size, width)  # quantising sets a tile of its own
     columns = stream_tiles.columns_for_heads(rows.size, width)
     tiles.join_vector_tasks(columns // width)
     y = apply(x, weight, columns)

@@ -25,6 +25,10 @@ def for_mixes(rows: int, count: int) -> None:
     pypto.set_vec_tile_shapes(min(rows, 16), _aligned(count))
 
 
+def for_mix_parts(parts: int, rows: int, count: int) -> None:
+    pypto.set_vec_tile_shapes(parts, _aligned(min(rows, 16) * count))
+
+
 def for_sinkhorn(rows: int, streams: int) -> None:
     """Each token's matrix takes instructions of its own, so few share a core.
 

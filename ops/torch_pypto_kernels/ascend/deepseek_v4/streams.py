@@ -18,20 +18,26 @@ def _mixes(t: Tensors, rows: Rows, eps: float) -> Tensor:
     """[rows, mixes]. The norm has no gain, so it is applied after the product."""
     count, width = t.mix.values.shape
 
-    def product(first: int) -> Tensor:
+    firsts = range(0, width, stream_tiles.MIX_DEPTH)
+    # As one tensor, the parts take one load.
+    parts = pypto.tensor([len(firsts) * rows.size, count], DT_FP32, "parts")
+    for index, first in enumerate(firsts):
         depth = min(stream_tiles.MIX_DEPTH, width - first)
         stream_tiles.for_widening(rows.size, depth)
         x = round_like(columns_of(t.streams, rows, first, depth), t.mix.values)
         tiles.for_narrow_projection(rows.size, columns=32)
         weight = pypto.view(t.mix.values, [count, depth], [0, first])
-        return pypto.matmul(x, weight, DT_FP32, b_trans=True)
-
-    products = [product(first) for first in range(0, width, stream_tiles.MIX_DEPTH)]
+        part = pypto.matmul(x, weight, DT_FP32, b_trans=True)
+        pypto.assemble(part, [index * rows.size, 0], parts)
     tiles.for_whole_rows(width)
     x = widen(rows.of(t.streams))
     squares = pypto.sum(x * x, dim=-1, keepdim=True)
     stream_tiles.for_mixes(rows.size, count)
-    return total(products) / pypto.sqrt(squares * (1.0 / width) + eps)
+    parts = pypto.reshape(parts, [len(firsts), rows.size * count])
+    stream_tiles.for_mix_parts(len(firsts), rows.size, count)
+    sums = pypto.reshape(pypto.sum(parts, 0, True), [rows.size, count])
+    stream_tiles.for_mixes(rows.size, count)
+    return sums / pypto.sqrt(squares * (1.0 / width) + eps)
 
 
 class Connection:

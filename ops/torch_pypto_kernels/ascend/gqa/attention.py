@@ -3,7 +3,7 @@
 A prefill has `t.query_tiles`, int32 [tiles, 5]: the sequence, first token, number of tokens, and
 least and greatest length. `t.positions` is then fp32 [1, context] and counts from 0.
 `t.gate_logits`, where the queries have gates, is laid out as the result is.
-`t.places` is fp32 [rows * heads, 1]: where each head's KV head stands in its bundle.
+`t.spread` is [tokens * heads, bundle * head_dim], and zeros wherever `spread` does not write.
 """
 
 import math
@@ -30,12 +30,6 @@ class Bundle(NamedTuple):
     softmax: Softmax
 
 
-def _scaled(t: Tensors, spec: GqaSpec, scores: Tensor, rows: Queries, chunk: KvChunk) -> Tensor:
-    if t.mask is None:
-        return scores * spec.scale
-    return scores * spec.scale + rows.of(t.mask, chunk.position, chunk.size, chunk.live)
-
-
 def _zeros_unless(
     seen: Scalar, rows: Queries, width: int, corner: list[Scalar], attended: Tensor
 ) -> None:
@@ -47,24 +41,22 @@ def _zeros_unless(
 
 
 def spread(t: Tensors, spec: GqaSpec, rows: Rows, q: Tensor) -> None:
-    """q: fp32 [rows * heads, head_dim] -> `t.spread`, zero except under a head's own KV head.
+    """q: [rows * heads, head_dim] -> `t.spread`, each head under its own KV head.
 
     One product with the keys of a whole bundle then gives every head its own scores.
     """
+    group = spec.heads // spec.kv_heads
     pypto.set_vec_tile_shapes(spec.heads, spec.head_dim)
-    with tiles.as_one_task():
-        places = t.places + 0.0
-        for place in range(spec.bundle):
-            is_own = pypto.relu(pypto.abs(places - float(place)) * -1.0 + 1.0)
-            corner = [rows.first * spec.heads, place * spec.head_dim]
-            pypto.assemble(round_like(q * is_own, t.spread), corner, t.spread)
+    for index in range(rows.size * spec.kv_heads):
+        corner = [rows.first * spec.heads + index * group, index % spec.bundle * spec.head_dim]
+        pypto.assemble(round_like(Rows(index * group, group).of(q), t.spread), corner, t.spread)
 
 
 def spread_given(t: Tensors, spec: GqaSpec) -> None:
     for rows in chunks(t.spread.shape[0] // spec.heads, spec.rows, "spread"):
         pypto.set_semantic_label("attention")
         pypto.set_vec_tile_shapes(spec.heads, spec.head_dim)
-        spread(t, spec, rows, widen(rows.times(spec.heads).of(t.query)))
+        spread(t, spec, rows, rows.times(spec.heads).of(t.query))
 
 
 def _store(t: Tensors, x: Tensor, rows: Queries, column: Scalar, attended: Tensor) -> None:
@@ -85,10 +77,25 @@ def _store_own_columns(
         _store(t, own, Queries(first + head * group, group, group), 0, attended)
 
 
-def _absorb_chunk(
-    t: Tensors, spec: GqaSpec, bundle: Bundle, token: Scalar, chunk: KvChunk, first: bool
+def _hide_unseen(
+    t: Tensors, spec: GqaSpec, scores: Tensor, rows: Queries, chunk: KvChunk
+) -> Tensor:
+    """-inf where a token's own length, or the window, ends within the chunk."""
+    shape, live = [rows.size, chunk.size], [rows.live, chunk.live]
+    ahead = pypto.cast(rows.of(t.lengths, 0, 1, 1), DT_FP32)
+    start = [0, chunk.position]
+    steps = pypto.view(t.positions, [1, chunk.size], start, valid_shape=[1, chunk.live])
+    distance = pypto.expand_clone(ahead, shape, valid_shape=live) - steps
+    scores = pypto.where(pypto.gt(distance, 0.0), scores, -math.inf)
+    if spec.window:
+        scores = pypto.where(pypto.gt(distance, float(spec.window)), -math.inf, scores)
+    return scores
+
+
+def _absorb(
+    t: Tensors, spec: GqaSpec, bundle: Bundle, tokens: Queries, chunk: KvChunk, first: bool
 ) -> None:
-    """One token's rows for a bundle, against one chunk."""
+    """A bundle's rows against one chunk. They are the heads of one token, or a tile of tokens."""
     rows, width = bundle.q.shape
     pypto.set_vec_tile_shapes(chunk.piece, width)
     keys, values = (
@@ -101,14 +108,18 @@ def _absorb_chunk(
         attention_tiles.for_values(spec, rows, chunk.size, chunk.piece, width)
         return pypto.matmul(weights, values, DT_FP32)
 
-    attention_tiles.for_keys(spec, rows, chunk.piece, width)
+    attention_tiles.for_scores(spec, rows, chunk.size, chunk.piece, width)
     scores = pypto.matmul(bundle.q, keys, DT_FP32, b_trans=True)
-    attention_tiles.for_softmax(spec, rows, chunk.size, width)
     # From here to the weights is a task of its own. PyPTO would otherwise join it to the update of
     # the running softmax, and each chunk's product would wait for the one before.
     pypto.set_pass_options(sg_set_scope=1)
-    scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[rows, chunk.live])
-    bundle.softmax.absorb(_scaled(t, spec, scores, Queries(token, 1, 1), chunk), mix, first)
+    live = [bundle.softmax.rows.live, chunk.live]
+    scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=live) * spec.scale
+    if t.mask is not None:
+        scores = scores + tokens.of(t.mask, chunk.position, chunk.size, chunk.live)
+    if spec.prefill:
+        scores = _hide_unseen(t, spec, scores, tokens, chunk)
+    bundle.softmax.absorb(scores, mix, first)
 
 
 def _attend_one_token(t: Tensors, spec: GqaSpec, attended: Tensor) -> None:
@@ -128,47 +139,12 @@ def _attend_one_token(t: Tensors, spec: GqaSpec, attended: Tensor) -> None:
             for index, softmax in enumerate(softmaxes):
                 corner = [token * spec.heads + index * rows, 0]
                 q = pypto.view(query, [rows, query.shape[1]], corner)
-                _absorb_chunk(t, spec, Bundle(index * bundle, q, softmax), token, chunk, first)
+                own = Bundle(index * bundle, q, softmax)
+                _absorb(t, spec, own, Queries(token, 1, 1), chunk, first)
                 if last:
                     _store_own_columns(t, spec, softmax.result(), corner[0], attended)
         corner = [token * spec.heads, 0]
         _zeros_unless(stop, Queries(0, spec.heads, spec.heads), spec.head_dim, corner, attended)
-
-
-def _hide_unseen(
-    t: Tensors, spec: GqaSpec, scores: Tensor, rows: Queries, chunk: KvChunk
-) -> Tensor:
-    """-inf where a token's own length, or the window, ends within the chunk."""
-    shape, live = [rows.size, chunk.size], [rows.live, chunk.live]
-    ahead = pypto.cast(rows.of(t.lengths, 0, 1, 1), DT_FP32)
-    start = [0, chunk.position]
-    steps = pypto.view(t.positions, [1, chunk.size], start, valid_shape=[1, chunk.live])
-    distance = pypto.expand_clone(ahead, shape, valid_shape=live) - steps
-    scores = pypto.where(pypto.gt(distance, 0.0), scores, -math.inf)
-    if spec.window:
-        scores = pypto.where(pypto.gt(distance, float(spec.window)), -math.inf, scores)
-    return scores
-
-
-def _absorb_for_tile(
-    t: Tensors, spec: GqaSpec, head: Bundle, rows: Queries, chunk: KvChunk, first: bool
-) -> None:
-    width = spec.head_dim
-    pypto.set_vec_tile_shapes(chunk.piece, width)
-    keys, values = (chunk.of(cache, width, head.kv_head) for cache in (t.key_cache, t.value_cache))
-
-    def mix(weights: Tensor) -> Tensor:
-        weights = round_like(weights, values)
-        pypto.set_pass_options(sg_set_scope=-1)
-        attention_tiles.for_tile_values(rows.size, chunk.size, chunk.piece, width)
-        return pypto.matmul(weights, values, DT_FP32)
-
-    attention_tiles.for_tile_keys(rows.size, chunk.size, chunk.piece, width)
-    scores = pypto.matmul(head.q, keys, DT_FP32, b_trans=True)
-    pypto.set_pass_options(sg_set_scope=1)  # as in `_absorb_chunk`
-    scores = pypto.view(scores, scores.shape, [0, 0], valid_shape=[rows.live, chunk.live])
-    scores = _hide_unseen(t, spec, _scaled(t, spec, scores, rows, chunk), rows, chunk)
-    head.softmax.absorb(scores, mix, first)
 
 
 def _attend_in_tiles(
@@ -188,7 +164,7 @@ def _attend_in_tiles(
             first = bool(pypto.cond(pypto.is_loop_begin(chunk.turn)))
             pypto.set_semantic_label("attention")
             q = rows.of(query, head * width, width, width)
-            _absorb_for_tile(t, spec, Bundle(head // group, q, softmax), rows, chunk, first)
+            _absorb(t, spec, Bundle(head // group, q, softmax), rows, chunk, first)
             if pypto.cond(pypto.is_loop_end(chunk.turn)):
                 _store(t, softmax.result(), rows, head * width, attended)
         _zeros_unless(stop + 1 - least(rows.live, 1), rows, width, corner, attended)

@@ -2,25 +2,11 @@
 
 import pypto
 
-from ..pieces.tiles import VECTOR_ELEMENTS, ceil_div, even, join_vector_tasks, l0_depth
+from ..pieces.tiles import VECTOR_ELEMENTS, cube_rows, even, join_vector_tasks, l0_depth
 from ..spec import CONTEXT_TILE
 from .spec import GqaSpec
 
 _RUNNING_SUMS = 10 << 10  # in fp32; a softmax's update holds four such tiles, and more would spill
-
-
-def for_tile_keys(rows: int, size: int, piece: int, width: int) -> None:
-    """A tile of queries takes a chunk's keys as one task."""
-    pypto.set_pass_options(cube_l1_reuse_setting={-1: size // piece})
-    pypto.set_cube_tile_shapes([rows, rows], [min(width, 128), width], [piece, piece])
-    pypto.set_vec_tile_shapes(even(rows, VECTOR_ELEMENTS // size), size)
-    join_vector_tasks(4)
-
-
-def for_tile_values(rows: int, size: int, piece: int, width: int) -> None:
-    near = min(l0_depth(rows, width), piece)
-    pypto.set_cube_tile_shapes([rows, rows], [near, size, piece], [width, width])
-    pypto.set_vec_tile_shapes(even(rows, VECTOR_ELEMENTS // width), width)
 
 
 def kv_chunk_for(spec: GqaSpec) -> int:
@@ -33,7 +19,7 @@ def kv_chunk_for(spec: GqaSpec) -> int:
     return (4 if spec.prefill else 8) * CONTEXT_TILE
 
 
-def for_softmax(spec: GqaSpec, rows: int, positions: int, width: int) -> None:
+def _for_softmax(spec: GqaSpec, rows: int, positions: int, width: int) -> None:
     """A tile keeps the heads of a KV head together where it can, as they are stored together."""
     group = spec.heads // spec.kv_heads
     most = min(2 * VECTOR_ELEMENTS // positions, _RUNNING_SUMS // width)
@@ -41,17 +27,26 @@ def for_softmax(spec: GqaSpec, rows: int, positions: int, width: int) -> None:
     pypto.set_vec_tile_shapes(tile, positions)
 
 
-def for_keys(spec: GqaSpec, rows: int, piece: int, width: int) -> None:
-    """One token is spread over many cores. A batch has work enough, and shares its loads."""
-    rows = ceil_div(rows, 16) * 16
-    pypto.set_pass_options(cube_l1_reuse_setting={-1: 1 if spec.rows == 1 else 4})
-    near = 64 if width % 128 or piece > 128 else 128
+def for_scores(spec: GqaSpec, rows: int, size: int, piece: int, width: int) -> None:
+    """For the product with a chunk's keys, and the softmax after it.
+
+    One token is spread over many cores. More have work enough, and take the chunk as one task.
+    """
     columns = min(piece, 256)
-    pypto.set_cube_tile_shapes([rows, rows], [near, width], [columns, columns])
+    pypto.set_pass_options(cube_l1_reuse_setting={-1: 1 if spec.rows == 1 else size // columns})
+    if spec.prefill:
+        pypto.set_cube_tile_shapes([rows, rows], [min(width, 128), width], [piece, piece])
+        pypto.set_vec_tile_shapes(even(rows, VECTOR_ELEMENTS // size), size)
+        join_vector_tasks(4)
+    else:
+        height, near = cube_rows(rows), 64 if width % 128 or piece > 128 else 128
+        pypto.set_cube_tile_shapes([height, height], [near, width], [columns, columns])
+        _for_softmax(spec, rows, size, width)
 
 
 def for_values(spec: GqaSpec, rows: int, size: int, piece: int, width: int) -> None:
-    rows = ceil_div(rows, 16) * 16
-    columns = spec.head_dim if spec.rows == 1 else width
-    near = min(l0_depth(rows, columns), CONTEXT_TILE)
-    pypto.set_cube_tile_shapes([rows, rows], [near, size, piece], [columns, columns])
+    height, columns = cube_rows(rows), spec.head_dim if spec.rows == 1 else width
+    near = min(l0_depth(height, columns), CONTEXT_TILE)
+    pypto.set_cube_tile_shapes([height, height], [near, size, piece], [columns, columns])
+    if spec.prefill:
+        pypto.set_vec_tile_shapes(even(rows, VECTOR_ELEMENTS // width), width)

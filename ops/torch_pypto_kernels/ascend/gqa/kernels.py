@@ -4,7 +4,6 @@
 """
 
 from collections.abc import Callable
-from contextlib import nullcontext
 from functools import partial
 
 import pypto
@@ -51,20 +50,17 @@ def _store_heads(rows: Rows, x: Tensor, out: Tensor) -> None:
 
 
 def _store_queries(t: Tensors, spec: GqaSpec, rows: Rows, q: Tensor, query: Tensor) -> None:
-    """And their gates, which follow each head's query in `q`."""
-    q = split_heads(q, q.shape[1] // spec.heads)
+    """q: [rows, heads, width], where any gates follow each head's query"""
     if spec.q_gated:
         shape = [rows.size, spec.heads, spec.head_dim]
         tiles.for_heads(spec.heads, spec.head_dim)
         q, logits = (pypto.view(q, shape, [0, 0, first]) for first in (0, spec.head_dim))
         _store_heads(rows, logits, t.gate_logits)
-    if not spec.spreads:
-        _store_heads(rows, _turned(t, spec, rows, q, t.q_norm), query)
-        return
-    # Several tokens' RoPE shares its tables, and as one task with them would take all the tokens.
-    with tiles.as_one_task() if rows.size == 1 else nullcontext():
-        q = _turned(t, spec, rows, q, t.q_norm)
+    q = _turned(t, spec, rows, q, t.q_norm)
+    if spec.spreads:
         spread(t, spec, rows, pypto.reshape(q, [rows.size * spec.heads, spec.head_dim]))
+    else:
+        _store_heads(rows, q, query)
 
 
 def _qkv_rope_cache(t: Tensors, spec: GqaSpec, query: Tensor) -> None:
@@ -80,9 +76,11 @@ def _qkv_rope_cache(t: Tensors, spec: GqaSpec, query: Tensor) -> None:
             q, k, v = project(x, t.q, t.k, t.v, by_row=not apart)
         for _ in step("rotate", "qkv", apart):
             tiles.for_each_row(rows.size)
-            _store_queries(t, spec, rows, q, query)
-            k = _turned(t, spec, rows, split_heads(k, spec.head_dim), t.k_norm)
-            cache.write(t.key_cache, rows.of(t.slots), k)
+            q, k = split_heads(q, q.shape[1] // spec.heads), split_heads(k, spec.head_dim)
+            # Several tokens' RoPE shares its tables, and as one task with them would take them all.
+            with tiles.as_one_task(rows.size == 1):
+                _store_queries(t, spec, rows, q, query)
+                cache.write(t.key_cache, rows.of(t.slots), _turned(t, spec, rows, k, t.k_norm))
             tiles.for_whole_rows(v.shape[1])
             cache.write(t.value_cache, rows.of(t.slots), v)
             del q, k, v  # PyPTO writes to memory whatever outlives the turn

@@ -31,7 +31,7 @@ class GqaSpec(AttentionSpec):
 
     @property
     def spreads(self) -> bool:
-        """Whether attention takes its queries from the temporary `spread`."""
+        """Whether attention takes its queries from `spread`."""
         return (
             self.op in (*_ATTEND_WITHIN, "paged_attention") and not self.prefill and self.bundle > 1
         )
@@ -49,8 +49,6 @@ class GqaSpec(AttentionSpec):
                 yield Temporary("attended", shape)
             if self.q_gated:
                 yield Temporary("gate_logits", shape)
-        if self.spreads:
-            yield Temporary("spread", (self.heads, self.bundle * self.head_dim))
         if self.has_final_norm:
             dtype = "float32" if self.quantizes_for("head") else ""
             yield Temporary("normed", (1, self.size("hidden", 1)), dtype)

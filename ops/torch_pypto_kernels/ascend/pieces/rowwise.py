@@ -112,7 +112,8 @@ def rotate(x: Tensor, cos: Tensor, sin: Tensor, interleaved: bool) -> Tensor:
         return x * cos + pypto.gather(x, 2, partner) * (sin * sign)
     half = head_dim // 2
     low, high = (pypto.view(x, [rows, heads, half], [0, 0, start]) for start in (0, half))
-    return x * cos + pypto.concat([high * -1.0, low], 2) * sin
+    # PyPTO would take a bare view through memory.
+    return x * cos + pypto.concat([high * -1.0, low * 1.0], 2) * sin
 
 
 def as_rows_of(x: Tensor, tensor: Tensor) -> Tensor:

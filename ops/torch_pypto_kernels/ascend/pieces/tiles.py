@@ -13,7 +13,7 @@ cube_cores: ContextVar[int] = ContextVar("cube_cores")
 # PyPTO 0.2.1 chooses the bound itself.
 _BOUNDS_TASKS = "pg_upper_bound" in inspect.signature(pypto.set_pass_options).parameters
 _L0_ELEMENTS = 16 << 10  # half of L0A or L0B in 16-bit elements, so that loads are double-buffered
-_L1_INPUTS, _L1_WEIGHTS = 32 << 10, 96 << 10  # together, likewise half of L1
+_L1_ELEMENTS = 128 << 10  # likewise half of L1
 _RUN = 128  # a load takes a multiple of so many 16-bit elements from each row
 VECTOR_ELEMENTS = 8 << 10  # in fp32; a piece holds a few such tiles in its 192 KiB
 _MOST_JOINED = 4  # vector tasks, whose code is written out one after another
@@ -80,7 +80,7 @@ def columns_for(rows: int, widths: list[int], int8: bool = False, evenly: bool =
 
     def cost(columns: int) -> int:
         tasks = sum(ceil_div(width, columns) for width in widths)
-        return ceil_div(tasks, cube_cores.get()) * (columns + max(rows, 8))
+        return ceil_div(tasks, cube_cores.get()) * (columns + max(rows, 16))
 
     every = _task_widths(rows, int8)
     choices = [n for n in every if not evenly or n >= widths[0] or _is_even(widths[0], n)]
@@ -142,18 +142,19 @@ def most_joined(rows: int, depth: int, columns: int, int8: bool = False) -> int:
 
 
 def for_projection(rows: int, depth: int, columns: int, int8: bool = False) -> None:
-    """Each load costs a trip to memory, so the few rows of input come in deeper tiles."""
+    """Each load costs a trip to memory, so the two operands share L1 as takes the fewest."""
     rows, packing = ceil_div(rows, 16) * 16, 2 if int8 else 1
     room_rows = ceil_div(rows, 16 * packing) * 16 * packing
     near = _packed_l0_depth(rows, columns, packing)
-    step, whole = max(near, _RUN * packing), ceil_div(depth, near) * near
-    if rows > 32:  # the inputs weigh as much as the weights, and both come as deep as they can
-        room = (_L1_INPUTS + _L1_WEIGHTS) * packing // (room_rows + columns)
-        inputs = weights = min(room // step * step, whole)
-    else:
-        room = _L1_INPUTS * packing // room_rows
-        weights = min(_L1_WEIGHTS * packing // columns // step * step, room // step * step, whole)
-        inputs = min(room // weights, ceil_div(depth, weights)) * weights
+    step = max(near, _RUN * packing)
+    depths = [*range(step, depth, step), ceil_div(depth, near) * near]
+    fitting = [
+        (inputs, weights)
+        for weights in depths
+        for inputs in range(weights, depth + weights, weights)
+        if room_rows * inputs + columns * weights <= _L1_ELEMENTS * packing
+    ]
+    inputs, weights = min(fitting, key=lambda pair: sum(ceil_div(depth, n) for n in pair))
     # Left to itself PyPTO pairs tasks that share their input, and half of the cores then idle.
     pypto.set_pass_options(cube_l1_reuse_setting={-1: 1})
     pypto.set_cube_tile_shapes([rows, rows], [near, inputs, weights], [columns, columns])
@@ -183,9 +184,9 @@ def kept() -> Iterator[None]:
 
 
 @contextmanager
-def as_one_task() -> Iterator[None]:
+def as_one_task(is_wanted: bool = True) -> Iterator[None]:
     """The vector operations that are connected. PyPTO would make a task for each result."""
-    pypto.set_pass_options(sg_set_scope=3)
+    pypto.set_pass_options(sg_set_scope=3 if is_wanted else -1)
     yield
     pypto.set_pass_options(sg_set_scope=-1)
 
@@ -204,11 +205,12 @@ def keep_chains_whole() -> None:
 @contextmanager
 def for_quantizing(width: int) -> Iterator[None]:
     """One task for each row. PyPTO would cut a row of several tiles in parts."""
-    for_whole_rows(width)
-    keep_chains_whole()
-    pypto.set_pass_options(sg_set_scope=2 if width > VECTOR_ELEMENTS else -1)
-    yield
-    pypto.set_pass_options(sg_set_scope=-1)
+    with kept():
+        for_whole_rows(width)
+        keep_chains_whole()
+        pypto.set_pass_options(sg_set_scope=2 if width > VECTOR_ELEMENTS else -1)
+        yield
+        pypto.set_pass_options(sg_set_scope=-1)
 
 
 def for_columns(rows: int, columns: int) -> None:

@@ -16,11 +16,11 @@ from ...._ops.families.gqa import (
 )
 from ...._ops.operands import Operands
 from ...._ops.paged_rows import sequence_of_tokens
-from ..buckets import bucket, padded, padded_count
+from ..buckets import padded, padded_count
 from . import Parameters
 
 REPLACED = ("query_starts",)
-BY_TOKEN = ("hidden", "attended", "query", "cos", "sin", "slots")
+BY_TOKEN = ("hidden", "attended", "query", "cos", "sin", "slots", "spread")
 DYNAMIC_AXES = {
     "key_cache": {0},
     "value_cache": {0},
@@ -118,8 +118,8 @@ def step_tensors(contract: Contract, call: Operands, tokens: int) -> Parameters:
         found["block_table"] = call.block_table[sequence_of_tokens(call)]
     heads, (_, _, kv_heads, head_dim) = _heads(contract, call), call.key_cache.shape
     if (bundle := bundle_of(heads, kv_heads, head_dim, _is_head_major(call.key_cache))) > 1:
-        each = torch.arange(bucket(tokens) * heads, device=call.lengths.device)
-        found["places"] = (each // (heads // kv_heads) % bundle).float()[:, None]
+        # Each layer writes the same places of it.
+        found["spread"] = call.key_cache.new_zeros([rows * heads, bundle * head_dim])
     return found
 
 
