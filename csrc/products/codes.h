@@ -1,6 +1,6 @@
-// What the codes of each grouped format stand for. `levels` turns the bytes of kBlock codes into
-// numbers, in order. A weight is (level - zero) * scale * kUnit, where the zero is the group's own
-// if kHasZero, and else 0.
+// What the codes of each grouped format stand for. A weight is (level - zero) * scale * kUnit,
+// where the zero is the group's own if kHasZero, and else 0. In a format of eight bits, `levels`
+// turns kBlock codes into numbers, in order.
 #pragma once
 
 #include "products/tile.h"
@@ -8,21 +8,6 @@
 
 namespace torch_pypto {
 namespace {
-
-// A four-bit code in the lowest bits of each lane, perhaps with other codes above it.
-ALWAYS_INLINE Bits load_nibbles(const Byte* from) {
-#if defined(__AVX512F__)
-  const Bits words = Bits(_mm512_mask_set1_epi32(_mm512_set1_epi32(read<std::int32_t>(from)),
-                                                 0xff00, read<std::int32_t>(from + 4)));
-  return words >> Bits{0, 4, 8, 12, 16, 20, 24, 28, 0, 4, 8, 12, 16, 20, 24, 28};
-#elif defined(__AVX2__)
-  return (Bits{} + read<std::uint32_t>(from)) >> Bits{0, 4, 8, 12, 16, 20, 24, 28};
-#else
-  // SSE2 shifts all lanes alike, but multiplies them apart.
-  using Halves = std::uint16_t __attribute__((vector_size(16)));
-  return Bits((Halves{} + read<std::uint16_t>(from)) * Halves{4096, 0, 256, 0, 16, 0, 1, 0}) >> 12;
-#endif
-}
 
 // GCC 12 widens a generic vector of bytes one byte at a time.
 ALWAYS_INLINE Bits load_bytes(const Byte* from) {
@@ -55,12 +40,10 @@ template <class Codes>
 struct FourBits {
   static constexpr int kBits = 4;
 
-  static ALWAYS_INLINE Pair levels(const Byte* from) {
-    const auto level = [](Bits codes) __attribute__((always_inline)) {
-      if constexpr (kLanes == 16) return shuffle(load(Codes::kLevels), codes);
-      return as_floats(Bits(Codes::raise(Ints(codes & 15))) & 0xff) - Codes::kRaised;
-    };
-    return {level(load_nibbles(from)), level(load_nibbles(from + kLanes / 2))};
+  // Of the lowest code in each lane.
+  static ALWAYS_INLINE Vec level(Bits codes) {
+    if constexpr (kLanes == 16) return shuffle(load(Codes::kLevels), codes);
+    return as_floats(Bits(Codes::raise(Ints(codes & 15))) & 0xff) - Codes::kRaised;
   }
   static ALWAYS_INLINE Ints raise(Ints codes) { return codes; }
   static ALWAYS_INLINE EightCodes raised(Bits nibbles) { return EightCodes::of_nibbles(nibbles); }

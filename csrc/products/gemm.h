@@ -193,8 +193,9 @@ class Gemm {
     const Index quads = columns.first * type_.size / sizeof(Quad);
     GemmTile tile;
     tile.weights_stride = decode_ ? sizeof(DecodedRow) : stride_;
-    // A widened Block is not in order, so it is taken whole.
-    const Index whole = decode_ ? ceil_div(columns.size(), kBlock) * kBlock : columns.size();
+    // Neither a widened Block nor Eighths are in order, so they are taken whole.
+    const Index unit = x.packing == Packing::kEighths ? kSpanColumns : decode_ ? kBlock : 1;
+    const Index whole = ceil_div(columns.size(), unit) * unit;
     tile.lines = ceil_div(whole * type_.size, kCacheLine);
     tile.x_stride = kVectorTokens * x.row_bytes;
     tile.out_stride = panel_.out.stride * sizeof(float);

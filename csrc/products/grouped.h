@@ -18,10 +18,18 @@ class SpanWeights {
     asm("" : "+m"(scales_), "+m"(offsets_));
   }
 
-  // kBlock weights from `column`.
+  // kBlock weights from `column`. Those of four bits are in the order of Packing::kEighths.
   ALWAYS_INLINE Pair floats(std::size_t column) const {
-    const Pair levels = Codes::levels(codes_ + column * Codes::kBits / 8);
-    return {scaled(levels.a, column), scaled(levels.b, column + kLanes)};
+    if constexpr (Codes::kBits == 4) {
+      const auto eighth = [&](int index) __attribute__((always_inline)) {
+        const Vec product = Codes::level(read<Bits>(codes_) >> 4 * index) * load(scales_);
+        return Codes::kHasZero ? product - load(offsets_) : product;
+      };
+      return {eighth(column / kLanes), eighth(column / kLanes + 1)};
+    } else {
+      const Pair levels = Codes::levels(codes_ + column);
+      return {scaled(levels.a, column), scaled(levels.b, column + kLanes)};
+    }
   }
 
   // `is_one_group` says that each kBlock has one scale.
@@ -199,11 +207,12 @@ void decode_rows(const Weight& weight, Range rows, Range columns, DecodedRow* to
 template <class Codes>
 Reading grouped_reading(const Weight&, Dtype model, bool is_precise) {
   const bool is_rounded = kMultipliesBFloat16 && model == Dtype::kBFloat16 && !is_precise;
-  const Packing many = is_rounded ? Packing::kBFloat16 : Packing::kFloat32;
+  const Packing floats = Codes::kBits == 4 ? Packing::kEighths : Packing::kFloat32;
+  const Packing many = is_rounded ? Packing::kBFloat16 : floats;
   if (Codes::kBits == 4 && model != Dtype::kFloat32) {
     return {Packing::kDigits, many, kMostDigitTokens};
   }
-  return {Packing::kFloat32, many, kMostFloatTokens};
+  return {floats, many, kMostFloatTokens};
 }
 
 template <class Codes>

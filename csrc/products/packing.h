@@ -9,8 +9,8 @@
 namespace torch_pypto {
 namespace {
 
-// A row is Blocks of one of these types, or Digits.
-enum class Packing { kFloat32, kBFloat16, kFloat16, kInt8, kDigits };
+// A row is Blocks of one of these types, or Digits, or the floats of Eighths.
+enum class Packing { kFloat32, kBFloat16, kFloat16, kInt8, kDigits, kEighths };
 
 constexpr Packing packing_of(Dtype dtype) {
   return dtype == Dtype::kBFloat16  ? Packing::kBFloat16
@@ -20,6 +20,8 @@ constexpr Packing packing_of(Dtype dtype) {
 
 constexpr Index kPaddedColumns = 128;  // zeros fill a row to a multiple of it
 constexpr int kVectorTokens = kLanes / 4;
+// Every group is a multiple of 16 codes, so the columns of a lane share a scale.
+constexpr Index kLaneColumns = 8, kSpanColumns = kLaneColumns * kLanes;
 
 // Of a row in int8. What raising the weights adds is taken back by `start` from each lane's sum, or
 // in interleaved rows by `total_start` from the whole.
@@ -60,7 +62,7 @@ class RowWriter {
 
   template <class Value>
   ALWAYS_INLINE void put(const Value& value) {
-    Quad quads[sizeof value / sizeof(Quad)];
+    Quad quads[sizeof value / (sizeof(Quad))];
     __builtin_memcpy(quads, &value, sizeof value);
     for (const Quad quad : quads) write(to_, quad), to_ += pitch_;
   }
@@ -74,20 +76,39 @@ constexpr float kRoundingShift = 0x1.8p23f;  // adding it leaves the nearest int
 
 ALWAYS_INLINE Vec magnitude(Vec v) { return Vec(Bits(v) & 0x7fffffff); }
 
-// Activations as 16-bit whole numbers. A lane holds eight neighbours, as it does of four-bit codes,
-// and has its own scale. That is a power of two, so a bf16 is exact unless it is under 1/64 of the
-// lane's largest.
+// kSpanColumns activations. A lane holds eight neighbours, as it does of four-bit codes.
+struct Eighths {
+  Vec v[8];
+
+  static ALWAYS_INLINE Eighths from(const float* x) {
+    Eighths all = read<Eighths>(x);
+    for (int round = 0; round < 3; ++round) all = all.unzipped();
+    return all;
+  }
+
+ private:
+  // The even elements of them all, then the odd ones.
+  ALWAYS_INLINE Eighths unzipped() const {
+    Eighths parted;
+    for (int i = 0; i < 8; ++i) {
+      parted.v[i] = shuffle(v[i % 4 * 2], v[i % 4 * 2 + 1], 2 * lane_numbers() + i / 4);
+    }
+    return parted;
+  }
+};
+
+// Eighths as 16-bit whole numbers. Each lane has its own scale. That is a power of two, so a bf16
+// is exact unless it is under 1/64 of the lane's largest.
 struct Digits {
-  static constexpr int kSize = 8 * kLanes;
+  static constexpr int kSize = kSpanColumns;
 
   EightWholes wholes;
   Vec scale;  // NaN if any of the eight is not finite
   Vec sum;    // of what they stand for
 
-  static ALWAYS_INLINE Digits from(const float* x) {
-    Vec v[8], peak = splat(0x1p-100f), zeros{};
-    for (int i = 0; i < 8; ++i) v[i] = load(x + i * kLanes);
-    for (int round = 0; round < 3; ++round) unzip(v);
+  static ALWAYS_INLINE Digits from(const Eighths& x) {
+    const auto& v = x.v;
+    Vec peak = splat(0x1p-100f), zeros{};
     for (const Vec each : v) peak = kMax(peak, magnitude(each)), zeros += each - each;
     // The carry keeps the high digit under 128.
     const Bits exponent = ((Bits(peak) + (1 << 17)) & 0x7f800000) - (14 << 23);
@@ -101,16 +122,6 @@ struct Digits {
       sum += shifted - kRoundingShift;
     }
     return {wholes, scale + zeros, sum * scale};
-  }
-
- private:
-  // The even elements of them all, then the odd ones.
-  static ALWAYS_INLINE void unzip(Vec (&v)[8]) {
-    Vec parted[8];
-    for (int i = 0; i < 8; ++i) {
-      parted[i] = shuffle(v[i % 4 * 2], v[i % 4 * 2 + 1], 2 * lane_numbers() + i / 4);
-    }
-    for (int i = 0; i < 8; ++i) v[i] = parted[i];
   }
 };
 
@@ -195,9 +206,10 @@ NEVER_INLINE void pack(const Activations& x, Index token, const float* from, Ind
         }
       }
     });
-    if (x.packing == Packing::kDigits) {
-      for (Index at = 0; at < kPaddedColumns; at += Digits::kSize) {
-        writer.put(Digits::from(room + at));
+    if (x.packing == Packing::kDigits || x.packing == Packing::kEighths) {
+      for (Index at = 0; at < kPaddedColumns; at += kSpanColumns) {
+        const Eighths span = Eighths::from(room + at);
+        x.packing == Packing::kDigits ? writer.put(Digits::from(span)) : writer.put(span);
       }
     } else if (x.packing != packing_of(model)) {
       for (Index at = 0; at < kPaddedColumns; at += kLanes) writer.put(load(room + at));

@@ -2,14 +2,10 @@
 #pragma once
 
 #include "products/codes.h"
-#include "threads/team.h"
-#include "vectors/rows.h"
+#include "products/packing.h"
 
 namespace torch_pypto {
 namespace {
-
-// Every group is a multiple of 16 codes, so the columns of a lane share a scale.
-constexpr Index kLaneColumns = 8, kSpanColumns = kLaneColumns * kLanes;
 
 // kSpanColumns of a row. Past its end the codes may be any, and have the last group's numbers.
 struct Span {
