@@ -97,7 +97,7 @@ def test_what_is_not_finite_reaches_all_of_its_own_token_and_no_other(form, toke
     ],
 )
 def test_odd_shapes(form, outputs, inputs, group, threads):
-    for turn, tokens in enumerate((1, 2, 3, 7, 18, 37)[: 5 + (outputs > 1)], outputs):
+    for turn, tokens in enumerate((1, 2, 3, 7, 18, 12, 37)[: 7 if outputs > 1 else 5], outputs):
         threads(1 + turn % 4)
         coding = Coding(form, group, FLOATS[turn % 3], ordered=turn % 2 == 0)
         hidden, weight = drawn(tokens, inputs), coding.encode(drawn(outputs, inputs))
