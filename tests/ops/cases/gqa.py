@@ -68,7 +68,8 @@ DECLINED = {
         "*-masked_by_head": "CANN's attention takes pages that",
         "prefill_layer-window": "CANN's attention takes a multiple of 128",
         "*_layer-gated": "CANN's attention has no output gate",
-        "attention_*": "CANN's attention",
+        "attention_front-gated*": "CANN's attention has no output gate",
+        "attention_block-*": "CANN's attention serves",
     }
 }
 # Triton has one product for all ops, so `int8_linear` and the LM head stand for them in CI.

@@ -58,6 +58,8 @@ def _store_queries(t: Tensors, spec: GqaSpec, rows: Rows, q: Tensor, query: Tens
         _store_heads(rows, logits, t.gate_logits)
     q = _turned(t, spec, rows, q, t.q_norm)
     if spec.spreads:
+        # Where RoPE turns a part of a head, PyPTO would join the parts in memory.
+        q = q * 1.0 if t.cos.shape[2] < spec.head_dim else q
         spread(t, spec, rows, pypto.reshape(q, [rows.size * spec.heads, spec.head_dim]))
     else:
         _store_heads(rows, q, query)
