@@ -28,17 +28,23 @@ def _generator(model: Any, batch: int, tokens: int, options: dict[str, Any]) -> 
 
 
 def sampling_case(model: Any, rounds: int, tokens: int = 16) -> None:
-    ours = torch_pypto.patch(torch_pypto.quantize(pytorch.twin(model), lm_head=True), strict=True)
-    stock = pytorch.twin(ours)
-    del stock._get_logits_processor
-    rows: list[list[object]] = [["batch", "greedy, ms", "sampled", "with transformers' top-p"]]
-    for batch in (1, 8):
+    """Random weights give flat logits, among which top-p nearly always cuts between equal ones."""
+    rows: list[list[object]] = [
+        ["logits", "batch", "greedy, ms", "sampled", "with transformers' top-p"]
+    ]
+    int8 = torch_pypto.quantize(pytorch.twin(model), lm_head=True)
+    for logits, gain in ("flat", 1), ("peaked", 8):
+        ours = torch_pypto.patch(pytorch.twin(int8), strict=True)
+        ours.model.norm.weight = nn.Parameter(gain * ours.model.norm.weight)
+        stock = pytorch.twin(ours)
+        del stock._get_logits_processor
         ways = {"greedy": (ours, _GREEDY), "ours": (ours, QWEN3_SAMPLING)}
         ways["stock"] = stock, QWEN3_SAMPLING
-        runs = {name: _generator(each, batch, tokens, how) for name, (each, how) in ways.items()}
-        times = interleave(runs, rounds, "sampling", 1)
-        ratios = [f"{times.ratio(name, 'greedy'):.2f}" for name in ("ours", "stock")]
-        rows.append([batch, f"{times.quartiles_ms('greedy')[1] / tokens:.1f}", *ratios])
+        for batch in (1, 8):
+            runs = {name: _generator(way[0], batch, tokens, way[1]) for name, way in ways.items()}
+            times = interleave(runs, rounds, "sampling", 1)
+            ratios = [f"{times.ratio(name, 'greedy'):.2f}" for name in ("ours", "stock")]
+            rows.append([logits, batch, f"{times.quartiles_ms('greedy')[1] / tokens:.1f}", *ratios])
     print(
         "Qwen3-0.6B's shape in int8, a sampled token over a greedy one", *table(rows), "", sep="\n"
     )
