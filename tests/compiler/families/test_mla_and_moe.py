@@ -89,7 +89,7 @@ def test_int8_experts_that_do_not_fuse_are_right(ran):
     experts.register_forward_hook(lambda *call: seen.append(call[2]))
     with pytest.warns(FusionWarning, match="experts is also used outside output_moe"):
         actual = forced_logits(model, ids, mask, 1, "static", compiled(model, strict=False))
-    assert ("paged_attention", "cpu") in ran.launches
+    assert ("attention_front", "cpu") in ran.launches
     assert_right_in_int8(actual, model, lambda plain: forced_logits(plain, ids, mask, 1))
 
 

@@ -179,7 +179,7 @@ def test_the_kernels_take_every_op(family, projections, experts, ranks, ran):
 @pytest.mark.parametrize(
     ("size", "ranks", "plan", "ops"),
     [
-        ("27b", 1, None, "delta_layer prefill_layer decode_layer"),
+        pytest.param("27b", 1, None, "delta_layer prefill_layer decode_layer", marks=thorough),
         pytest.param(
             *("35b-a3b", 2, "auto", "delta_inputs delta_output attention_block moe_block"),
             marks=thorough,

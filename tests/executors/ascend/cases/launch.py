@@ -118,18 +118,18 @@ def test_only_a_kernels_first_launch_shows_progress(monkeypatch):
     monkeypatch.setattr(elapsed, lambda doing: nullcontext(shown.append(doing)))
     for _ in range(2):
         run(LM_HEAD, on_card(Sample(Widths(vocab=48)).operands(LM_HEAD)))
-    assert shown == ["Compiling lm_head for up to 16 tokens"]
+    assert shown == ["Compiling lm_head for up to 4 tokens"]
 
 
-def test_any_batch_and_context_is_right_with_six_kernels():
+def test_any_batch_and_context_is_right_with_seven_kernels():
     by_batch = {}
-    for batch in (1, 2, 3, 15, 16, 17, 32, 33, 64, 100, 128, 129, 300):
+    for batch in (1, 2, 4, 5, 16, 17, 32, 33, 64, 100, 128, 129, 300):
         sample = Sample(Widths(64, 2, 1, 64, 64), contexts=(batch % 40 + 1,) * batch, page_size=16)
         call = on_card(sample.operands(DECODE_LAYER))
         assert_matches(DECODE_LAYER, run(DECODE_LAYER, call), call, sample.operands(DECODE_LAYER))
         by_batch[batch] = kernels.launches[-1]
-    assert len({launch.kernel for launch in by_batch.values()}) == 6
-    assert (by_batch[1].spec.rows, by_batch[16].spec.rows) == (1, 16)
+    assert len({launch.kernel for launch in by_batch.values()}) == 7
+    assert [by_batch[n].spec.rows for n in (1, 4, 5, 16)] == [1, 4, 16, 16]
 
 
 def test_no_kernel_serves_a_call_that_it_was_not_compiled_for():

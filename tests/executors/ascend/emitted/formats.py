@@ -18,7 +18,7 @@ from torch_pypto._ops.weights import FP4, FP8, INT4, UINT4, UINT8
 LAYERS = {
     f"{contract.name}, {tokens} tokens": (contract, mixed(any_sample(contract, tokens)))
     for contract, counts in (
-        (gqa.DECODE_LAYER, (1, 3)),
+        (gqa.DECODE_LAYER, (1, 3, 16)),
         (gqa.PREFILL_LAYER, (129,)),
         (mla.MLA_BLOCK, (1, 17)),
         (moe.OUTPUT_MOE, (1, 129)),

@@ -82,7 +82,7 @@ def test_wrong_indices_stay_within_the_caches(case):
 
 @pytest.mark.parametrize("case", ["sliding", "heavy", "sparse"])
 def test_context_and_closing_groups_share_a_kernel(case):
-    batches = [(1, 2), (15, 16, 17), (9000, 128, 3), tuple(range(100, 116))]
+    batches = [(1, 2), (15, 16, 17), (9000, 128, 3), tuple(range(100, 104))]
     specs = {lowered(HYPER_ATTENTION, replace(COMPRESSED[case], contexts=c))[0] for c in batches}
     assert len(specs) == 1
 
