@@ -2,11 +2,19 @@
 
 import pypto
 
-from ..pieces.tiles import VECTOR_ELEMENTS, cube_rows, even, join_vector_tasks, l0_depth
+from ..pieces.tiles import (
+    VECTOR_ELEMENTS,
+    cube_rows,
+    even,
+    for_each_row,
+    join_vector_tasks,
+    l0_depth,
+)
 from ..spec import CONTEXT_TILE
 from .spec import GqaSpec
 
 _RUNNING_SUMS = 10 << 10  # in fp32; a softmax's update holds four such tiles, and more would spill
+_MOST_STORES = 64
 
 
 def kv_chunk_for(spec: GqaSpec) -> int:
@@ -17,6 +25,11 @@ def kv_chunk_for(spec: GqaSpec) -> int:
     if not (spec.whole_tiles or (spec.head_major and not spec.prefill)):
         return CONTEXT_TILE
     return (4 if spec.prefill else 8) * CONTEXT_TILE
+
+
+def for_rotating(spec: GqaSpec, rows: int) -> None:
+    """Spread queries take a store for each KV head, and a task's stack holds so many."""
+    for_each_row(rows, _MOST_STORES // (spec.kv_heads if spec.spreads else 1))
 
 
 def _for_softmax(spec: GqaSpec, rows: int, positions: int, width: int) -> None:

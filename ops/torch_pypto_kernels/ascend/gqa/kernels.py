@@ -23,6 +23,7 @@ from ..pieces.rowwise import (
 )
 from ..pieces.tensors import Rows, Tensors, chunks, step
 from ..spec import KernelSpec
+from . import attention_tiles
 from .attention import attend, spread, spread_given
 from .spec import GqaSpec
 
@@ -77,7 +78,7 @@ def _qkv_rope_cache(t: Tensors, spec: GqaSpec, query: Tensor) -> None:
         for _ in step("q_k_v", "qkv", apart):
             q, k, v = project(x, t.q, t.k, t.v, by_row=not apart)
         for _ in step("rotate", "qkv", apart):
-            tiles.for_each_row(rows.size)
+            attention_tiles.for_rotating(spec, rows.size)
             q, k = split_heads(q, q.shape[1] // spec.heads), split_heads(k, spec.head_dim)
             # Several tokens' RoPE shares its tables, and as one task with them would take them all.
             with tiles.as_one_task(rows.size == 1):

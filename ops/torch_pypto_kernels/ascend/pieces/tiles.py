@@ -56,10 +56,10 @@ def join_vector_tasks(count: int) -> None:
     pypto.set_pass_options(vec_nbuffer_setting={-2: 1, -1: min(max(count, 1), _MOST_JOINED)})
 
 
-def for_each_row(rows: int) -> None:
+def for_each_row(rows: int, most: int = _MOST_JOINED) -> None:
     """In a loop's body with a task for each row. Each task is an edge that a scheduler resolves."""
     if rows > 2 * cube_cores.get():
-        join_vector_tasks(ceil_div(rows, 2 * cube_cores.get()) + 1)
+        join_vector_tasks(min(ceil_div(rows, 2 * cube_cores.get()) + 1, most))
 
 
 def wave() -> int:

@@ -224,6 +224,13 @@ TILES = {
         deepseek_v4.HYPER_MOE,
         sample(FEW_EXPERTS | {"hidden": 2880}, contexts=(1,)),
     ),
+    **{
+        f"{heads} KV heads, {tokens} tokens": (
+            gqa.ATTENTION_FRONT,
+            Sample(Widths(64, heads, heads, head_dim, 64), contexts=batch(tokens)),
+        )
+        for heads, head_dim, tokens in ((32, 128, 128), (64, 128, 32), (128, 64, 1))
+    },
     "a softmax of uneven tiles": (
         gqa.PAGED_ATTENTION,
         Sample(Widths(heads=32, kv_heads=8, head_dim=64), contexts=(1100, 3)),
