@@ -56,7 +56,10 @@ def spread_given(t: Tensors, spec: GqaSpec) -> None:
     for rows in chunks(t.spread.shape[0] // spec.heads, spec.rows, "spread"):
         pypto.set_semantic_label("attention")
         pypto.set_vec_tile_shapes(spec.heads, spec.head_dim)
-        spread(t, spec, rows, rows.times(spec.heads).of(t.query))
+        attention_tiles.for_queries(spec, rows.size)
+        # Widened, a token's queries take one task, and as bare copies one for each KV head.
+        with tiles.as_one_task(rows.size == 1):
+            spread(t, spec, rows, widen(rows.times(spec.heads).of(t.query)))
 
 
 def _store(t: Tensors, x: Tensor, rows: Queries, column: Scalar, attended: Tensor) -> None:

@@ -27,7 +27,7 @@ def kv_chunk_for(spec: GqaSpec) -> int:
     return (4 if spec.prefill else 8) * CONTEXT_TILE
 
 
-def for_rotating(spec: GqaSpec, rows: int) -> None:
+def for_queries(spec: GqaSpec, rows: int) -> None:
     """Spread queries take a store for each KV head, and a task's stack holds so many."""
     for_each_row(rows, _MOST_STORES // (spec.kv_heads if spec.spreads else 1))
 

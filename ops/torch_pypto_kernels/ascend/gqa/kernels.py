@@ -78,7 +78,7 @@ def _qkv_rope_cache(t: Tensors, spec: GqaSpec, query: Tensor) -> None:
         for _ in step("q_k_v", "qkv", apart):
             q, k, v = project(x, t.q, t.k, t.v, by_row=not apart)
         for _ in step("rotate", "qkv", apart):
-            attention_tiles.for_rotating(spec, rows.size)
+            attention_tiles.for_queries(spec, rows.size)
             q, k = split_heads(q, q.shape[1] // spec.heads), split_heads(k, spec.head_dim)
             # Several tokens' RoPE shares its tables, and as one task with them would take them all.
             with tiles.as_one_task(rows.size == 1):

@@ -231,6 +231,10 @@ TILES = {
         )
         for heads, head_dim, tokens in ((32, 128, 128), (64, 128, 32), (128, 64, 1))
     },
+    "given queries of 32 KV heads": (
+        gqa.PAGED_ATTENTION,
+        Sample(Widths(64, 32, 32, 128, 64), contexts=batch(128)),
+    ),
     "a softmax of uneven tiles": (
         gqa.PAGED_ATTENTION,
         Sample(Widths(heads=32, kv_heads=8, head_dim=64), contexts=(1100, 3)),
