@@ -81,12 +81,12 @@ def test_odd_shapes_with_adapters(seed, name, monkeypatch, threads):
 
 @pytest.mark.parametrize("name", INSTRUCTION_SETS)
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
-def test_batches_around_the_edges_of_a_band(dtype, name, monkeypatch, threads):
+@pytest.mark.parametrize("inner", [45, 96])  # rows of whole blocks are widened in another way
+def test_batches_around_the_edges_of_a_band(inner, dtype, name, monkeypatch, threads):
     use_instruction_set(monkeypatch, name)
     threads(3)
     for batch in (8, 9, 12, 13, 16, 17, 29, 257):
-        # Rows of whole blocks, as `down` has here, are widened in another way.
-        sample = Sample(Widths(77, 2, 1, 18, 96, vocab=61), dtype, (2,) * batch, page_size=2)
+        sample = Sample(Widths(77, 2, 1, 18, inner, vocab=61), dtype, (2,) * batch, page_size=2)
         for contract in (gqa.DECODE_LAYER, gqa.LM_HEAD):
             assert_conforms(contract, partial(sample.operands, contract), "cpu")
 

@@ -81,8 +81,15 @@ def test_wrong_indices_stay_within_the_caches(case):
 
 
 @pytest.mark.parametrize("case", ["sliding", "heavy", "sparse"])
-def test_context_and_closing_groups_share_a_kernel(case):
-    batches = [(1, 2), (15, 16, 17), (9000, 128, 3), tuple(range(100, 104))]
+@pytest.mark.parametrize(
+    "batches",
+    [
+        [(1, 2), (15, 16, 17), (9000, 128, 3), tuple(range(100, 104))],
+        [(1, 2, 15, 16, 17), (9000, 128, 3, 1, 1, 1), tuple(range(100, 116))],
+    ],
+    ids=["4 tokens", "16 tokens"],
+)
+def test_context_and_closing_groups_share_a_kernel(case, batches):
     specs = {lowered(HYPER_ATTENTION, replace(COMPRESSED[case], contexts=c))[0] for c in batches}
     assert len(specs) == 1
 
